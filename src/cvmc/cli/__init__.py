@@ -1,0 +1,5 @@
+"""The `cvmc` command: parse, call, print."""
+
+from cvmc.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Diagnostics that turn a fit into findings."""

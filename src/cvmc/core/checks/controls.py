@@ -1,0 +1,107 @@
+"""Findings about the controls and the order of the rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.findings import Finding, listing
+from cvmc.core.fits.regression import Fit, Problem
+
+_LEAST_GAIN = 1.05
+_ROWS_PER_CONTROL = 3
+# Independent blocks fall in order this many times running with a chance of 1 in 10 million.
+_SORTED_STEPS = 10
+
+
+def check_columns(problem: Problem, names: Sequence[str], means: Array) -> list[Finding]:
+    """Controls that a fit had to drop, and whether too many are left."""
+    summary, k = problem.summary, problem.controls
+    geometry, findings = summary.geometry, []
+    if problem.rank < k:
+        is_constant = ~geometry.varies[:k]
+        rounding = 4 * summary.precision[:k] * np.abs(means) * geometry.basis.scale[:k]
+        is_unseen = is_constant & (np.abs(problem.gap) > rounding)
+        if is_constant.any():
+            findings.append(_constant(listing(names, is_constant.nonzero()[0]), is_unseen.any()))
+        if geometry.basis.width == k and problem.rank + 1 < summary.rows:
+            redundant = np.setdiff1d((~is_constant).nonzero()[0], geometry.kept)
+            if redundant.size:
+                message = (
+                    f"Dropped {listing(names, redundant)}: on these rows it is a combination of "
+                    "earlier controls, and adds nothing. Leave it out to save time."
+                )
+                findings.append(Finding("redundant-control", message))
+    if problem.rank > 1 and _ROWS_PER_CONTROL * problem.rank > summary.effective_rows:
+        message = (
+            f"There are {k:,} controls for {summary.effective_rows:,.0f} rows. Fitting so many "
+            "uses up much of their gain, and makes the interval less sure. Draw at least ten rows a "
+            "control, or keep the strongest controls."
+        )
+        findings.append(Finding("many-controls", message, doubt=True))
+    return findings
+
+
+def check_gain(
+    problem: Problem, fit: Fit, gains: Array, residual_squares: Array, names: Sequence[str]
+) -> list[Finding]:
+    """Controls that did not help, and fixed coefficients that would help if negated."""
+    is_unhelpful = gains < _LEAST_GAIN
+    if not is_unhelpful.any() or (problem.rank == 0 and fit.name != "fixed"):
+        return []
+    findings = []
+    if fit.name == "fixed":
+        geometry = problem.summary.geometry
+        negated = geometry.residual_products(-fit.coefficients)
+        negated = negated if negated.ndim == 1 else negated.diagonal()
+        # The difference is 4·Cov(values, adjustment), whose own error is about this over √n.
+        noise = (residual_squares + negated) / problem.summary.effective_rows**0.5
+        is_reversed = is_unhelpful & (residual_squares - negated > 3 * noise)
+        if is_reversed.any():
+            message = (
+                f"The coefficients for {listing(names, is_reversed.nonzero()[0])} have the wrong "
+                f"sign: they multiply the variance by {1 / gains[is_reversed].min():.3g}. The "
+                "estimate is mean(values − coefficients·(controls − means)). Negate them, or let "
+                "them be fitted."
+            )
+            findings.append(Finding("wrong-sign", message, doubt=True))
+            is_unhelpful &= ~is_reversed
+    if is_unhelpful.any():
+        remedy = "Refit the coefficients, or find" if fit.name == "fixed" else "Find"
+        message = (
+            f"The controls did not help {listing(names, is_unhelpful.nonzero()[0])}: the variance "
+            f"reduction factor is {gains[is_unhelpful].min():.2g}. The estimate is still valid. "
+            f"{remedy} controls that follow the values more closely."
+        )
+        findings.append(Finding("no-gain", message))
+    return findings
+
+
+def check_order(problem: Problem, names: Sequence[str]) -> list[Finding]:
+    """Rows that were sorted by one of the columns, which `names` lists with the controls first."""
+    summary = problem.summary
+    if not summary.mean_error.lag_correlation.max() > 0.1:
+        return []
+    steps = summary.block_offsets[1:] - summary.block_offsets[:-1]
+    rounding = 1e-9 * np.abs(steps).max(axis=0)
+    rises, falls = (steps > rounding).sum(axis=0), (steps < -rounding).sum(axis=0)
+    is_sorted = (rises + falls >= _SORTED_STEPS) & (rises * falls == 0)
+    if not is_sorted.any():
+        return []
+    message = (
+        f"The rows are sorted by {listing(names, is_sorted.nonzero()[0])}. That makes the interval "
+        "too wide, and can hide a wrong mean. If the rows are independent draws, set "
+        "row_order='arbitrary'."
+    )
+    return [Finding("sorted-rows", message, doubt=True)]
+
+
+def _constant(names: str, is_unseen: bool) -> Finding:
+    advice = (
+        "It differs from its declared mean, so either that mean is wrong or the rows have missed a "
+        "rare event that may matter to the values too. Check the mean, and draw more rows."
+        if is_unseen
+        else "Leave it out."
+    )
+    message = f"Dropped {names}: it is the same on every row. {advice}"
+    return Finding("constant-control", message, doubt=bool(is_unseen))

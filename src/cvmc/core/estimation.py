@@ -1,0 +1,240 @@
+"""From a summary of the rows to an `Estimate`: fit, jackknife, checks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvmc.core.arrays import EPS, TINY, Array, column_norms, covariance_factor, diagonal
+from cvmc.core.checks.controls import check_columns, check_gain, check_order
+from cvmc.core.checks.interval import check_replicates, guard_vanishing_error
+from cvmc.core.checks.means import check_means, untested
+from cvmc.core.findings import Finding
+from cvmc.core.fits.fixed import fit_fixed
+from cvmc.core.fits.least_squares import fit_auto, fit_least_squares
+from cvmc.core.fits.long_run import fit_long_run
+from cvmc.core.fits.regression import Fit, Problem
+from cvmc.core.fits.ridge import fit_ridge
+from cvmc.core.fits.unbiased import fit_unbiased
+from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients
+from cvmc.core.inputs.options import Options
+from cvmc.core.moments.batches import Batches
+from cvmc.core.moments.sample import RowSample
+from cvmc.core.moments.shape import Shape
+from cvmc.core.moments.summary import Summary
+from cvmc.core.records import ControlTable, RowTable, Spread
+from cvmc.core.result import Estimate
+from cvmc.core.uncertainty import Uncertainty, from_factor
+
+_FITS = {
+    "auto": fit_auto,
+    "ols": fit_least_squares,
+    "ridge": fit_ridge,
+    "unbiased": fit_unbiased,
+}
+# Residuals this far below the values' spread are rounding, as in a text file of eight digits.
+_EXACT = 1e-14
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that was kept of the rows. `shape_of(columns)` gives those controls' higher moments."""
+
+    summary: Summary
+    names: tuple[str, ...]
+    is_scalar: bool
+    rows: int
+    groups: int | None
+    sample: RowSample
+    shape_of: Callable[[Array], Shape]
+    batches: Batches | None
+
+
+def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options) -> Estimate:
+    """The estimate with its findings. Nothing is warned of here."""
+    summary, names, k = evidence.summary, evidence.names, len(declared.names)
+    geometry, basis = summary.geometry, summary.geometry.basis
+    problem = Problem.of(summary, declared.values, declared.noise)
+    test = untested(k)
+    if k and options.check_means:
+        test = check_means(problem, declared.names, declared.values, evidence.shape_of)
+    plain = _plain_estimate(problem, evidence, options)
+    order = check_order(problem, declared.names + names)
+    if not k:
+        return replace(plain, findings=(*order, *plain.findings))
+    fit = _fit(problem, evidence, declared, options)
+    unit = 1 / basis.scale[k:]
+    products = geometry.residual_products(fit.coefficients)
+    squares, total = np.maximum(diagonal(products), 0), geometry.squares[k:]
+    values = plain.values + (fit.correction - problem.gap @ fit.coefficients) * unit
+    coefficients = fit.coefficients * basis.scale[:k, None] * unit
+
+    error = _error(problem, fit, products, evidence, options)
+    spread = _spread(problem, fit, products, evidence)
+    is_exact = squares <= np.maximum(geometry.rounding_squares, _EXACT * total)
+    shakiness = check_replicates(error, names, ~is_exact)
+    error = error.plus_independent(
+        EPS * (np.abs(values) + np.abs(declared.values) @ np.abs(coefficients))
+    )
+    error, vanished = _guarded(error, problem, evidence, is_exact)
+    noise = None
+    if problem.noise is not None:
+        factor = problem.noise @ fit.coefficients * unit
+        error, noise = error.plus(factor), column_norms(factor)
+    gains = _gains(spread, error, plain.uncertainty, noise)
+    findings = [*test.findings, *order, *vanished, *shakiness]
+    if fit.name != "fixed":
+        findings += check_columns(problem, declared.names, declared.values)
+    findings += check_gain(problem, fit, gains, squares, names)
+    mean_errors = np.zeros(k) if declared.noise is None else column_norms(declared.noise)
+    return Estimate(
+        values,
+        error,
+        names,
+        evidence.rows,
+        is_scalar=evidence.is_scalar,
+        n_groups=evidence.groups,
+        unadjusted=plain,
+        gains=gains,
+        explained=1 - squares / np.where(geometry.varies[k:], total, np.nan),
+        controls=ControlTable(
+            declared.names,
+            declared.values,
+            mean_errors,
+            declared.reasons,
+            geometry.means[:k] / basis.scale[:k] + basis.shift[:k],
+            test.t_statistics,
+            test.detectable_offsets,
+            coefficients.any(axis=1),
+        ),
+        coefficient_matrix=coefficients,
+        fit=fit.name,
+        fitted_on=_fitted_on(fit, options),
+        findings=tuple(findings),
+        spread=spread,
+        mean_noise=noise,
+        sample=plain.sample,
+        trace=plain.trace,
+    )
+
+
+def _plain_estimate(problem: Problem, evidence: Evidence, options: Options) -> Estimate:
+    summary, k, sample = problem.summary, problem.controls, evidence.sample
+    geometry, basis = summary.geometry, summary.geometry.basis
+    means = geometry.means / basis.scale + basis.shift
+    error, spread = summary.mean_error.select(slice(k, None)), None
+    if options.error == "textbook" or not k:
+        fit = fit_fixed(problem, np.zeros((k, len(evidence.names))))
+        products = geometry.residual_products(fit.coefficients)
+        spread = _spread(problem, fit, products, evidence)
+        error = _error(problem, fit, products, evidence, options)
+    is_constant = ~geometry.varies[k:]
+    shakiness = [] if k else check_replicates(error, evidence.names, ~is_constant)
+    error, vanished = _guarded(
+        error.plus_independent(EPS * np.abs(means[k:])), problem, evidence, is_constant
+    )
+    block_means = means + summary.block_offsets / basis.scale
+    positions = summary.blocks.counts.cumsum()
+    return Estimate(
+        means[k:],
+        error,
+        evidence.names,
+        evidence.rows,
+        is_scalar=evidence.is_scalar,
+        n_groups=evidence.groups,
+        findings=(*vanished, *shakiness),
+        spread=spread,
+        sample=RowTable(sample.positions, sample.table[:, :k], sample.table[:, k:], sample.weights),
+        trace=RowTable(positions, block_means[:, :k], block_means[:, k:], summary.shares),
+    )
+
+
+def _fit(problem: Problem, evidence: Evidence, declared: DeclaredMeans, options: Options) -> Fit:
+    if options.coefficients is not None:
+        scale, k = problem.summary.geometry.basis.scale, problem.controls
+        given = declare_coefficients(options.coefficients, declared.names, evidence.names)
+        return fit_fixed(problem, given / scale[:k, None] * scale[k:])
+    if options.fit != "long-run":
+        return _FITS[options.fit](problem)
+    if evidence.batches is None and evidence.groups is None:
+        return fit_auto(problem)  # independent rows have no long run
+    return fit_long_run(problem, evidence.batches)
+
+
+def _fitted_on(fit: Fit, options: Options) -> str:
+    if isinstance(options.coefficients, Estimate):
+        return f"from a pilot of {options.coefficients.n:,} rows"
+    descriptions = {"none": "", "fixed": "given", "unbiased": "each block from the other blocks"}
+    return descriptions.get(fit.name, "from these rows")
+
+
+def _error(
+    problem: Problem, fit: Fit, products: Array, evidence: Evidence, options: Options
+) -> Uncertainty:
+    summary = problem.summary
+    unit = 1 / summary.geometry.basis.scale[problem.controls :]
+    if options.error == "jackknife":
+        blocks = fit.batches or summary
+        return blocks.error_of(fit.deviations * unit, blocks.rows - 1 - fit.parameters.max())
+    spare = np.maximum(summary.effective_rows - 1 - fit.parameters, 1)
+    residuals = fit_fixed(problem, fit.coefficients).deviations * np.sqrt(summary.factors)[:, None]
+    if evidence.groups is not None:  # the textbook's cluster-robust error
+        return from_factor(residuals * unit, len(residuals) - 1)
+    if products.ndim == 2:
+        factor = covariance_factor(products)
+    else:  # with many targets, only the blocks know how they covary
+        factor = (
+            residuals / np.maximum(column_norms(residuals), TINY) * np.sqrt(np.maximum(products, 0))
+        )
+    return from_factor(factor / np.sqrt(summary.geometry.weight * spare) * unit, float(spare.min()))
+
+
+def _spread(problem: Problem, fit: Fit, products: Array, evidence: Evidence) -> Spread | None:
+    """The covariances that independent rows give, or None if the blocks show them to be wrong."""
+    summary, k = problem.summary, problem.controls
+    geometry, rows = summary.geometry, summary.effective_rows
+    if evidence.groups is not None or fit.batches is not None or rows - fit.parameters.max() < 3:
+        return None
+    per_row = 1 / (geometry.weight * (rows - 1))
+    unadjusted = geometry.residual_products(np.zeros_like(fit.coefficients)) * per_row
+    by_rows = np.concatenate([diagonal(unadjusted), diagonal(products) * per_row])
+    residuals = fit_fixed(problem, fit.coefficients).deviations
+    by_blocks = summary.variance_of(np.concatenate([problem.plain_deviations, residuals], axis=1))
+    is_real = by_rows > np.tile(geometry.rounding_squares * per_row, 2)
+    ratios = np.log(np.maximum(by_blocks[is_real] / by_rows[is_real], TINY))
+    # For independent rows a ratio is about χ²/B; the largest of many strays further.
+    limit = (3 + np.log(len(by_rows)) / 2) * (2 / len(residuals)) ** 0.5
+    if ratios.max(initial=0) > 0.8 * limit or ratios.min(initial=0) < -1.3 * limit:
+        return None
+    # Fitted coefficients flatter the residuals, and add noise of their own.
+    cost = (rows - 1) / (rows - 1 - fit.parameters) * (rows - 2) / (rows - 2 - fit.parameters)
+    cost = cost if products.ndim == 1 else np.sqrt(cost * cost[:, None])
+    return Spread(unadjusted, products * cost * per_row, 1 / geometry.basis.scale[k:])
+
+
+def _gains(
+    spread: Spread | None, error: Uncertainty, plain: Uncertainty, noise: Array | None
+) -> Array:
+    with np.errstate(all="ignore"):
+        if spread is None:
+            return (plain.standard_error / error.standard_error) ** 2
+        variance = np.maximum(diagonal(spread.adjusted), 0)
+        if noise is not None:
+            variance = variance + (noise / spread.unit) ** 2
+        return np.where(plain.standard_error > 0, diagonal(spread.plain) / variance, np.nan)
+
+
+def _guarded(
+    error: Uncertainty, problem: Problem, evidence: Evidence, is_exact: Array
+) -> tuple[Uncertainty, list[Finding]]:
+    if not is_exact.any():
+        return error, []
+    geometry, k = problem.summary.geometry, problem.controls
+    return guard_vanishing_error(
+        error,
+        evidence.names,
+        is_exact=is_exact,
+        is_constant=is_exact & ~geometry.varies[k:],
+        spread=np.sqrt(geometry.squares[k:] / geometry.weight) / geometry.basis.scale[k:],
+        units=min(problem.summary.effective_rows, evidence.groups or np.inf),
+    )

@@ -1,0 +1,1 @@
+"""Ways to choose the coefficients. Each maps a `Regression` to a `Fit`."""

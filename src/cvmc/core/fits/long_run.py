@@ -1,0 +1,43 @@
+"""Coefficients that minimise the long-run variance: the regression of batch means."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cvmc.core.arrays import EPS
+from cvmc.core.fits.least_squares import fit_auto
+from cvmc.core.fits.regression import Fit, Problem
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.moments.batches import Batches
+from cvmc.core.moments.layout import Consecutive, Dealt
+from cvmc.core.moments.summary import summarise_rows
+
+
+def fit_long_run(problem: Problem, batches: Batches | None) -> Fit:
+    """Without `batches` the rows are in groups, and the blocks' own means are regressed."""
+    summary, k = problem.summary, problem.controls
+    geometry = summary.geometry
+    if batches is None:
+        offsets, weights = summary.block_offsets, summary.shares
+    else:
+        offsets = (batches.means() - geometry.basis.shift) * geometry.basis.scale - geometry.means
+        weights = batches.weights / batches.weights.sum()
+    # Batch means carry the rows' rounding, which is large beside their own smaller spread. Adding
+    # the rows' size back lets the rank decision see that.
+    size = np.hypot(geometry.means + geometry.basis.shift * geometry.basis.scale,
+                    np.sqrt(geometry.squares / geometry.weight))  # fmt: skip
+    table = np.where(geometry.varies, offsets, 0) + size
+    rows = Rows(Columns("values", table[:, k:]), Columns("controls", table[:, :k]), weights)
+    layout = Consecutive() if summary.serial else Dealt()
+    precision = np.maximum(summary.precision, 8 * EPS)
+    batched = summarise_rows(rows, layout, precision, float(1 / (weights @ weights)))
+    fit = fit_auto(Problem.of(batched, size[:k] - problem.gap, problem.noise))
+    scale = batched.geometry.basis.scale
+    return replace(
+        fit,
+        name="long-run",
+        coefficients=fit.coefficients * scale[:k, None] / scale[k:],
+        deviations=fit.deviations / scale[k:],
+        batches=batched,
+    )

@@ -1,0 +1,1 @@
+"""What users pass in, validated once: columns, rows, means and options."""

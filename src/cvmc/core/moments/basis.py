@@ -1,0 +1,89 @@
+"""The coordinates in which products are summed.
+
+Sums of products lose half the digits of whatever cancels in them. So where columns have a large
+offset, an extreme scale or a near dependence, the pass sums products of shifted, scaled and
+orthogonalised columns. That gives the accuracy of a QR factorisation, and ordinary data pay
+nothing: their basis is the identity, and they are never copied. A basis changes only the rounding.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.moments.products import Change
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """x = u·mix and y = v − x·carry, for scaled controls u and values v. Also u = x·unmix."""
+
+    mix: Array
+    unmix: Array
+    carry: Array
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Scaled columns are (column − shift)·scale, controls first; a rotation may follow."""
+
+    controls: int
+    shift: Array
+    scale: Array
+    rotation: Rotation | None = None
+    weight_scale: float = 1.0
+
+    @classmethod
+    def identity(cls, controls: int, targets: int) -> "Basis":
+        return cls(controls, np.zeros(controls + targets), np.ones(controls + targets))
+
+    @property
+    def width(self) -> int:
+        """The number of x columns, which a rotation into the rows' space can reduce."""
+        return self.controls if self.rotation is None else int(self.rotation.mix.shape[1])
+
+    @cached_property
+    def matrices(self) -> Rotation:
+        """The rotation, or the identity in its place."""
+        if self.rotation is not None:
+            return self.rotation
+        identity = np.eye(self.controls)
+        carry = np.zeros((self.controls, len(self.shift) - self.controls))
+        return Rotation(identity, identity, carry)
+
+    def read(self, rows: Rows, chosen: slice | Array) -> tuple[Array | None, Array, Array]:
+        """The root of the weights (None if there are none), and x and y multiplied by it."""
+        k = self.controls
+        x = _scaled(rows.controls.take(chosen), self.shift[:k], self.scale[:k])
+        y = _scaled(rows.values.take(chosen), self.shift[k:], self.scale[k:])
+        if self.rotation is not None:
+            x = x @ self.rotation.mix
+            y = y - x @ self.rotation.carry
+        if rows.weights is None:
+            return None, x, y
+        root = np.sqrt(rows.weights[chosen] * self.weight_scale)[:, None]
+        return root, x * root, y * root
+
+    def unrotated(self, x: Array, y: Array) -> Array:
+        """Rows of x and y as rows of the scaled columns, controls first."""
+        if self.rotation is not None:
+            x, y = x @ self.rotation.unmix, y + x @ self.rotation.carry
+        return np.concatenate([x, y], axis=-1)
+
+    def change_to(self, other: "Basis") -> Change:
+        """The linear map from these coordinates to those of `other`."""
+        k, old, new = self.controls, self.matrices, other.matrices
+        stretch = other.scale / self.scale
+        offset = (self.shift - other.shift) * other.scale
+        to_x = np.vstack([offset[:k], old.unmix * stretch[:k]]) @ new.mix
+        lift = np.vstack([offset[k:], old.carry * stretch[k:]]) - to_x @ new.carry
+        mix = np.hstack([np.eye(len(to_x), 1), to_x])
+        return Change(mix, lift, stretch[k:], other.weight_scale / self.weight_scale)
+
+
+def _scaled(tile: Array, shift: Array, scale: Array) -> Array:
+    if (scale != 1).any():
+        return tile * scale - shift * scale
+    return tile - shift if shift.any() else tile

@@ -1,0 +1,153 @@
+"""Jackknife blocks, held as products or as rows, and the effect of deleting each from a fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from cvmc.core.arrays import Array, pair_products
+from cvmc.core.moments.products import Change, Products, runs_of
+
+# Keeps a solve from failing outright on a block that a coefficient depends on entirely.
+_NUDGE = 1e-14
+# A deletion that leaves less than this share of the information in some direction leaves none.
+_EMPTIED = 1e-8
+_SOLVE_SIZE = 1 << 17
+
+
+@dataclass(frozen=True)
+class ProductBlocks:
+    """Blocks as sums of products, for blocks with more rows than columns."""
+
+    counts: Array
+    products: Products
+
+    @cached_property
+    def total(self) -> Products:
+        return self.products.total()
+
+    @property
+    def x_sums(self) -> Array:
+        return self.products.xx[:, 0]
+
+    @property
+    def y_sums(self) -> Array:
+        return self.products.xy[:, 0]
+
+    def changed(self, change: Change) -> "ProductBlocks":
+        return ProductBlocks(self.counts, self.products.changed(change))
+
+    def of_block(self, block: int) -> tuple[Array, Array]:
+        return self.products.xx[block], self.products.xy[block]
+
+    def deletions(self, normal: Array, solution: Array, probes: Array) -> tuple[Array, Array]:
+        """See `deletion_effects`; this also says which blocks are too influential to solve."""
+        xx, size = self.products.xx, len(normal)
+        scale = np.sqrt(normal.diagonal())
+        nudged = normal + np.diag(_NUDGE * normal.diagonal())
+        right = np.empty((len(xx), size, 2))
+        right[..., 0], right[..., 1] = probes, scale * _generic_vector(size)
+        step = max(_SOLVE_SIZE // size**2, 1)
+        for start in range(0, len(xx), step):
+            chosen = slice(start, start + step)
+            right[chosen] = np.linalg.solve(nudged - xx[chosen], right[chosen])
+        effects = right[:, None, :, 0] @ (self.products.xy - xx @ solution)
+        return effects[:, 0], np.abs(right[..., 1]) @ scale > size / _EMPTIED
+
+
+@dataclass(frozen=True)
+class RowBlocks:
+    """Blocks as their own rows of x = (1, controls) and y, times the root of their weights."""
+
+    counts: Array
+    x: Array
+    y: Array
+    all_pairs: bool
+
+    @cached_property
+    def total(self) -> Products:
+        like = np.empty((0, 0) if self.all_pairs else 0)
+        return Products(
+            self.x.T @ self.x, self.x.T @ self.y, pair_products(self.y, self.y, like=like)
+        )
+
+    @cached_property
+    def x_sums(self) -> Array:
+        return np.add.reduceat(self.x * self.x[:, :1], self._starts)
+
+    @cached_property
+    def y_sums(self) -> Array:
+        return np.add.reduceat(self.y * self.x[:, :1], self._starts)
+
+    @cached_property
+    def _starts(self) -> Array:
+        starts: Array = np.cumsum(self.counts) - self.counts
+        return starts
+
+    def changed(self, change: Change) -> "RowBlocks":
+        y = self.y * change.stretch + self.x @ change.lift
+        return RowBlocks(self.counts, self.x @ change.mix, y, self.all_pairs)
+
+    def of_block(self, block: int) -> tuple[Array, Array]:
+        rows = slice(self._starts[block], self._starts[block] + self.counts[block])
+        return self.x[rows].T @ self.x[rows], self.x[rows].T @ self.y[rows]
+
+    def deletions(self, normal: Array, solution: Array, probes: Array) -> tuple[Array, Array]:
+        """By Woodbury's identity, each deletion is a solve of the block's own size."""
+        whitener = np.linalg.inv(np.linalg.cholesky(normal).T)
+        white, residuals = self.x @ whitener, self.y - self.x @ solution
+        probes = np.broadcast_to(probes @ whitener, (len(self.counts), len(normal)))
+        effects = np.empty((len(self.counts), solution.shape[1]))
+        is_emptied = np.empty(len(self.counts), bool)
+        for start, block, repeats, length in runs_of(self.counts):
+            rows, blocks = slice(start, start + repeats * length), slice(block, block + repeats)
+            own = white[rows].reshape(repeats, length, -1)
+            right = np.empty((repeats, length, 2))
+            right[..., :1], right[..., 1] = own @ probes[blocks, :, None], _generic_vector(length)
+            solved = np.linalg.solve(np.eye(length) * (1 + _NUDGE) - own @ own.mT, right)
+            own_residuals = residuals[rows].reshape(repeats, length, -1)
+            effects[blocks] = (solved[:, None, :, 0] @ own_residuals)[:, 0]
+            is_emptied[blocks] = np.abs(solved[..., 1]).sum(axis=1) > length / _EMPTIED
+        return effects, is_emptied
+
+
+Blocks: TypeAlias = ProductBlocks | RowBlocks
+
+
+def deletion_effects(
+    blocks: Blocks,
+    normal: Array,
+    solution: Array,
+    probes: Array,
+    reported: Callable[[], tuple[Array, Array]],
+) -> Array:
+    """For each block b, ``probes[b] @ (solution − solution refitted without b)``.
+
+    `normal` is the matrix of the normal equations, penalty included, and `probes` is one vector or
+    one for each block. When only one block informs some coefficient, as with a rare payoff, the
+    refit is not unique. It is then the one with the smallest coefficients, which are
+    ``matrix @ solution + offset`` for the pair that `reported` returns.
+    """
+    effects, is_emptied = blocks.deletions(normal, solution, probes)
+    if not is_emptied.any():
+        return effects
+    matrix, offset = reported()
+    whitener = np.linalg.inv(np.linalg.cholesky(normal).T)
+    for block in is_emptied.nonzero()[0]:
+        xx, xy = blocks.of_block(block)
+        shares, axes = np.linalg.eigh(whitener.T @ (normal - xx) @ whitener)
+        axes, is_left = whitener @ axes, shares > _EMPTIED
+        known, unknown = axes[:, is_left], axes[:, ~is_left]
+        change = known @ (known.T @ (xy - xx @ solution) / shares[is_left, None])
+        coefficients = matrix @ (solution - change) + offset
+        change += unknown @ np.linalg.lstsq(matrix @ unknown, coefficients)[0]
+        effects[block] = (probes if probes.ndim == 1 else probes[block]) @ change
+    return effects
+
+
+def _generic_vector(size: int) -> Array:
+    """A fixed vector with no pattern, which a nearly singular solve magnifies."""
+    vector: Array = np.cos(np.arange(size) * 2.399963 + 0.5)
+    return vector

@@ -1,0 +1,200 @@
+"""What the summed products say about rank and rounding, and a better basis when one is needed."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvmc.core.arrays import EPS, TINY, Array, diagonal, pair_products, power_of_two_below
+from cvmc.core.moments.basis import Basis, Rotation
+from cvmc.core.moments.products import Products
+
+# The basis is improved when centring, or regression on other columns, cancels more than this.
+_OFF_CENTRE = 1e-4
+_DEPENDENT = 1e-6
+# Each improvement recovers at least three of the sixteen digits.
+_MOST_PASSES = 9
+# Columns are rescaled outside these bounds, so that squares and their squares stay finite.
+_SMALLEST_SQUARE, _LARGEST_SQUARE = 2.0**-200, 2.0**200
+# A stored number is within this many spacings of the truth; arithmetic adds a few more.
+_STORAGE_ULPS, _ARITHMETIC_ULPS = 2, 64
+# Noise that comes through the coefficients excuses at most this share of the values' spread.
+_MOST_EXCUSED = 1e-3
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The centred products of all rows, in the coordinates of `basis`.
+
+    Attributes
+    ----------
+    means, squares : (k + m,) arrays
+        The mean and the centred sum of squares of each scaled, unrotated column.
+    varies : (k + m,) boolean array
+        Whether that column varies by more than its own rounding.
+    kept : index array
+        The x columns that are neither constant nor redundant.
+    whitener : array
+        Upper triangular, with ``whitener.T @ xx[kept][:, kept] @ whitener`` the identity.
+    slopes : array
+        Least squares of y on x, zero outside `kept`.
+    least_squares : (m,) array
+        The residual sum of squares at those slopes.
+    rounding_squares : (m,) array
+        The residual sum of squares that rounding alone can leave.
+    """
+
+    basis: Basis
+    weight: float
+    x_mean: Array
+    y_mean: Array
+    xx: Array
+    xy: Array
+    yy: Array
+    means: Array
+    squares: Array
+    varies: Array
+    kept: Array
+    whitener: Array
+    slopes: Array
+    least_squares: Array
+    rounding_squares: Array
+    is_centred: bool
+    is_separated: bool
+
+    def residual_products(self, coefficients: Array) -> Array:
+        """Centred products of (values − controls·coefficients), in scaled units."""
+        rotation = self.basis.rotation
+        if rotation is not None:
+            coefficients = rotation.unmix @ coefficients - rotation.carry
+        across = pair_products(coefficients, self.xy - self.xx @ coefficients / 2, like=self.yy)
+        residual: Array = self.yy - across - across.T
+        return residual
+
+
+def settle(
+    basis: Basis,
+    precision: Array,
+    total_in: Callable[[Basis], Products],
+    rescaled: Callable[[Basis], Basis],
+) -> Geometry:
+    """Improve `basis` until the products that `total_in` sums in it have lost no accuracy.
+
+    `rescaled` is called when the sums are out of range. It looks at the rows themselves, so it is
+    also where NaN is reported. The last call of `total_in` is in the basis of the result.
+    """
+    with np.errstate(all="ignore"):
+        total = total_in(basis)
+    if not _in_range(total):
+        basis = rescaled(basis)
+        total = total_in(basis)
+    geometry = describe(total, basis, precision)
+    for _ in range(_MOST_PASSES):
+        if geometry.is_centred and geometry.is_separated:
+            break
+        basis = _improved(geometry)
+        geometry = describe(total_in(basis), basis, precision)
+    return geometry
+
+
+def fitted_to(basis: Basis, magnitudes: Iterable[Array], heaviest: float) -> Basis:
+    """An unrotated basis whose scales suit columns and weights of the given largest sizes."""
+    largest = np.max([np.abs(basis.shift), *magnitudes], axis=0)
+    is_ordinary = (largest == 0) | ((largest > 2.0**-30) & (largest < 2.0**30))
+    scale = np.where(is_ordinary, 1.0, 1 / power_of_two_below(largest))
+    weight_scale = 1 / float(power_of_two_below(np.array(heaviest))) if heaviest else 1.0
+    return Basis(basis.controls, basis.shift, scale, None, weight_scale)
+
+
+def describe(total: Products, basis: Basis, precision: Array) -> Geometry:
+    """Centre the products, and decide rank relative to the input's own precision."""
+    k, weight = basis.controls, max(float(total.xx[0, 0]), TINY)
+    x_mean, y_mean = total.xx[0, 1:] / weight, total.xy[0] / weight
+    xx = total.xx[1:, 1:] - total.xx[1:, :1] * x_mean
+    xy = total.xy[1:] - total.xx[1:, :1] * y_mean
+    yy = total.yy - pair_products(total.xy[:1], y_mean[None], like=total.yy)
+    own = np.maximum(np.concatenate([xx.diagonal(), diagonal(yy)]), 0)
+    means, squares, rotation = basis.unrotated(x_mean, y_mean), own, basis.rotation
+    if rotation is not None:
+        back = np.hstack([rotation.unmix, rotation.carry])
+        squares = np.einsum("ij,ij->j", back, xx @ back)
+        squares[k:] += diagonal(yy) + 2 * np.einsum("ij,ij->j", rotation.carry, xy)
+        squares = np.maximum(squares, 0)
+    spread = np.sqrt(squares / weight)
+    size = np.hypot(means + basis.shift * basis.scale, spread)
+    noise = _STORAGE_ULPS * precision * size + _ARITHMETIC_ULPS * EPS * spread
+    own_noise = noise
+    if rotation is not None:
+        through = noise[:k] @ np.abs(rotation.mix @ rotation.carry)
+        excused = np.minimum(through, _MOST_EXCUSED * spread[k:])
+        own_noise = np.concatenate([noise[:k] @ np.abs(rotation.mix), noise[k:] + excused])
+    floor, width = weight * own_noise**2, len(xx)
+    uncentred = np.concatenate([total.xx.diagonal()[1:], diagonal(total.yy)])
+    is_live = own > floor
+    kept, whitener = _eliminate(xx, is_live[:width], np.maximum(_DEPENDENT * own, floor)[:width])
+    explained = whitener.T @ xy[kept]
+    slopes = np.zeros_like(xy)
+    slopes[kept] = whitener @ explained
+    left = own[width:] - (explained * explained).sum(axis=0)
+    inflation = (whitener * whitener).sum(axis=1) * own[kept]
+    return Geometry(
+        basis, weight, x_mean, y_mean, xx, xy, yy, means, squares,
+        varies=spread > noise,
+        kept=kept,
+        whitener=whitener,
+        slopes=slopes,
+        least_squares=np.maximum(left, 0),
+        rounding_squares=floor[width:],
+        is_centred=not ((own < _OFF_CENTRE * uncentred) & (uncentred > floor)).any(),
+        is_separated=bool(
+            len(kept) == np.count_nonzero(is_live[:width])
+            and inflation.max(initial=0) * _DEPENDENT < 1
+            and not (is_live[width:] & (left < _DEPENDENT * own[width:])).any()
+        ),
+    )  # fmt: skip
+
+
+def _in_range(total: Products) -> bool:
+    squares = np.concatenate([total.xx.diagonal(), diagonal(total.yy)])
+    if not squares.max() < _LARGEST_SQUARE:  # also false for NaN
+        return False
+    if squares.min() > _SMALLEST_SQUARE:
+        return True
+    # A column may be zero, but a zero sum of squares may also be an underflow.
+    sums = np.concatenate([total.xx[0], total.xy[0]])
+    return not ((squares <= _SMALLEST_SQUARE) & ((squares > 0) | (sums != 0))).any()
+
+
+def _eliminate(xx: Array, is_live: Array, least_pivot: Array) -> tuple[Array, Array]:
+    """Cholesky's factorisation in column order, passing over columns that add too little."""
+    live = is_live.nonzero()[0]
+    matrix = xx if len(live) == len(xx) else xx[np.ix_(live, live)]
+    try:
+        lower = np.linalg.cholesky(matrix)
+        if (lower.diagonal() ** 2 > least_pivot[live]).all():
+            return live, np.linalg.inv(lower.T)
+    except np.linalg.LinAlgError:
+        pass  # some column is dependent: find out which
+    upper = np.zeros_like(matrix)
+    kept: list[int] = []
+    for j in range(len(live)):
+        row = matrix[j, j:] - upper[: len(kept), j] @ upper[: len(kept), j:]
+        if row[0] > least_pivot[live[j]]:
+            upper[len(kept), j:] = row / np.sqrt(row[0])
+            kept.append(j)
+    return live[kept], np.linalg.inv(upper[: len(kept), kept])
+
+
+def _improved(geometry: Geometry) -> Basis:
+    basis = geometry.basis
+    centred = replace(basis, shift=basis.shift + geometry.means / basis.scale)
+    if not geometry.is_centred:
+        return centred
+    # Take from each column its regression on the kept columns before it.
+    kept, whitener, old = geometry.kept, geometry.whitener, basis.matrices
+    is_earlier = kept[:, None] < np.arange(len(geometry.xx))
+    step = np.eye(len(geometry.xx))
+    step[kept] -= whitener @ (whitener.T @ geometry.xx[kept] * is_earlier)
+    back = np.linalg.inv(step)
+    rotation = Rotation(old.mix @ step, back @ old.unmix, back @ (old.carry + geometry.slopes))
+    return replace(centred, rotation=rotation)

@@ -1,0 +1,41 @@
+"""A bounded, evenly spaced sample of the rows, kept for plots."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.inputs.rows import Rows
+
+_MOST_ROWS, _LEAST_ROWS, _MOST_NUMBERS = 1024, 32, 1 << 15
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """Rows of (controls, values) from among `seen` rows, with their positions and weights."""
+
+    seen: int
+    positions: Array
+    table: Array
+    weights: Array | None
+
+    def __add__(self, other: "RowSample") -> "RowSample":
+        seen, width = self.seen + other.seen, self.table.shape[1]
+        positions = np.concatenate([self.positions, other.positions + self.seen])
+        _, chosen = np.unique(positions // _stride(seen, width), return_index=True)
+        weights = None
+        if self.weights is not None and other.weights is not None:
+            weights = np.concatenate([self.weights, other.weights])[chosen]
+        table = np.concatenate([self.table, other.table])[chosen]
+        return RowSample(seen, positions[chosen], table, weights)
+
+
+def sample_of(rows: Rows) -> RowSample:
+    chosen = slice(None, None, _stride(rows.n, rows.width))
+    weights = None if rows.weights is None else rows.weights[chosen].copy()
+    return RowSample(rows.n, np.arange(0, rows.n, chosen.step), rows.take(chosen), weights)
+
+
+def _stride(seen: int, width: int) -> int:
+    most = min(max(_MOST_NUMBERS // width, _LEAST_ROWS), _MOST_ROWS)
+    return 1 << (-(-seen // most) - 1).bit_length()

@@ -1,0 +1,133 @@
+"""Rows as they arrive: a short queue, and the summaries that the queue is folded into."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from cvmc.core.arrays import TINY, Array, column_norms
+from cvmc.core.inputs.rows import Rows, join_rows
+from cvmc.core.moments.batches import Batches
+from cvmc.core.moments.layout import Consecutive, Dealt
+from cvmc.core.moments.products import TILE_SIZE
+from cvmc.core.moments.sample import RowSample, sample_of
+from cvmc.core.moments.shape import Shape, shape_of
+from cvmc.core.moments.summary import keeps_all_pairs, rows_worth_keeping
+from cvmc.core.moments.tally import Tally, tally_rows
+
+Part = TypeVar("Part", Shape, Batches)
+
+
+@dataclass(frozen=True)
+class WeightSums:
+    """Σw and √Σw², which stay in range for weights of any size."""
+
+    total: float
+    norm: float
+
+    @classmethod
+    def of(cls, rows: Rows) -> "WeightSums":
+        if rows.weights is None:
+            return cls(rows.n, rows.n**0.5)
+        tiles = [rows.weights[start : start + TILE_SIZE] for start in range(0, rows.n, TILE_SIZE)]
+        norms = np.array([column_norms(tile) for tile in tiles])
+        return cls(float(rows.weights.sum()), float(column_norms(norms)))
+
+    def __add__(self, other: "WeightSums") -> "WeightSums":
+        return WeightSums(self.total + other.total, float(np.hypot(self.norm, other.norm)))
+
+    @property
+    def effective_rows(self) -> float:
+        return round((self.total / max(self.norm, TINY)) ** 2, 4)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to keep of each row. `means` is None if the declared means will not be tested."""
+
+    layout: Consecutive | Dealt
+    means: Array | None
+    keeps_batches: bool
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Summaries of rows that are no longer held."""
+
+    tally: Tally
+    weights: WeightSums
+    sample: RowSample
+    shape: Shape | None
+    batches: Batches | None
+
+    def __add__(self, other: "Folded") -> "Folded":
+        return Folded(
+            self.tally + other.tally,
+            self.weights + other.weights,
+            self.sample + other.sample,
+            _sum(self.shape, other.shape),
+            _sum(self.batches, other.batches),
+        )
+
+
+@dataclass(frozen=True)
+class Stream:
+    """`folded` rows followed by `queue`, which waits until it is worth a pass.
+
+    `precision` is the coarsest that each column has arrived in.
+    """
+
+    recipe: Recipe
+    precision: Array
+    n: int = 0
+    folded: Folded | None = None
+    queue: Rows | None = None
+
+    def extended(self, rows: Rows, precision: Array) -> "Stream":
+        """This stream with more rows. It keeps no reference to the caller's arrays."""
+        grown = replace(self, precision=np.maximum(self.precision, precision))
+        queued = [] if self.queue is None else [self.queue]
+        if (
+            rows.n >= rows_worth_keeping(rows.controls.width)
+            or rows.n * rows.values.width > 8 * TILE_SIZE
+        ):
+            return replace(grown.drained()._with_folded(rows), n=self.n + rows.n)
+        rows.require_finite(self.n)
+        queue = join_rows([*queued, rows])
+        grown = replace(grown, n=self.n + rows.n, queue=queue)
+        return grown.drained() if queue.n >= rows_worth_keeping(rows.controls.width) else grown
+
+    def drained(self) -> "Stream":
+        return self if self.queue is None else replace(self._with_folded(self.queue), queue=None)
+
+    def __add__(self, other: "Stream") -> "Stream":
+        joined = self
+        if other.folded is not None:
+            joined = self.drained()
+            folded = other.folded if joined.folded is None else joined.folded + other.folded
+            precision = np.maximum(self.precision, other.precision)
+            joined = Stream(self.recipe, precision, folded.tally.layout.rows, folded)
+        return joined if other.queue is None else joined.extended(other.queue, other.precision)
+
+    def _with_folded(self, rows: Rows) -> "Stream":
+        old, recipe = self.folded, self.recipe
+        earlier = recipe.layout if old is None else old.tally
+        tally = tally_rows(earlier, rows, self.precision, keeps_all_pairs(rows.values.width))
+        weights, sample = WeightSums.of(rows), sample_of(rows)
+        shape = None if recipe.means is None else shape_of(rows, recipe.means)
+        batches = None
+        if recipe.keeps_batches:
+            batches = (old.batches if old and old.batches else Batches.starting_at(rows)).extended(
+                rows
+            )
+        if old is not None:
+            weights, sample, shape = (
+                old.weights + weights,
+                old.sample + sample,
+                _sum(old.shape, shape),
+            )
+        return replace(self, folded=Folded(tally, weights, sample, shape, batches))
+
+
+def _sum(first: Part | None, second: Part | None) -> Part | None:
+    return None if first is None or second is None else first + second

@@ -1,0 +1,39 @@
+"""Statistical assertions whose tolerances are derived, so that almost any seed passes."""
+
+import numpy as np
+from scipy import stats
+
+FALSE_ALARM = 1e-4
+
+
+def codes(result):
+    return {finding.code for finding in result.findings}
+
+
+def covers(result, truth, level=0.95):
+    low, high = result.confidence_interval(level)
+    return (low <= truth) & (truth <= high)
+
+
+def assert_near(result, truth):
+    """The truth lies inside the result's own very wide interval."""
+    assert np.all(covers(result, truth, 1 - FALSE_ALARM / np.size(result.value))), (result, truth)
+
+
+def assert_rate_at_least(hits, rate):
+    """A binomial test that independent `hits` have at least this chance."""
+    count, trials = int(np.sum(hits)), np.size(hits)
+    assert stats.binom.cdf(count, trials, rate) > FALSE_ALARM, f"{count} of {trials}, for {rate}"
+
+
+def assert_rate_at_most(hits, rate):
+    assert_rate_at_least(~np.asarray(hits, bool), 1 - rate)
+
+
+def assert_mean(samples, expected):
+    """A t-test, for each column, that independent `samples` have this mean."""
+    samples = np.asarray(samples, float)
+    error = samples.std(axis=0, ddof=1) / np.sqrt(len(samples))
+    limit = stats.t.isf(FALSE_ALARM / 2 / np.size(error), len(samples) - 1)
+    offset = np.abs(samples.mean(axis=0) - expected)
+    assert np.all(offset <= limit * error), (samples.mean(axis=0), expected, error)
