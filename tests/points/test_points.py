@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import cvmc
+from cvmc import points
+from tests.assertions import FALSE_ALARM, assert_mean
+
+KINDS = ["random", "antithetic", "sobol", "sobol-antithetic"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("draw", "law"), [(points.uniform, "uniform"), (points.normal, "norm")])
+def test_every_point_has_the_right_law_and_independent_coordinates(draw, law, kind, rng):
+    x = draw(6, 3, kind=kind, replicates=4000, rng=rng)
+    assert x.shape == (4000, 6, 3)
+    assert stats.kstest(x.reshape(4000, -1), law).pvalue.min() > FALSE_ALARM / 18
+    centred = getattr(stats, law).cdf(x) - 0.5
+    assert_mean((centred * np.roll(centred, 1, axis=2)).reshape(4000, -1), 0)
+
+
+@pytest.mark.parametrize(("size", "dimension"), [(1, 1), (64, 7), (4096, 40)])
+def test_the_strata_are_scipys_sobol_points(size, dimension):
+    theirs = stats.qmc.Sobol(dimension, scramble=False).random(size) * size
+    assert sorted(map(tuple, points.sobol_strata(size, dimension))) == sorted(map(tuple, theirs))
+
+
+@pytest.mark.parametrize(("levels", "dimension", "replicates"), [(6, 5, 3), (14, 20, 1)])
+def test_scrambling_keeps_the_net(levels, dimension, replicates, rng):
+    size = 2**levels
+    for u in points.uniform(size, dimension, replicates=replicates, rng=rng):
+        assert (np.sort(np.floor(u * size), axis=0) == np.arange(size)[:, None]).all()
+        for split in range(levels + 1):
+            boxes = np.floor(u[:, 0] * 2**split) * size + np.floor(u[:, 1] * 2 ** (levels - split))
+            assert len(set(boxes)) == size
+
+
+def test_replicates_have_the_stratified_variance_and_normal_tails(rng):
+    size = 64
+    errors = (points.uniform(size, 2, replicates=4000, rng=rng).mean(axis=1) - 0.5) * (
+        12 * size**3
+    ) ** 0.5
+    assert_mean(errors**2, 1)
+    assert_mean(errors**4, 3 - 1.2 / size)
+    assert_mean(errors[::2] * errors[1::2], 0)
+
+
+def test_seeds_reproduce_and_differ():
+    first, again, other = (points.normal(8, 2, replicates=2, rng=seed) for seed in (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert not np.isin(first, other).any()
+    assert not np.isin(first[0], first[1]).any()
+
+
+def test_listing_all_the_points_needs_no_copy(rng):
+    u = points.uniform(8, 3, replicates=4, rng=rng)
+    assert np.shares_memory(u, u.swapaxes(0, 1).reshape(-1, 3))
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 6])
+def test_the_spherical_rule_is_exact_for_cubics_and_unbiased_for_steps(dimension, rng):
+    z, weights = points.spherical_radial(dimension, replicates=20_000, rng=rng)
+    x = z @ np.full(dimension, dimension**-0.5)
+    assert np.allclose(weights * (x + x**2 + x**3).mean(axis=1), 1)
+    assert_mean(weights * (z[..., 0] > 0.8).mean(axis=1), stats.norm.sf(0.8))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: points.uniform(0, 2), "size is 0"),
+        (lambda: points.uniform(4, 2.5), "dimension is 2.5"),
+        (lambda: points.uniform(4, 2, kind="halton"), "kind is 'halton'"),
+        (lambda: points.normal(3, 2, kind="antithetic"), "pairs"),
+        (lambda: points.uniform(2, 30_000), "21,201"),
+        (lambda: points.uniform(2**30, 100), "past the limit"),
+        (lambda: points.spherical_radial(10**5), "past the limit"),
+        (lambda: points.uniform(4, 2, rng="one"), "rng is"),
+    ],
+)
+def test_bad_requests_are_refused(call, message):
+    with pytest.raises(cvmc.InputError, match=message):
+        call()
