@@ -1,0 +1,109 @@
+"""A sampler's draws, their scores and the values to average, read and aligned."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cvmc.controls.stein_inputs import (
+    ScoredDraws,
+    as_rows,
+    read_scored_draws,
+    require_finite,
+    shape_of,
+)
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.rows import read_rows
+
+
+@dataclass(frozen=True)
+class Chains(ScoredDraws):
+    """Chains joined end to end, with the values and any importance weight of each draw."""
+
+    values: Columns
+    weights: Array | None
+
+    @property
+    def n(self) -> int:
+        return len(self.draws)
+
+    @property
+    def count(self) -> int:
+        """The number of chains."""
+        return self.leading[0] if len(self.leading) == 2 else 1
+
+    @cached_property
+    def centre(self) -> Array:
+        """The coordinates' medians, over an evenly spaced sample of the draws."""
+        spaced = self.draws[:: max(self.n // 128, 1)]
+        return self.support.inner_point(np.sort(spaced, axis=0)[len(spaced) // 2])
+
+
+def read_chains(
+    values: Any,
+    draws: Any,
+    scores: Any,
+    support: Any,
+    weights: Any = None,
+    names: Sequence[str] | None = None,
+    coordinate_names: Sequence[str] | None = None,
+) -> Chains:
+    """Validate types, shapes, finiteness and bounds."""
+    labels = None if coordinate_names is None else tuple(coordinate_names)
+    sample = read_scored_draws(draws, scores, support, labels)
+    leading = sample.leading
+    if len(sample.draws) < 2:
+        raise InputError(
+            f"draws has shape {leading}. An estimate with an error needs at least two draws."
+        )
+    if isinstance(values, Mapping):
+        targets = _named_values(values, leading)
+    else:
+        targets = _aligned(values, "values", leading)
+    if names is not None:
+        targets = replace(targets, given_names=tuple(names))
+    if weights is not None:
+        weights = _aligned(weights, "weights", leading)
+    rows = read_rows(targets, None, weights, None)
+    require_finite(targets.take(slice(None)), "values", targets.names, leading)
+    if rows.weights is not None and np.count_nonzero(rows.weights) < 2:
+        raise InputError("Fewer than two draws have any weight. Check the weights.")
+    return Chains(**vars(sample), values=targets, weights=rows.weights)
+
+
+def _aligned(table: Any, role: str, leading: tuple[int, ...]) -> Columns:
+    if callable(table):
+        raise InputError(f"{role} is a function. Give its value at each draw.")
+    shape = shape_of(table, role)
+    if shape[: len(leading)] != leading:
+        axes = "(chain, draw)" if len(leading) == 2 else "(draw,)"
+        raise InputError(
+            f"{role} has shape {shape}, but the draws have {axes} = {leading}. Give {role} the "
+            "same leading axes."
+        )
+    columns, trailing = as_rows(table, role, leading), shape[len(leading) :]
+    if len(trailing) < 2:
+        return columns
+    return replace(columns, given_names=_indexed("value", trailing))
+
+
+def _named_values(values: Mapping[Any, Any], leading: tuple[int, ...]) -> Columns:
+    if not values:
+        raise InputError("values has no columns.")
+    names: list[str] = []
+    vectors: list[Array] = []
+    for name, table in values.items():
+        columns = _aligned(table, f"values[{name!r}]", leading)
+        names += _indexed(str(name), np.shape(table)[len(leading) :])
+        vectors += columns.data if isinstance(columns.data, tuple) else list(columns.data.T)
+    return Columns("values", tuple(vectors), tuple(names))
+
+
+def _indexed(stem: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+    if not shape:
+        return (stem,)
+    return tuple(f"{stem}[{', '.join(map(str, index))}]" for index in np.ndindex(shape))

@@ -1,0 +1,114 @@
+"""Zero-variance control variates: regression on the Stein controls of polynomials."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import get_args
+
+import numpy as np
+
+from cvmc.controls.stein_gradients import (
+    chosen_coordinates,
+    count_monomials,
+    gradient_columns,
+    monomial_names,
+    require_order,
+)
+from cvmc.core.accumulator import estimate_rows
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import FitName, Options, require_affordable, require_choice
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.means import Mean
+from cvmc.core.result import Estimate
+from cvmc.mcmc.chains import Chains
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """Zero-variance control variates (Mira, Solgi and Imparato, 2013).
+
+    The controls come from the gradients of all polynomials up to `order`. They remove all the
+    error of a polynomial of that order under a normal posterior, and most of it near one. This is
+    the quickest method; ``"auto"`` is usually more accurate.
+
+    Parameters
+    ----------
+    order : int
+        In d coordinates there are C(d + order, order) − 1 controls.
+    coordinates : sequence of int or str, optional
+        The coordinates that the polynomials use, by position or name; by default, all.
+    fit : {"ols", "auto", "ridge", "unbiased", "long-run"}
+        As in `cvmc.estimate`. With too few draws for least squares, ridge takes its place.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> x = np.random.default_rng(1).logistic(size=2000)
+    >>> method = cvmc.mcmc.Polynomial(3)
+    >>> result = cvmc.mcmc.estimate(x, x, -np.tanh(x / 2), support="real", method=method)
+    >>> result.variance_reduction_factor > 20
+    True
+    """
+
+    order: int = 2
+    _: KW_ONLY
+    coordinates: Sequence[int | str] | None = None
+    fit: FitName = "ols"
+
+    def __post_init__(self) -> None:
+        require_order("order", self.order, least=1)
+        require_choice("fit", self.fit, get_args(FitName))
+
+    def estimate(self, chains: Chains) -> Estimate:
+        """The estimate from chains that are already read and checked."""
+        columns = polynomial_columns(chains, self.order, self.coordinates)
+        is_scarce = self.fit in ("ols", "unbiased") and columns.width + 2 > chains.n
+        options = Options("auto" if is_scarce else self.fit, check_means=False)
+        means = Mean(0.0, reason="Stein's identity")
+        result = estimate_rows(Rows(chains.values, columns, chains.weights), means, options)
+        return replace(result, details={"method": repr(self)})
+
+
+@dataclass(frozen=True)
+class _GradientColumns(Columns):
+    """Columns made a tile at a time, so they stay in cache and take no memory. `data` is unused."""
+
+    chains: Chains = field(kw_only=True)
+    chosen: Array = field(kw_only=True)
+    order: int = field(kw_only=True)
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+    @property
+    def precision(self) -> Array:
+        return np.full(self.width, self.chains.precision)
+
+    def take(self, rows: slice | Array) -> Array:
+        chains, chosen = self.chains, self.chosen
+        x, s = chains.draws[rows].T[chosen].T, chains.scores[rows].T[chosen].T
+        centre = chains.centre[chosen]
+        taper, drift = chains.support.select(chosen).tapered(x, s, centre)
+        return gradient_columns(x - centre, drift, taper, self.order)
+
+
+def polynomial_columns(
+    chains: Chains, order: int, coordinates: Sequence[int | str] | None = None
+) -> Columns:
+    """The controls of the monomials about the draws' centre, which span the same as any others."""
+    chosen = chosen_coordinates(coordinates, chains.names)
+    count = count_monomials(len(chosen), order)
+    try:
+        require_affordable(chains.n, count)
+    except InputError as error:
+        raise InputError(
+            f"order={order} in {len(chosen):,} coordinates is too large: "
+            f"{str(error).partition('. ')[0]}. Lower the order, choose coordinates, or use "
+            "method='auto', which suits any dimension."
+        ) from None
+    names = monomial_names([chains.names[j] for j in chosen], order)
+    return _GradientColumns(
+        "controls", chains.draws, names, chains=chains, chosen=chosen, order=order
+    )
