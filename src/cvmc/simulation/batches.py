@@ -1,0 +1,133 @@
+"""One batch of draws: call the simulator, check what it returns, and keep only a summary."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from cvmc.core.accumulator import Accumulator
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.rows import Rows, read_rows
+from cvmc.core.moments.stream import Stream
+from cvmc.core.rng import stream
+
+Simulator: TypeAlias = Callable[[np.random.Generator, int], Any]
+
+_PARTS = ("values", "controls", "weights", "groups")
+# The simulator's own arrays stay small, and mostly in cache, at this many draws a call.
+_MOST_CALL_DRAWS = 1 << 14
+# The output of several calls is summarised in one pass, once it holds this many numbers.
+_PASS_SIZE = 1 << 19
+
+
+class Batch(NamedTuple):
+    """The `number`th batch of a run: `size` draws, after `start` earlier ones."""
+
+    number: int
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Drawer:
+    """All that a worker needs to turn a `Batch` into an accumulator.
+
+    `blank` is an accumulator with no rows. `stage` keeps a pilot's random streams apart from the
+    main run's. Without a `call_size`, the width of the rows sets it.
+    """
+
+    simulator: Simulator
+    blank: Accumulator
+    seed: int
+    stage: int
+    call_size: int | None
+
+    def __call__(self, batch: Batch) -> Accumulator:
+        rng, summary = stream(self.seed, self.stage, batch.number), copy.copy(self.blank)
+        step, end = self._step(), batch.start + batch.size
+        held: list[Rows] = []
+        for start in range(batch.start, end, step):
+            size = min(step, end - start)
+            output = self.simulator(rng, size)
+            try:
+                rows = _read(output, size, start, has_means=self.blank.means is not None)
+                is_last = start + size == end or len(held) * step * rows.width >= _PASS_SIZE
+                # A simulator may write its next draws into the same arrays.
+                held.append(rows if is_last else _joined([rows]))
+                if is_last:
+                    rows, held = _joined(held) if len(held) > 1 else rows, []
+                    summary.update(rows.values, rows.controls, rows.weights, rows.labels)
+            except InputError as error:
+                raise type(error)(
+                    f"The simulator's output is refused, in the batch from draw {batch.start:,} "
+                    f"of the run with rng={self.seed}. {error}"
+                ) from None
+        return summary
+
+    def like(self, total: Accumulator) -> "Drawer":
+        """A drawer whose batches take their columns and means from the rows already in `total`."""
+        if total.state is None:
+            return self
+        blank, (schema, rows) = copy.copy(total), total.state
+        blank.state = schema, Stream(schema.recipe, rows.precision)
+        return replace(self, blank=blank)
+
+    def _step(self) -> int:
+        width = 1 if self.blank.state is None else len(self.blank.state[1].precision)
+        return self.call_size or min(_MOST_CALL_DRAWS, 2 * max(_PASS_SIZE // width, 1))
+
+
+def _read(output: Any, size: int, start: int, has_means: bool) -> Rows:
+    if isinstance(output, Mapping) and "values" in output and set(output) <= set(_PARTS):
+        parts = [output.get(name) for name in _PARTS]
+    elif isinstance(output, tuple) or (isinstance(output, list) and has_means):
+        parts = [*output, None, None, None][: max(len(output), 4)]
+    else:
+        parts = [output, None, None, None]
+    if len(parts) > 4 or parts[0] is None or np.isscalar(parts[0]):
+        raise InputError(
+            f"It returned {output!r:.60} for size={size}. Return (values, controls), each with "
+            "one row a draw; weights and groups may follow."
+        )
+    rows = read_rows(*parts)
+    units = rows.n
+    if rows.labels is not None:
+        # Labels mean something only within one call, so each call gets a range of its own.
+        distinct, ranks = np.unique(rows.labels, return_inverse=True)
+        rows, units = replace(rows, labels=ranks + start), len(distinct)
+    if size not in (rows.n, units):
+        raise InputError(
+            f"It returned {rows.n:,} rows for size={size:,}. Return one row a draw, along the "
+            "first axis, or label `size` independent groups of rows."
+        )
+    return rows
+
+
+def _joined(calls: Sequence[Rows]) -> Rows:
+    """A copy of the calls' rows, which keeps the columns' names and types."""
+    return Rows(
+        _stacked([rows.values for rows in calls]),
+        _stacked([rows.controls for rows in calls]),
+        _chained([rows.weights for rows in calls], "weights"),
+        _chained([rows.labels for rows in calls], "groups"),
+    )
+
+
+def _stacked(tables: Sequence[Columns]) -> Columns:
+    first = tables[0]
+    parts = [table.ordered_as(first.names).data for table in tables]
+    if isinstance(first.data, np.ndarray) and all(isinstance(part, np.ndarray) for part in parts):
+        return replace(first, data=np.concatenate(parts))
+    columns = zip(*(part if isinstance(part, tuple) else part.T for part in parts))
+    return replace(first, data=tuple(map(np.concatenate, columns)))
+
+
+def _chained(vectors: Sequence[Array | None], role: str) -> Array | None:
+    given = [vector for vector in vectors if vector is not None]
+    if 0 < len(given) < len(vectors):
+        raise InputError(f"Some calls return {role} and others do not. Return them every time.")
+    return np.concatenate(given) if given else None

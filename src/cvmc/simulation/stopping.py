@@ -1,0 +1,197 @@
+"""When a run has drawn enough, and what it says when it has not."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.checks.interval import least_tail_degrees
+from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.options import require_confidence_level
+from cvmc.core.result import Estimate, tolerance_for
+
+DEFAULT_MAX_N = 100_000_000
+DEFAULT_MIN_N = 128
+# An error that rests on fewer degrees of freedom is small by luck too often to stop on.
+_LEAST_DEGREES = 10
+# A residual that is non-zero once in 5,000 draws stays hidden this long in 0.14% of runs.
+_LEAST_EXACT_DRAWS = 1 << 15
+# Aiming a little past the forecast saves looks, each of which is a chance to stop by luck.
+_MARGIN = 1.06
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The goal of a run and its limits, as `cvmc.simulate` describes them."""
+
+    n: int | None = None
+    atol: Any = None
+    rtol: Any = None
+    seconds: float | None = None
+    max_n: int | None = None
+    confidence_level: float = 0.95
+    min_n: int = DEFAULT_MIN_N
+
+    def __post_init__(self) -> None:
+        require_confidence_level(self.confidence_level)
+        for name in ("n", "max_n", "min_n"):
+            if name == "min_n" or getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), least=2))
+        for name in ("atol", "rtol", "seconds"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, positive(name, getattr(self, name)))
+        if np.ndim(self.seconds):
+            raise InputError(f"seconds is {self.seconds}. Give one number.")
+        if self.n is None and self.seconds is None and not self.has_tolerance:
+            raise InputError("Say when to stop: give n, atol, rtol or seconds.")
+        if self.n is not None and self.has_tolerance:
+            raise InputError(
+                f"n={self.n:,} fixes the number of draws, so a tolerance cannot. To limit a run "
+                "to a tolerance, give max_n."
+            )
+        if self.n is not None and self.max_n is not None and self.n > self.max_n:
+            raise InputError(f"n={self.n:,} is more than max_n={self.max_n:,}. Give only n.")
+
+    @property
+    def has_tolerance(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+    @property
+    def most_draws(self) -> float:
+        """A time budget lifts the default limit, which is there so that every run ends."""
+        return self.n or self.max_n or (DEFAULT_MAX_N if self.seconds is None else math.inf)
+
+    def tolerance(self, values: Array) -> Array:
+        for name, given in (("atol", self.atol), ("rtol", self.rtol)):
+            if np.size(given) not in (1, len(values)):
+                raise InputError(
+                    f"{name} has {np.size(given)} entries for {len(values)} targets. Give one "
+                    "number, or one for each target."
+                )
+        return tolerance_for(values, self.atol, self.rtol)
+
+    def half_width(self, result: Estimate) -> Array:
+        """The longer side of each interval; NaN where the error is withheld."""
+        widths: Array = np.maximum(*result.uncertainty.margins(self.confidence_level))
+        return widths
+
+    def growth_needed(self, result: Estimate) -> float:
+        """By what factor independent draws should grow; 1 if the tolerance is met, and trusted."""
+        draws, tolerance = result.n_groups or result.n, self.tolerance(result.values)
+        forecast = self._forecast(result)
+        if result.mean_noise is not None and result.fit != "fixed":
+            # More draws shrink the coefficient, and with it the noise of the mean.
+            forecast = np.where(np.isfinite(forecast), forecast, 2.0)
+            forecast = np.minimum(forecast, self._forecast(result.plain))
+        with np.errstate(all="ignore"):
+            excess = (self.half_width(result) / tolerance) ** 2
+        # The forecast is the steadier guide; the interval itself must fit as well.
+        growth = np.maximum(forecast, np.minimum(excess, 1.25))
+        growth = np.where(is_shaky(result), np.maximum(growth, 1.5), growth)
+        least = np.where(result.uncertainty.unseen > 0, _LEAST_EXACT_DRAWS, 0).max()
+        most = float(np.where(np.isnan(growth), np.inf, growth).max())
+        return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / draws)
+
+    def noise_finding(self, result: Estimate) -> Finding | None:
+        """A finding if the noise of estimated means alone is wider than the tolerance."""
+        if result.mean_noise is None:
+            return None
+        floor = result.mean_noise * NormalDist().inv_cdf(0.5 + self.confidence_level / 2)
+        tolerance = self.tolerance(np.abs(result.values) + self.half_width(result))
+        blocked = np.flatnonzero(floor > tolerance)
+        if not blocked.size:
+            return None
+        worst = blocked[np.argmax((floor / tolerance)[blocked])]
+        plain_draws = self._forecast(result.plain)[blocked].max() * result.n
+        text = (
+            f"The noise of the estimated means alone gives {listing(result.names, blocked)} a "
+            f"half-width of {floor[worst]:.2g}, and the tolerance is {tolerance[worst]:.2g}."
+        )
+        remedy = f"Estimate the means from {(floor / tolerance)[worst] ** 2 * 2:,.0f} times as many draws"
+        if result.fit == "fixed":
+            text += f" With fixed coefficients no number of draws meets it. {remedy}."
+        elif plain_draws > (self.max_n or DEFAULT_MAX_N):
+            text += (
+                f" Only about {plain_draws:.1e} draws, which need no controls, would meet it. "
+                f"{remedy}, or raise max_n."
+            )
+        else:
+            text += (
+                f" The controls will help little, and the run may need {plain_draws:.1e} draws. "
+                f"{remedy} to shorten it."
+            )
+            return Finding("noisy-mean", text)
+        return Finding("unreachable-tolerance", text, doubt=True)
+
+    def concluded(self, result: Estimate, converged: bool, limit: str) -> Estimate:
+        """`result` with `converged` set. If it is False, a finding says why and names `limit`."""
+        if not self.has_tolerance:
+            return result
+        findings = result.findings
+        if not converged:
+            message = f"The run stopped at {limit}. {self._shortfall(result)}"
+            findings += (Finding("not-converged", message, doubt=True),)
+        return replace(result, converged=converged, findings=findings)
+
+    def _forecast(self, result: Estimate) -> Array:
+        draws = result.draws_needed(
+            self.atol, rtol=self.rtol, confidence_level=self.confidence_level
+        )
+        return np.atleast_1d(draws) / result.n
+
+    def _shortfall(self, result: Estimate) -> str:
+        widths, tolerance = self.half_width(result), self.tolerance(result.values)
+        if np.isnan(widths).any():
+            return (
+                f"{listing(result.names, np.flatnonzero(np.isnan(widths)))} never varied, so its "
+                "error is unknown. If it is a rare event, allow more draws or use importance "
+                "sampling; if it is a constant, leave it out."
+            )
+        if (widths <= tolerance).all():
+            return (
+                "The interval is within the tolerance, but rests on too few draws that differ "
+                "from the fit to be trusted. Allow more draws."
+            )
+        worst = int(np.argmax(widths - tolerance > 0))
+        draws = max(self._forecast(result).max(), self.growth_needed(result)) * result.n
+        return (
+            f"The half-width of {result.names[worst]!r} is {widths[worst]:.2g}, and its tolerance "
+            f"is {tolerance[worst]:.2g}. "
+            + (f"Allow about {draws:.1e} draws, or loosen" if draws < math.inf else "Loosen")
+            + " the tolerance."
+        )
+
+
+def is_shaky(result: Estimate) -> Array:
+    """For each target, whether its error comes from too few rows to stop on."""
+    error = result.uncertainty
+    if error.replicates is None:
+        return np.zeros(len(result.names), bool)
+    blocks, targets = error.replicates.deviations.shape
+    allowance = least_tail_degrees(blocks, targets) / least_tail_degrees(blocks, 1)
+    # The residuals of an exact fit are rounding, so there the values themselves must be common.
+    degrees = np.where(error.unseen > 0, result.plain.uncertainty.tail_degrees, error.tail_degrees)
+    shaky: Array = degrees < _LEAST_DEGREES * allowance
+    return shaky
+
+
+def whole_number(name: str, given: Any, least: int) -> int:
+    """`given` as an int; 1e6 counts as whole."""
+    is_number = isinstance(given, Real) and not isinstance(given, bool)
+    if not (is_number and least <= given < 2**62 and given == int(given)):
+        raise InputError(f"{name} is {given!r}. Give a whole number, at least {least}.")
+    return int(given)
+
+
+def positive(name: str, given: Any) -> Any:
+    """`given` as a float or a vector of floats, all finite and above zero."""
+    numbers = np.asarray(given)
+    is_numeric = numbers.dtype.kind in "fiu" and numbers.ndim < 2 and numbers.size
+    if not (is_numeric and ((numbers > 0) & (numbers < np.inf)).all()):
+        raise InputError(f"{name} is {given!r}. Give a positive, finite number.")
+    return numbers.astype(float) if numbers.ndim else float(numbers)
