@@ -13,7 +13,7 @@ from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients, decla
 from cvmc.core.inputs.options import ErrorName, FitName, Options, RowOrder, require_affordable
 from cvmc.core.inputs.rows import Rows, read_rows
 from cvmc.core.moments.batches import Batches
-from cvmc.core.moments.layout import Consecutive, Dealt, count_groups
+from cvmc.core.moments.layout import Consecutive, Dealt, count_groups, layout_for
 from cvmc.core.moments.sample import sample_of
 from cvmc.core.moments.shape import Shape, shape_of
 from cvmc.core.moments.stream import Recipe, Stream, WeightSums
@@ -116,11 +116,11 @@ class Schema:
         declared, has_groups = declare_means(means, rows.controls), rows.labels is not None
         if options.coefficients is not None:
             declare_coefficients(options.coefficients, declared.names, rows.values.names)
-        is_serial = options.row_order == "serial" and not has_groups
+        layout = layout_for(options.row_order, has_groups)
         recipe = Recipe(
-            Consecutive() if is_serial else Dealt(),
+            layout,
             declared.values if options.check_means and declared.names else None,
-            keeps_batches=is_serial and options.fit == "long-run",
+            keeps_batches=isinstance(layout, Consecutive) and options.fit == "long-run",
         )
         has_weights = rows.weights is not None
         return cls(
@@ -174,7 +174,7 @@ class Schema:
 
 
 class Accumulator:
-    """`estimate` in one pass and constant memory, for rows that arrive in chunks or on many workers.
+    """`estimate` in one pass and constant memory, for rows in chunks or on many workers.
 
     It takes `estimate`'s options. Any chunking of the same rows gives the same value and standard
     error. Accumulators can be pickled, and ``a + b`` holds the rows of `a` followed by those of

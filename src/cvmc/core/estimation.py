@@ -18,6 +18,7 @@ from cvmc.core.fits.ridge import fit_ridge
 from cvmc.core.fits.unbiased import fit_unbiased
 from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients
 from cvmc.core.inputs.options import Options
+from cvmc.core.mean_noise import effective_coefficients, overlap
 from cvmc.core.moments.batches import Batches
 from cvmc.core.moments.sample import RowSample
 from cvmc.core.moments.shape import Shape
@@ -59,10 +60,16 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
     if k and options.check_means:
         test = check_means(problem, declared.names, declared.values, evidence.shape_of)
     plain = _plain_estimate(problem, evidence, options)
-    order = check_order(problem, declared.names + names)
+    order = check_order(summary, declared.names + names)
     if not k:
         return replace(plain, findings=(*order, *plain.findings))
-    fit = _fit(problem, evidence, declared, options)
+    sample_means = geometry.means[:k] / basis.scale[:k] + basis.shift[:k]
+    is_shared, repeats = overlap(declared.sources, declared.names, evidence.sample, sample_means)
+    # The noise of a mean that includes the sample calls for no shrinking: least squares is best.
+    fitted = (
+        problem if problem.noise is None else replace(problem, noise=problem.noise * ~is_shared)
+    )
+    fit = _fit(fitted, evidence, declared, options)
     unit = 1 / basis.scale[k:]
     products = geometry.residual_products(fit.coefficients)
     squares, total = np.maximum(diagonal(products), 0), geometry.squares[k:]
@@ -79,10 +86,13 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
     error, vanished = _guarded(error, problem, evidence, is_exact)
     noise = None
     if problem.noise is not None:
-        factor = problem.noise @ fit.coefficients * unit
-        error, noise = error.plus(factor), column_norms(factor)
+        factor = (
+            problem.noise @ effective_coefficients(geometry, fit.coefficients, is_shared) * unit
+        )
+        degrees = min((s.extra.degrees_of_freedom for s in declared.sources), default=np.inf)
+        error, noise = error.plus(factor, degrees), column_norms(factor)
     gains = _gains(spread, error, plain.uncertainty, noise)
-    findings = [*test.findings, *order, *vanished, *shakiness]
+    findings = [*test.findings, *repeats, *order, *vanished, *shakiness]
     if fit.name != "fixed":
         findings += check_columns(problem, declared.names, declared.values)
     findings += check_gain(problem, fit, gains, squares, names)
@@ -102,7 +112,7 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
             declared.values,
             mean_errors,
             declared.reasons,
-            geometry.means[:k] / basis.scale[:k] + basis.shift[:k],
+            sample_means,
             test.t_statistics,
             test.detectable_offsets,
             coefficients.any(axis=1),

@@ -1,11 +1,15 @@
 """What is known about a control's mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, get_args
 
-
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, column_norms
+from cvmc.core.errors import InputError
+from cvmc.core.extra_rows import ExtraRows, summarise_extra
+from cvmc.core.inputs.columns import as_columns
+from cvmc.core.inputs.options import RowOrder, require_choice
+from cvmc.core.inputs.rows import read_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +22,8 @@ class Mean:
         One mean, or one for each control.
     standard_error : float, sequence or mapping, optional
         The error of a mean that was itself estimated, independently of the sample and of the
-        other means. The coefficient then shrinks, and the interval includes that noise.
+        other means. The coefficient then shrinks, and the interval includes that noise. For means
+        from the same rows, whose errors are correlated, use `Mean.from_draws`.
     reason : str, optional
         Why the mean holds. It is kept in the result, for whoever checks the work.
 
@@ -35,4 +40,59 @@ class Mean:
     _: KW_ONLY
     standard_error: float | Sequence[float] | Mapping[str, float] | Array = 0.0
     reason: str | None = None
-    draws: Any = field(default=None, repr=False)
+    draws: ExtraRows | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_draws(
+        cls,
+        controls: Any,
+        *,
+        includes_sample: bool = False,
+        weights: Any = None,
+        groups: Any = None,
+        row_order: RowOrder = "serial",
+        reason: str | None = None,
+    ) -> "Mean":
+        """Estimate the controls' means from many more, cheaper rows of the same distribution.
+
+        With a model's predictions as the control, this is prediction-powered inference.
+
+        Parameters
+        ----------
+        controls : (N,) or (N, k) array, series or dataframe, or an iterator of such chunks
+        includes_sample : bool
+            Whether the sample's own rows are among these.
+        weights, groups, row_order
+            As in `cvmc.estimate`, for these rows.
+        reason : str, optional
+            What to record in place of the row count.
+
+        Examples
+        --------
+        >>> import cvmc
+        >>> rng = np.random.default_rng(1)
+        >>> labelled, unlabelled = rng.random(200), rng.random(20_000)
+        >>> result = cvmc.estimate(labelled**2, labelled, cvmc.Mean.from_draws(unlabelled))
+        >>> round(result.value, 2), result.controls[0].reason
+        (0.33, 'mean of 20,000 extra rows')
+        """
+        require_choice("row_order", row_order, get_args(RowOrder))
+        if not isinstance(controls, Iterator):
+            controls = [controls]
+        elif weights is not None or groups is not None:
+            raise InputError("weights and groups need the extra rows as one table, not in chunks.")
+        chunks = (read_rows(as_columns(c, "controls"), None, weights, groups) for c in controls)
+        extra = summarise_extra(chunks, row_order, includes_sample)
+
+        def labelled(numbers: Array) -> Any:
+            if extra.names is not None:
+                return dict(zip(extra.names, numbers.tolist()))
+            return float(numbers[0]) if len(numbers) == 1 else numbers
+
+        kind = "rows, the sample's among them" if includes_sample else "extra rows"
+        return cls(
+            labelled(extra.means),
+            standard_error=labelled(column_norms(extra.noise)),
+            reason=reason or f"mean of {extra.n:,} {kind}",
+            draws=extra,
+        )

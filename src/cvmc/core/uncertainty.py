@@ -54,6 +54,8 @@ class Uncertainty:
         A part that the estimates do not share, such as rounding.
     unseen : (m,) array
         What one more, unusual row could add. The half-width at 95% is at least three times this.
+    interval : Uncertainty or None
+        Sets the intervals, where convention fixes the standard error but it would cover too seldom.
     """
 
     standard_error: Array
@@ -66,11 +68,14 @@ class Uncertainty:
     replicates: Replicates | None = None
     factor: Array | None = None
     factor_degrees: float = np.inf
+    interval: "Uncertainty | None" = None
 
     def margins(self, confidence_level: float) -> tuple[Array, Array]:
         """The distances from the estimate down and up to the interval's ends."""
         from scipy.special import stdtrit
 
+        if self.interval is not None:
+            return self.interval.margins(confidence_level)
         quantile = stdtrit(self.degrees_of_freedom, 0.5 + confidence_level / 2)
         # Hall's first Edgeworth term, applied only outward so that the interval never shrinks.
         lean = self.skew * (2 * quantile**2 + 1) / 6
@@ -98,13 +103,18 @@ class Uncertainty:
             self._widened(column_norms(factor), degrees_of_freedom),
             factor=factor if self.factor is None else np.concatenate([self.factor, factor]),
             factor_degrees=min(self.factor_degrees, degrees_of_freedom),
+            interval=self.interval and self.interval.plus(factor, degrees_of_freedom),
         )
 
     def plus_independent(self, error: Array) -> "Uncertainty":
         """Add to each estimate an error of its own, such as rounding or a bias allowance."""
         if (error <= EPS**0.5 * self.standard_error).all():  # lost in the sum of squares
             return self
-        return replace(self._widened(error, np.inf), independent=np.hypot(self.independent, error))
+        return replace(
+            self._widened(error, np.inf),
+            independent=np.hypot(self.independent, error),
+            interval=self.interval and self.interval.plus_independent(error),
+        )
 
     def select(self, chosen: slice | Array) -> "Uncertainty":
         """The error of some of the estimates."""
@@ -127,6 +137,7 @@ class Uncertainty:
             replicates,
             None if self.factor is None else self.factor[:, chosen],
             self.factor_degrees,
+            self.interval and self.interval.select(chosen),
         )
 
     def through(
@@ -152,6 +163,7 @@ class Uncertainty:
             result,
             standard_error=np.where(withheld, np.nan, result.standard_error),
             unseen=self.unseen @ np.abs(slopes),
+            interval=self.interval and self.interval.through(function, values, slopes),
         )
 
     def _widened(self, error: Array, degrees: float) -> "Uncertainty":

@@ -7,6 +7,7 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding, listing
 from cvmc.core.fits.regression import Fit, Problem
+from cvmc.core.moments.summary import Summary
 
 _LEAST_GAIN = 1.05
 _ROWS_PER_CONTROL = 3
@@ -35,8 +36,8 @@ def check_columns(problem: Problem, names: Sequence[str], means: Array) -> list[
     if problem.rank > 1 and _ROWS_PER_CONTROL * problem.rank > summary.effective_rows:
         message = (
             f"There are {k:,} controls for {summary.effective_rows:,.0f} rows. Fitting so many "
-            "uses up much of their gain, and makes the interval less sure. Draw at least ten rows a "
-            "control, or keep the strongest controls."
+            "uses up much of their gain, and makes the interval less sure. Draw at least ten rows "
+            "a control, or keep the strongest controls."
         )
         findings.append(Finding("many-controls", message, doubt=True))
     return findings
@@ -77,9 +78,8 @@ def check_gain(
     return findings
 
 
-def check_order(problem: Problem, names: Sequence[str]) -> list[Finding]:
+def check_order(summary: Summary, names: Sequence[str]) -> list[Finding]:
     """Rows that were sorted by one of the columns, which `names` lists with the controls first."""
-    summary = problem.summary
     if not summary.mean_error.lag_correlation.max() > 0.1:
         return []
     steps = summary.block_offsets[1:] - summary.block_offsets[:-1]

@@ -10,6 +10,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.moments.blocks import Blocks, deletion_effects
 from cvmc.core.moments.products import Change
 from cvmc.core.moments.summary import Summary
+from cvmc.core.solver import solve_normal
 
 
 @dataclass(frozen=True)
@@ -124,11 +125,7 @@ class Regression:
                     spread.T @ spread * normal[0, 0] * self.problem.summary.effective_rows
                 )
             normal, right = normal + penalty, right - penalty[:, 1:] @ self.carry
-        # Equilibrating keeps pivoting from being misled by the features' units.
-        scale = np.sqrt(normal.diagonal())[:, None]
-        return Solution(
-            self, normal, np.linalg.solve(normal / scale / scale.T, right / scale) / scale
-        )
+        return Solution(self, normal, solve_normal(normal, right))
 
 
 @dataclass(frozen=True)

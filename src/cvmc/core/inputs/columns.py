@@ -55,6 +55,9 @@ class Columns:
             return np.asarray(self.data[rows], dtype=np.float64)
         return np.asarray(self.data.take(rows, axis=0), dtype=np.float64)
 
+    def vector(self, column: int) -> Array:
+        return self.data[column] if isinstance(self.data, tuple) else self.data[:, column]
+
     def sliced(self, rows: slice) -> "Columns":
         if isinstance(self.data, tuple):
             return replace(self, data=tuple(column[rows] for column in self.data))
@@ -69,7 +72,7 @@ class Columns:
             )
         if self.given_names is None or self.given_names == tuple(names):
             return self
-        by_name = dict(zip(self.given_names, self._vectors()))
+        by_name = {name: self.vector(j) for j, name in enumerate(self.given_names)}
         return replace(self, data=tuple(by_name[name] for name in names), given_names=tuple(names))
 
     def require_finite(self, first_row: int = 0) -> None:
@@ -85,9 +88,6 @@ class Columns:
                     f"{first_row + start + row}. Find out why before you remove such rows: "
                     "dropping them can change the mean."
                 )
-
-    def _vectors(self) -> tuple[Array, ...]:
-        return self.data if isinstance(self.data, tuple) else tuple(self.data.T)
 
 
 def as_columns(table: Any, role: str) -> Columns:
@@ -139,7 +139,7 @@ def _from_vectors(labels: Sequence[Any], vectors: Sequence[Any], role: str) -> C
 def _numeric(entries: Any, role: str, names: Sequence[str] | None) -> Array:
     """`entries` as an array of real numbers, with NaN for what is missing."""
     if isinstance(entries, np.ma.MaskedArray) and entries.dtype.kind in "fiub":
-        return entries.astype(np.result_type(entries.dtype, np.float32)).filled(np.nan)
+        entries = np.ma.filled(entries.astype(np.result_type(entries.dtype, np.float32)), np.nan)
     try:
         array = np.asarray(entries)
     except (ValueError, TypeError, RuntimeError) as error:

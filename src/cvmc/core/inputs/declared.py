@@ -10,6 +10,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.columns import Columns
+from cvmc.core.mean_noise import Source, joint_noise
 from cvmc.core.means import Mean
 from cvmc.core.result import Estimate
 
@@ -19,13 +20,14 @@ class DeclaredMeans:
     """One mean for each control.
 
     `noise` is None when all are exact. Otherwise `noise.T @ noise` is the covariance of their
-    errors.
+    errors, and `sources` lists those that come from extra rows.
     """
 
     names: tuple[str, ...]
     values: Array
     reasons: tuple[str | None, ...]
     noise: Array | None = None
+    sources: tuple[Source, ...] = ()
 
 
 def declare_means(means: Any, controls: Columns) -> DeclaredMeans:
@@ -49,16 +51,20 @@ def declare_means(means: Any, controls: Columns) -> DeclaredMeans:
     entries = one_per_control(shared.value, names, "means", is_named)
     errors = one_per_control(shared.standard_error, names, "standard_error", is_named)
     reasons = [shared.reason] * len(names)
+    sources = _sources(shared, names, range(len(names)), is_named)
     for j, entry in enumerate(entries):
         if isinstance(entry, Mean):
-            entries[j], errors[j], reasons[j] = entry.value, entry.standard_error, entry.reason
+            own = names[j : j + 1]
+            entries[j] = one_per_control(entry.value, own, "means", False)[0]
+            errors[j] = one_per_control(entry.standard_error, own, "standard_error", False)[0]
+            reasons[j] = entry.reason
+            sources += _sources(entry, own, [j], False)
     values, errors_ = _finite(entries, names, "means"), _finite(errors, names, "standard_error")
     if (errors_ < 0).any():
         raise InputError(
             f"standard_error is negative for {listing(names, np.flatnonzero(errors_ < 0))}."
         )
-    noise = np.diag(errors_)[errors_ > 0] if errors_.any() else None
-    return DeclaredMeans(names, values, tuple(reasons), noise)
+    return DeclaredMeans(names, values, tuple(reasons), joint_noise(errors_, sources), sources)
 
 
 def declare_coefficients(given: Any, names: Sequence[str], targets: Sequence[str]) -> Array:
@@ -102,6 +108,18 @@ def one_per_control(given: Any, names: Sequence[str], role: str, is_named: bool)
             "Give one for each control."
         )
     return entries
+
+
+def _sources(
+    mean: Mean, names: Sequence[str], controls: Sequence[int], is_named: bool
+) -> tuple[Source, ...]:
+    if mean.draws is None:
+        return ()
+    extra = mean.draws
+    columns = list(range(len(extra.means)))
+    given = columns if extra.names is None else dict(zip(extra.names, columns))
+    chosen = one_per_control(given, names, "Mean.from_draws", is_named)
+    return (Source(extra, np.array(controls), np.array(chosen)),)
 
 
 def _by_name(given: Any, role: str) -> dict[str, Any] | None:

@@ -85,5 +85,5 @@ class Basis:
 
 def _scaled(tile: Array, shift: Array, scale: Array) -> Array:
     if (scale != 1).any():
-        return tile * scale - shift * scale
+        tile, shift = tile * scale, shift * scale
     return tile - shift if shift.any() else tile

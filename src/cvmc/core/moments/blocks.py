@@ -9,6 +9,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array, pair_products
 from cvmc.core.moments.products import Change, Products, runs_of
+from cvmc.core.solver import invert_upper
 
 # Keeps a solve from failing outright on a block that a coefficient depends on entirely.
 _NUDGE = 1e-14
@@ -96,7 +97,7 @@ class RowBlocks:
 
     def deletions(self, normal: Array, solution: Array, probes: Array) -> tuple[Array, Array]:
         """By Woodbury's identity, each deletion is a solve of the block's own size."""
-        whitener = np.linalg.inv(np.linalg.cholesky(normal).T)
+        whitener = invert_upper(np.linalg.cholesky(normal).T)
         white, residuals = self.x @ whitener, self.y - self.x @ solution
         probes = np.broadcast_to(probes @ whitener, (len(self.counts), len(normal)))
         effects = np.empty((len(self.counts), solution.shape[1]))
@@ -134,8 +135,8 @@ def deletion_effects(
     if not is_emptied.any():
         return effects
     matrix, offset = reported()
-    whitener = np.linalg.inv(np.linalg.cholesky(normal).T)
-    for block in is_emptied.nonzero()[0]:
+    whitener = invert_upper(np.linalg.cholesky(normal).T)
+    for block in is_emptied.nonzero()[0].tolist():
         xx, xy = blocks.of_block(block)
         shares, axes = np.linalg.eigh(whitener.T @ (normal - xx) @ whitener)
         axes, is_left = whitener @ axes, shares > _EMPTIED

@@ -8,6 +8,7 @@ import numpy as np
 from cvmc.core.arrays import EPS, TINY, Array, diagonal, pair_products, power_of_two_below
 from cvmc.core.moments.basis import Basis, Rotation
 from cvmc.core.moments.products import Products
+from cvmc.core.solver import eliminate, invert_upper
 
 # The basis is improved when centring, or regression on other columns, cancels more than this.
 _OFF_CENTRE = 1e-4
@@ -131,7 +132,7 @@ def describe(total: Products, basis: Basis, precision: Array) -> Geometry:
     floor, width = weight * own_noise**2, len(xx)
     uncentred = np.concatenate([total.xx.diagonal()[1:], diagonal(total.yy)])
     is_live = own > floor
-    kept, whitener = _eliminate(xx, is_live[:width], np.maximum(_DEPENDENT * own, floor)[:width])
+    kept, whitener = eliminate(xx, np.maximum(_DEPENDENT * own, floor)[:width])
     explained = whitener.T @ xy[kept]
     slopes = np.zeros_like(xy)
     slopes[kept] = whitener @ explained
@@ -165,26 +166,6 @@ def _in_range(total: Products) -> bool:
     return not ((squares <= _SMALLEST_SQUARE) & ((squares > 0) | (sums != 0))).any()
 
 
-def _eliminate(xx: Array, is_live: Array, least_pivot: Array) -> tuple[Array, Array]:
-    """Cholesky's factorisation in column order, passing over columns that add too little."""
-    live = is_live.nonzero()[0]
-    matrix = xx if len(live) == len(xx) else xx[np.ix_(live, live)]
-    try:
-        lower = np.linalg.cholesky(matrix)
-        if (lower.diagonal() ** 2 > least_pivot[live]).all():
-            return live, np.linalg.inv(lower.T)
-    except np.linalg.LinAlgError:
-        pass  # some column is dependent: find out which
-    upper = np.zeros_like(matrix)
-    kept: list[int] = []
-    for j in range(len(live)):
-        row = matrix[j, j:] - upper[: len(kept), j] @ upper[: len(kept), j:]
-        if row[0] > least_pivot[live[j]]:
-            upper[len(kept), j:] = row / np.sqrt(row[0])
-            kept.append(j)
-    return live[kept], np.linalg.inv(upper[: len(kept), kept])
-
-
 def _improved(geometry: Geometry) -> Basis:
     basis = geometry.basis
     centred = replace(basis, shift=basis.shift + geometry.means / basis.scale)
@@ -195,6 +176,6 @@ def _improved(geometry: Geometry) -> Basis:
     is_earlier = kept[:, None] < np.arange(len(geometry.xx))
     step = np.eye(len(geometry.xx))
     step[kept] -= whitener @ (whitener.T @ geometry.xx[kept] * is_earlier)
-    back = np.linalg.inv(step)
+    back = invert_upper(step)
     rotation = Rotation(old.mix @ step, back @ old.unmix, back @ (old.carry + geometry.slopes))
     return replace(centred, rotation=rotation)

@@ -91,7 +91,8 @@ class Dealt:
         candidates = keys[np.concatenate([[True], is_new])]
         if len(self.smallest_keys) >= kept:
             candidates = candidates[candidates < self.smallest_keys[-1]]
-        ascending = 1 + np.count_nonzero(is_new) if (labels[1:] >= labels[:-1]).all() else None
+        is_ascending = (labels[1:] >= labels[:-1]).all()
+        ascending = 1 + int(np.count_nonzero(is_new)) if is_ascending else None
         smallest = distinct(candidates)[:kept]
         grown = self.joined(
             type(self)(rows.n, smallest, ascending, int(labels[0]), int(labels[-1]))
@@ -123,6 +124,10 @@ class Dealt:
         if len(self.smallest_keys) > _OWN_BLOCKS:
             return (keys & np.uint64(BLOCKS - 1)).view(np.int64)
         return np.searchsorted(self.smallest_keys, keys)
+
+
+def layout_for(row_order: str, has_groups: bool) -> Consecutive | Dealt:
+    return Consecutive() if row_order == "serial" and not has_groups else Dealt()
 
 
 def distinct(keys: Array) -> Array:

@@ -58,7 +58,8 @@ class Summary:
     @cached_property
     def odds(self) -> Array:
         """Deleting a block moves a mean by this times the block's offset from that mean."""
-        return self.shares / np.maximum(1 - self.shares, 1e-8)
+        odds: Array = self.shares / np.maximum(1 - self.shares, 1e-8)
+        return odds
 
     @cached_property
     def block_offsets(self) -> Array:
