@@ -1,0 +1,79 @@
+"""The sample's table, read one named column at a time."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
+from cvmc.core.inputs.columns import as_columns
+from cvmc.survey.levels import Levels, read_levels
+
+Names = str | Sequence[str]
+
+
+class Frame:
+    """A dataframe or a mapping of columns. `role` says in messages what a column is wanted for."""
+
+    def __init__(self, table: Any) -> None:
+        if not isinstance(table, Mapping) and not hasattr(table, "iloc"):
+            import narwhals.stable.v2 as nw
+
+            wrapped = nw.from_native(table, pass_through=True)
+            if not isinstance(wrapped, nw.DataFrame):
+                raise InputError(
+                    f"frame is a {type(table).__name__}. Give a dataframe held in memory, or a "
+                    "mapping from names to columns."
+                )
+            table = {series.name: series.to_native() for series in wrapped.iter_columns()}
+        self.table = table
+        self.names = list(table)
+        self.n = np.size(table[self.names[0]]) if self.names else 0
+        if self.n < 2:
+            raise InputError(f"frame has {self.n} rows. A sample needs at least two.")
+
+    def numbers(self, name: str, role: str) -> Array:
+        """A column as finite float64. It may be the frame's own memory, so never write to it."""
+        columns = as_columns({name: self._column(name, role)}, role)
+        numbers = np.asarray(columns.data[0], np.float64)
+        if not np.isfinite(numbers).all():
+            columns.require_finite()
+        return numbers
+
+    def numbers_or_constant(self, source: str | float, role: str) -> Array:
+        if isinstance(source, int | float | np.number) and source not in self.names:
+            return Frame({role: np.full(self.n, source)}).numbers(role, role)
+        return self.numbers(source, role)  # type: ignore[arg-type]
+
+    def levels(self, names: Names, role: str) -> Levels:
+        """The labels in a column, or their combinations in several."""
+        each = [read_levels(self._column(name, role), name) for name in as_names(names, role)]
+        return reduce(Levels.crossed, each)
+
+    def _column(self, name: str, role: str) -> Any:
+        if not isinstance(name, str | int):
+            raise InputError(
+                f"{role} is a {type(name).__name__}. Give the name of a column of the frame."
+            )
+        if name not in self.names:
+            raise InputError(
+                f"{role}: the frame has no column {name!r}. It has {listing(self.names, most=12)}."
+            )
+        column = self.table[name]
+        if np.shape(column) != (self.n,):
+            raise InputError(
+                f"{role}: column {name!r} has shape {np.shape(column)}, and the frame has "
+                f"{self.n:,} rows. Each name must belong to one column with one entry a row."
+            )
+        return column
+
+
+def as_names(names: Any, role: str) -> list[Any]:
+    """One name or several, as a list."""
+    listed = list(names) if isinstance(names, list | tuple) else [names]
+    if not listed:
+        raise InputError(f"{role} is empty. Give at least one column's name.")
+    return listed

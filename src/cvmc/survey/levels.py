@@ -1,0 +1,121 @@
+"""A column of labels as its sorted levels, and the level of each row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.labels import as_labels
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Rows dealt into `count` classes, none of them empty. `codes` is each row's class."""
+
+    codes: Array
+    count: int
+
+    @classmethod
+    def whole(cls, n: int) -> "Partition":
+        return cls(np.zeros(n, np.intp), 1)
+
+    @classmethod
+    def of(cls, keys: Array) -> "Partition":
+        """One class for each distinct number, in rising order."""
+        if keys.dtype.kind == "i" and int(keys.max()) - int(keys.min()) <= 4 * len(keys):
+            offsets = np.subtract(keys, keys.min(), dtype=np.intp)
+            is_present = np.zeros(offsets.max() + 1, bool)
+            is_present[offsets] = True
+            if is_present.all():
+                return cls(offsets, len(is_present))
+            ranks = is_present.cumsum() - 1
+            return cls(ranks[offsets], int(ranks[-1]) + 1)
+        distinct, codes = np.unique(keys, return_inverse=True)
+        return cls(codes, len(distinct))
+
+    @cached_property
+    def examples(self) -> Array:
+        """One row of each class."""
+        rows = np.empty(self.count, np.intp)
+        rows[self.codes] = np.arange(len(self.codes))
+        return rows
+
+    @cached_property
+    def members(self) -> list[Array]:
+        """The rows of each class."""
+        # NumPy sorts short integers by radix, in linear time.
+        order = self.codes.astype(np.min_scalar_type(self.count)).argsort(kind="stable")
+        return np.split(order, np.bincount(self.codes).cumsum()[:-1])
+
+    def crossed(self, other: "Partition") -> "Partition":
+        """One class for each pair of classes that occurs, ordered by this one's first."""
+        return Partition.of(self.codes * other.count + other.codes)
+
+    def sums(self, values: Array) -> Array:
+        if self.count == 1:
+            return np.array([values.sum()], np.float64)
+        return np.bincount(self.codes, values, self.count)
+
+    def expand(self, per_class: Array) -> Array:
+        """Each row's entry of `per_class`, in a form that broadcasts against the rows."""
+        return per_class if self.count == 1 else per_class[self.codes]
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The distinct `labels` of a column, sorted, and the `rows` that hold each."""
+
+    rows: Partition
+    labels: Sequence[Any]
+
+    def label_at(self, row: int) -> Any:
+        return self.labels[self.rows.codes[row]]
+
+    def crossed(self, other: "Levels") -> "Levels":
+        rows = self.rows.crossed(other.rows)
+        return Levels(rows, [f"{self.label_at(i)}, {other.label_at(i)}" for i in rows.examples])
+
+
+def read_levels(column: Any, name: str) -> Levels:
+    """Read an array, or a series of pandas, polars or Arrow. Every row needs a label."""
+    rows, labels = _distinct(column, name)
+    try:
+        order = sorted(range(rows.count), key=labels.__getitem__)
+    except TypeError:  # numbers among text
+        order = sorted(range(rows.count), key=lambda level: str(labels[level]))
+    if order == list(range(rows.count)):
+        return Levels(rows, labels)
+    ranks = np.argsort(order)
+    return Levels(Partition(ranks[rows.codes], rows.count), [labels[level] for level in order])
+
+
+def _distinct(column: Any, name: str) -> tuple[Partition, list[Any]]:
+    # The dataframe libraries number their own text many times faster than Python can.
+    if hasattr(column, "factorize"):
+        codes, labels = column.factorize()
+        _require_labels(codes < 0, name)
+        return Partition(codes, len(labels)), labels.tolist()
+    if hasattr(column, "is_null"):
+        import polars as pl
+
+        series = pl.Series(column)
+        _require_labels(series.is_null().to_numpy(), name)
+        if series.dtype in (pl.String, pl.Categorical, pl.Enum):
+            texts = series.unique().cast(pl.String).sort()
+            codes = series.cast(pl.Enum(texts)).to_physical().to_numpy()
+            return Partition(codes.astype(np.intp), len(texts)), texts.to_list()
+    array = np.asarray(column)
+    rows = Partition.of(as_labels(array, f"The column {name!r}"))
+    return rows, array[rows.examples].tolist()
+
+
+def _require_labels(is_missing: Array, name: str) -> None:
+    if is_missing.any():
+        raise InputError(
+            f"The column {name!r} has no label at row {is_missing.argmax()}. Fill it in, or give "
+            "such rows a label of their own."
+        )

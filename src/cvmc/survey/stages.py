@@ -1,0 +1,168 @@
+"""How the sample was drawn: strata, clusters and sampling fractions, one stage at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.survey.frame import Frame, Names, as_names
+from cvmc.survey.levels import Levels, Partition
+from cvmc.survey.matrix import Block, OneHot, class_sums
+
+# A table of units by classes with more cells than this is kept sparse.
+_MOST_DENSE_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Units drawn within parents: clusters within strata, or a second stage within clusters.
+
+    Attributes
+    ----------
+    units : Partition or None
+        Each row's unit, or None where the rows themselves were drawn.
+    parents : Partition
+        Each unit's parent.
+    sizes : array
+        The units drawn from each parent.
+    scales : array
+        What a parent's sum of squares counts for in the variance: (1 − f)·n/(n − 1), times the
+        earlier stage's sampling fraction. It is zero where every unit was taken.
+    """
+
+    units: Partition | None
+    parents: Partition
+    sizes: Array
+    scales: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.parents.codes)
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        return self.count - self.parents.count
+
+    def unit_of_rows(self) -> Partition:
+        return self.units or Partition(np.arange(self.count), self.count)
+
+    def totals(self, block: Block, weights: Array) -> Any:
+        """The weighted total of each column in each unit: an array, sparse if it is large."""
+        if not isinstance(block, OneHot) and self.units is None:
+            return block * weights[:, None]
+        codes = self.unit_of_rows().codes
+        if not isinstance(block, OneHot) or self.count * block.shape[1] <= _MOST_DENSE_CELLS:
+            return class_sums(codes, self.count, block, weights)
+        from scipy.sparse import csr_array
+
+        entries, shape = block.weighted(weights), (self.count, block.shape[1])
+        if self.units is None:
+            return csr_array((entries, block.classes.codes, np.arange(self.count + 1)), shape)
+        return csr_array((entries, (codes, block.classes.codes)), shape)
+
+    def deviations(self, totals: Array) -> Array:
+        """Units' totals about their parent's mean, scaled so that their squares are a variance."""
+        parents = self.parents
+        means = np.array([parents.sums(column) for column in totals.T]).T / self.sizes[:, None]
+        deviations: Array = totals - parents.expand(means)
+        deviations *= parents.expand(np.sqrt(self.scales))[:, None]
+        return deviations
+
+
+def read_stages(
+    frame: Frame,
+    strata: Names | None,
+    clusters: Names | None,
+    population_sizes: str | float | Sequence[str | float] | None,
+) -> tuple[Stage, ...]:
+    """The stages that add to the variance. Without population sizes, the first carries it all."""
+    ids = [] if clusters is None else as_names(clusters, "clusters")
+    sizes = [] if population_sizes is None else as_names(population_sizes, "population_sizes")
+    if len(ids) > 2 or len(sizes) > min(len(ids) + 1, 2):
+        raise InputError(
+            f"The design has {len(ids)} columns of clusters and {len(sizes)} of population sizes. "
+            "Give one of each for a stage, for at most two stages; the last stage needs no "
+            "clusters if it drew the rows themselves."
+        )
+    units = [frame.levels(name, "clusters") for name in ids]
+    labels = None if strata is None else frame.levels(strata, "strata")
+    parents = Partition.whole(frame.n) if labels is None else labels.rows
+
+    def stratum_at(row: int) -> str:
+        return "the sample" if labels is None else f"stratum {labels.label_at(row)!r}"
+
+    def cluster_at(row: int) -> str:
+        return f"cluster {units[0].label_at(row)!r} of {stratum_at(row)}"
+
+    first, fractions = _stage(frame, parents, units[:1], sizes[:1], 1.0, stratum_at)
+    if len(sizes) < 2:
+        return (first,)
+    reach = fractions[first.parents.codes]
+    return first, _stage(frame, first.unit_of_rows(), units[1:], sizes[1:], reach, cluster_at)[0]
+
+
+def _stage(
+    frame: Frame,
+    parents: Partition,
+    labels: Sequence[Levels],
+    source: Sequence[str | float],
+    reach: Array | float,
+    parent_at: Callable[[int], str],
+) -> tuple[Stage, Array]:
+    """A stage and its sampling fractions. `labels` and `source` hold one entry or none."""
+    units, owners, noun = None, parents, "row"
+    if labels:
+        units, noun = _nested(labels[0].rows, parents), "cluster"
+        owners = Partition(parents.codes[units.examples], parents.count)
+    sizes = np.bincount(owners.codes)
+    fractions = np.zeros(len(sizes))
+    if source:
+        fractions = sizes / _population(frame, source[0], parents, sizes, noun, parent_at)
+    is_lonely = (sizes == 1) & (fractions < 1)
+    if is_lonely.any():
+        others = f" (as in {is_lonely.sum() - 1} more)" if is_lonely.sum() > 1 else ""
+        raise InputError(
+            f"There is only one {noun} in {parent_at(parents.examples[is_lonely.argmax()])}"
+            f"{others}, so its sampling variance cannot be estimated. Merge it with a similar one "
+            f"or, if that {noun} was certain to be drawn, give it a population size of 1."
+        )
+    scales = reach * (1 - fractions) * sizes / np.maximum(sizes - 1, 1)
+    return Stage(units, owners, sizes, scales), fractions
+
+
+def _nested(units: Partition, parents: Partition) -> Partition:
+    """A label that recurs under another parent is another unit, as where numbering restarts."""
+    is_unique = np.array_equal(parents.codes[units.examples][units.codes], parents.codes)
+    return units if is_unique else parents.crossed(units)
+
+
+def _population(
+    frame: Frame,
+    source: str | float,
+    parents: Partition,
+    drawn: Array,
+    noun: str,
+    parent_at: Callable[[int], str],
+) -> Array:
+    """The number of units that each parent has in the population."""
+    column = frame.numbers_or_constant(source, "population_sizes")
+    sizes: Array = column[parents.examples]
+    differs = column != parents.expand(sizes)
+    if differs.any():
+        row = int(differs.argmax())
+        raise InputError(
+            f"population_sizes: {source!r} is both {column[row]:g} and "
+            f"{sizes[parents.codes[row]]:g} in {parent_at(row)}. It must be the number of {noun}s "
+            "that the population has there, repeated on every row."
+        )
+    if (sizes < drawn).any():
+        parent = (sizes < drawn).argmax()
+        raise InputError(
+            f"population_sizes: {source!r} is {sizes[parent]:g} in "
+            f"{parent_at(parents.examples[parent])}, where {drawn[parent]:,} {noun}s were drawn. "
+            f"Give the number of {noun}s in the population, not a sampling fraction."
+        )
+    return sizes
