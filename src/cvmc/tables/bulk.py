@@ -1,0 +1,91 @@
+"""Parse a block of regular lines at once. Whatever is in doubt is left to the cell reader."""
+
+import re
+
+import numpy as np
+import polars as pl
+
+from cvmc.tables.cells import CellReader
+from cvmc.tables.table import Table
+
+_SWAP_MARKS = bytes.maketrans(b".,", b",.")
+
+
+def parse_block(block: bytes, reader: CellReader) -> tuple[Table, int] | None:
+    """The rows in these whole lines and the number of lines, or None if any row is irregular."""
+    lines = _count(block, b"\n")
+    table = None if b"#" in block else _parse(block, lines, reader)
+    if table is None:
+        tidy = _tidied(block, reader.header.separator)
+        if tidy and not tidy.startswith(b"#") and b"\n#" not in tidy:
+            table = _parse(tidy, _count(tidy, b"\n"), reader)
+    return None if table is None else (table, lines)
+
+
+def _tidied(block: bytes, separator: str) -> bytes:
+    """Without blank lines, plain comments, padding and stray bytes."""
+    mark = re.escape(separator.encode())
+    text = b"\n" + block.decode(errors="backslashreplace").encode()
+    text = re.sub(rb"\n(?:# [^\n]*|#?[ \t\r" + mark + rb"]*)(?=\n)", b"", text)
+    if b" " in text and b'"' not in text and separator == " ":
+        text = re.sub(rb"  +", b" ", text).replace(b"\n ", b"\n").replace(b" \n", b"\n")
+    return text[1:]
+
+
+def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
+    header, separator = reader.header, reader.header.separator.encode()
+    used, last = {*header.numbers, *header.labels}, len(header.names) - 1
+    if len(used) <= last or header.labels:
+        if reader.totals.may_be_in(block):
+            return None
+    if reader.mark == ",":  # polars's own option would take 1.234 for a little over 1
+        block, separator = block.translate(_SWAP_MARKS), separator.translate(_SWAP_MARKS)
+    as_floats = set(header.numbers) - set(header.labels) - reader.flags
+    has_quotes = b'"' in block
+    try:
+        frame = pl.read_csv(
+            block,
+            has_header=False,
+            separator=separator.decode(),
+            quote_char='"' if has_quotes else None,
+            schema={str(j): pl.Float64 if j in as_floats else pl.String for j in range(last + 1)},
+            columns=None if has_quotes or len(used | {last}) > last else sorted(used | {last}),
+        )
+        numbers = [_as_floats(frame[str(j)]) for j in header.numbers]
+    except pl.exceptions.PolarsError:
+        return None
+    if frame.height != rows or not _is_rectangular(frame, block, separator, last):
+        return None
+    labels = [frame[str(j)].str.strip_chars() for j in header.labels]
+    if reader.mark == ",":
+        labels = [column.str.replace_many([".", ","], [",", "."]) for column in labels]
+    if reader.mark is None and any((column != column.floor()).any() for column in numbers):
+        return None  # the first fractions show the decimal mark
+    return reader.table(numbers, labels) if reader.accepts(numbers, labels) else None
+
+
+def _is_rectangular(frame: pl.DataFrame, block: bytes, separator: bytes, last: int) -> bool:
+    """polars fills short rows with nulls, and passes over long ones unless it reads every column."""
+    none_short, none_long = not frame[str(last)].has_nulls(), frame.width > last
+    if none_short and none_long:
+        return True
+    codes = np.frombuffer(block, np.uint8)
+    if b'"' in block:
+        codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    if none_short or none_long:
+        return bool(np.count_nonzero(codes == ord(separator)) == frame.height * last)
+    marks = codes[(codes == ord(separator)) | (codes == ord("\n"))]
+    return len(marks) == frame.height * (last + 1) and bool(
+        (marks[last :: last + 1] == ord("\n")).all()
+    )
+
+
+def _as_floats(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:
+        column = column.str.strip_chars().str.to_lowercase().replace({"true": "1", "false": "0"})
+    return column.cast(pl.Float64)
+
+
+def _count(block: bytes, byte: bytes) -> int:
+    """Many times faster than `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(byte)))

@@ -1,0 +1,198 @@
+"""Text tables: CSV, TSV, Stan CSV and columns parted by spaces."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import IO
+
+from cvmc.core.errors import InputError
+from cvmc.tables.bulk import parse_block
+from cvmc.tables.cells import CellReader, Record
+from cvmc.tables.header import MOST_TITLE_ROWS, Header, choose_header, require_columns
+from cvmc.tables.lines import BLOCK_BYTES, Lines, Replayed, encodings_of
+from cvmc.tables.numbers import is_number
+from cvmc.tables.settings import rows_before_draws, settings_in
+from cvmc.tables.table import Request, Table
+
+_SEPARATORS = ",\t;| "
+_SAMPLE_BYTES = 1 << 13
+_BATCH_CELLS = 1 << 18
+
+
+def read_delimited(stream: IO[bytes], head: bytes, place: str, request: Request) -> Iterator[Table]:
+    """The rows of `stream`, from which `head` has been read."""
+    header, encoding, ends_in_cr = _find_header(head, place, request)
+    lines = Lines(io.BufferedReader(Replayed(head, stream)), encoding, ends_in_cr, place)
+    yield from _Body(lines, header).tables()
+
+
+def _find_header(head: bytes, place: str, request: Request) -> tuple[Header, str, bool]:
+    """The encoding is the one in which the requested names can be read."""
+    misses, seen = [], set()
+    for encoding in encodings_of(head):
+        text = head.decode(encoding, "backslashreplace").lstrip("\ufeff")
+        ends_in_cr = "\n" not in text[:-1]
+        lines = text.split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
+        if "\0" in lines[0] or (seen and all(name.isascii() for name in request.names)):
+            continue
+        seen.add(encoding)
+        header = choose_header(_candidates(lines, request))
+        if header is not None and not header.missing:
+            return require_columns(header, place), encoding, ends_in_cr
+        misses.append(header)
+    if not misses:
+        raise InputError(f"{place} is not text, Parquet or Excel. Save the table as CSV.")
+    return require_columns(misses[0], place), "", False
+
+
+def _candidates(lines: list[str], request: Request) -> Iterator[tuple[Header, Sequence[str]]]:
+    """Each line as a header under each separator, widest first, with the row below it."""
+    for i, line in enumerate(lines):
+        options = []
+        for separator in _SEPARATORS if line.strip() else "":
+            rest = (later + "\n" for later in islice(lines, i + 1, None))
+            try:
+                cells, extra = _split(line + "\n", rest, separator)
+            except csv.Error:
+                continue
+            row = next((x for x in rest if x.strip(" \t\r\n" + separator)[:1] not in "#"), "")
+            try:
+                below = _split(row, rest, separator)[0]
+            except csv.Error:
+                below = []
+            options.append((Header.of(cells, request, i + 1 + len(extra), separator), below))
+        yield from sorted(options, key=lambda pair: (pair[0].separator == " ", -pair[0].width))
+
+
+def _split(line: str, rest: Iterable[str], separator: str) -> tuple[list[str], list[str]]:
+    """The cells of the row that starts on `line`, and the further lines that quotes took in."""
+    if '"' not in line:
+        return line.split() if separator == " " else line.rstrip("\r\n").split(separator), []
+    taken: list[str] = []
+
+    def further() -> Iterator[str]:
+        for later in rest:
+            taken.append(later)
+            yield later
+        raise csv.Error("unexpected end of data")
+
+    start = line.strip(" \r\n") + "\n" if separator == " " else line
+    return next(
+        csv.reader(chain([start], further()), delimiter=separator, skipinitialspace=True)
+    ), taken
+
+
+class _Body:
+    """The lines under the header: in bulk where they are regular, and else one by one."""
+
+    def __init__(self, lines: Lines, header: Header) -> None:
+        self.lines, self.header = lines, header
+        self.reader = CellReader(header, f"{lines.place}, line")
+        self.settings = settings_in(islice(lines, header.line))
+        self.warmup_left = rows_before_draws(self.settings, lines.place)
+        self.comments: list[str] = []
+        self.sample: list[Record] = []
+        self.first_column_has_hashes: bool | None = None
+
+    def tables(self) -> Iterator[Table]:
+        for table in self._tables():
+            yield replace(table, settings=self.settings)
+
+    def _tables(self) -> Iterator[Table]:
+        lines, reader = self.lines, self.reader
+        while lines.has_more():
+            parsed = None
+            if self.sample and not self.warmup_left and (block := lines.peek_block()):
+                parsed = parse_block(block, reader)
+            if parsed is not None:
+                lines.skip(len(block), parsed[1])
+                yield parsed[0]
+            elif not self.sample:  # the first rows show how the numbers and labels are written
+                self.sample = list(self._records(_SAMPLE_BYTES))
+                yield reader.convert(self.sample)
+            else:
+                records, size = self._records(2 * BLOCK_BYTES), _BATCH_CELLS // self.header.width
+                while batch := list(islice(records, size + 1)):
+                    yield reader.convert(batch)
+
+    def _records(self, most_bytes: int) -> Iterator[Record]:
+        """Rows up to the end of the block, or of so many bytes."""
+        lines, block = self.lines, self.lines.blocks
+        for line in lines:
+            number, cells = lines.number, self._cells(line)
+            if cells is not None and self.warmup_left:
+                self.warmup_left -= 1
+            elif cells is not None:
+                if not line.endswith("\n") and number == lines.number:
+                    self._require_whole(number, cells)
+                most_bytes -= len(line)
+                yield number, cells
+            if most_bytes < 0 or lines.is_at_block_end or lines.blocks != block:
+                return
+
+    def _cells(self, line: str) -> list[str] | None:
+        """None for a line that is blank, a comment, or the header again."""
+        header, number = self.header, self.lines.number
+        if line.lstrip(' "').startswith("#") and self._is_comment(line):
+            self.comments = (
+                [*self.comments[-MOST_TITLE_ROWS:], line] if "=" in line else self.comments
+            )
+            return None
+        try:
+            cells, taken = _split(line, self.lines, header.separator)
+        except csv.Error as error:
+            text = f"the row cannot be split ({error}). Is a quote left open, or the file cut off?"
+            raise self.reader.error(number, None, text) from error
+        if any(header.numbers and header.heads(x.split(header.separator)) for x in taken):
+            raise self.reader.error(number, None, "a quote takes in the rows below. Remove it.")
+        if "\r" in line.rstrip() and '"' not in line:
+            raise self.reader.error(number, None, "line endings are mixed. Save the file again.")
+        if not "".join(cells).strip(" \t\r\x1a\xa0"):
+            return None
+        if cells[0].strip() == header.names[0] and tuple(map(str.strip, cells)) == header.names:
+            # Files were joined, and each has its own warm-up.
+            self.warmup_left = rows_before_draws(settings_in(self.comments), self.lines.place)
+            self.comments = []
+            return None
+        if self.first_column_has_hashes is None:
+            self.first_column_has_hashes = line.startswith("#")
+        return cells
+
+    def _is_comment(self, line: str) -> bool:
+        """A row can start with # too: a spreadsheet's #N/A, or a label such as #12."""
+        cells = line.rstrip("\r\n").split(self.header.separator)
+        first = cells[0].strip(' "')
+        if re.fullmatch(r"#(N/A|NV|[A-Z/0]+[!?])", first):
+            return False
+        if line.lstrip().startswith('"'):
+            return not "".join(cells[1:]).strip() and first.startswith("# ")
+        if not re.match(r"#\S", first) or not self.header.heads(cells):
+            return True
+        if self.first_column_has_hashes is False:
+            text = (
+                "this could be a row or a comment. Put quotes around the cell, or a space after #."
+            )
+            raise self.reader.error(self.lines.number, 0, text)
+        return False
+
+    def _require_whole(self, number: int, cells: Sequence[str]) -> None:
+        """The file ends without a line break, so its last number may have lost digits."""
+        j = len(cells) - 1
+        if j not in self.header.numbers or j < self.header.width - 1 or not is_number(cells[j]):
+            return
+        usual = {_decimals(row[j]) for _, row in self.sample if len(row) > j}
+        is_short = len(self.sample) >= 20 and _decimals(cells[j]) < min(usual) - (len(usual) > 1)
+        if is_short or "stan_version_major" in self.settings:
+            raise self.reader.error(
+                number,
+                j,
+                f"the file stops at {cells[j]!r} without a line break, so it seems cut off. "
+                "Remove the row or, if it is whole, end it with a line break.",
+            )
+
+
+def _decimals(cell: str) -> int:
+    return len(cell.strip().replace(",", ".").partition(".")[2])

@@ -1,0 +1,141 @@
+"""Find the header among a file's first rows, from the names that were asked for."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
+from cvmc.tables.names import NameIndex, is_wildcard
+from cvmc.tables.numbers import is_number
+from cvmc.tables.table import Request
+
+MOST_TITLE_ROWS = 1_000
+_MOST_TITLE_CELLS = 100_000
+
+
+@dataclass(frozen=True)
+class Header:
+    """A row of names, read as a possible answer to `request`."""
+
+    names: tuple[str, ...]
+    request: Request
+    line: int = 0
+    separator: str = ""
+    is_comment: bool = False
+
+    @classmethod
+    def of(
+        cls, cells: Sequence[str], request: Request, line: int = 0, separator: str = ""
+    ) -> "Header":
+        names = [cell.strip() for cell in cells]
+        # numpy.savetxt writes "# x,y", but a column may also be called "#".
+        is_comment = bool(separator and names and names[0].startswith("#"))
+        if is_comment and separator == " " and names[0] == "#":
+            del names[0]
+        elif is_comment and names[0] not in request.names:
+            names[0] = names[0].lstrip("# ")
+        return cls(tuple(names), request, line, separator, is_comment)
+
+    @cached_property
+    def positions(self) -> Mapping[str, list[int]]:
+        index = NameIndex(self.names)
+        return {asked: index.matching(asked) for asked in self.request.names}
+
+    @cached_property
+    def matches(self) -> Mapping[str, tuple[str, ...]]:
+        return {
+            asked: tuple(self.names[j] for j in found) for asked, found in self.positions.items()
+        }
+
+    @cached_property
+    def labels(self) -> list[int]:
+        return self._used(self.request.labels)
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        """A wildcard does not take in a column of labels."""
+        asked = self.request.numbers
+        named = set(self._used(name for name in asked if not is_wildcard(name)))
+        return [j for j in self._used(asked) if j in named or j not in self.labels]
+
+    @cached_property
+    def non_negative(self) -> list[int]:
+        return self._used(self.request.non_negative)
+
+    @cached_property
+    def width(self) -> int:
+        """The cells up to the last that has a name."""
+        return max((j + 1 for j, name in enumerate(self.names) if name), default=0)
+
+    @property
+    def missing(self) -> list[str]:
+        return [asked for asked, found in self.positions.items() if not found]
+
+    @property
+    def takes_numbers_for_names(self) -> bool:
+        """Whether this is a row of data, which a bare wildcard fits as well as any header."""
+        bare = [asked for asked in self.request.names if not asked.strip("*?")]
+        return any(is_number(name) for asked in bare for name in self.matches[asked])
+
+    def heads(self, cells: Sequence[str]) -> bool:
+        """Whether these cells are a row of the table that this header would begin."""
+        if len(cells) < self.width or any(cell.strip() for cell in cells[len(self.names) :]):
+            return False
+        return all(is_number(cells[j]) for j in self.numbers)
+
+    def require_distinct(self, place: str) -> None:
+        """Refuse a name that could mean either of two columns."""
+        counts = Counter(self.names)
+        for asked, found in self.matches.items():
+            twins = [name for name in found if counts[name] > 1]
+            if twins or (len(found) > 1 and not is_wildcard(asked)):
+                raise InputError(
+                    f"{place}: {asked!r} could mean any of the columns {listing(twins or found)}. "
+                    "Give the columns distinct names, and type the name exactly."
+                )
+
+    def _used(self, names: Iterable[str]) -> list[int]:
+        return list(dict.fromkeys(j for asked in names for j in self.positions[asked]))
+
+
+def choose_header(candidates: Iterable[tuple[Header, Sequence[str]]]) -> Header | None:
+    """The header among rows, each given with the row below it; failing that, the nearest miss.
+
+    A title can mention the names too, so a row that has numbers below it is preferred.
+    """
+    best, best_score, cells_left = None, (False, 0, False, False, 0), _MOST_TITLE_CELLS
+    for header, below in candidates:
+        named = [name for name in header.names if name]
+        has_numbers = not header.is_comment and any(map(is_number, named))
+        is_past_header = best and not (best.missing or best.is_comment) and header.line > best.line
+        if cells_left < 0 or (is_past_header and has_numbers and header.separator != " "):
+            break  # a later header would leave this row out
+        cells_left -= len(named) + 5
+        if not named or (has_numbers and header.takes_numbers_for_names):
+            continue
+        if not header.missing and header.heads(below):
+            return header
+        found = len(header.positions) - len(header.missing)
+        fits = not has_numbers and len(below) == len(header.names) and any(map(is_number, below))
+        score = (not header.is_comment or fits, found, fits, header.separator != " ", len(named))
+        if score > best_score:
+            best, best_score = header, score
+    return best
+
+
+def require_columns(header: Header | None, place: str) -> Header:
+    """The header, if it has every column that was asked for."""
+    if header is None:
+        raise InputError(f"{place} is empty, or has no row of column names. Add such a row.")
+    if header.missing:
+        close = get_close_matches(header.missing[0], header.names[:5_000], n=1)
+        names = [name[:40] for name in header.names if name]
+        raise InputError(
+            f"{place} has no column {listing(header.missing)}. Its columns seem to be "
+            f"{listing(names, most=12)}." + (f" Did you mean {close[0]!r}?" if close else "")
+        )
+    header.require_distinct(place)
+    return header

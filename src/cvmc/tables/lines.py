@@ -1,0 +1,90 @@
+"""Bytes in any encoding, as numbered lines or blocks of lines in UTF-8."""
+
+import io
+from typing import IO, Any
+
+from charset_normalizer import from_bytes
+
+from cvmc.core.errors import InputError
+
+BLOCK_BYTES = 1 << 22
+LONGEST_LINE = 1 << 26
+# A file of numbers has too few letters to tell code pages apart, so the commonest come first.
+_ENCODINGS = (
+    *("utf_8", "utf_16", "utf_32", "cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1257"),
+    *("cp932", "gb18030", "cp949", "cp950", "mac_roman", "cp850", "utf_16_le", "utf_16_be"),
+)
+
+
+def encodings_of(head: bytes) -> list[str]:
+    """The encodings that a file with these first bytes could be in."""
+    end = len(head)
+    while len(head) >= BLOCK_BYTES and end and (end % 4 or head[end - 1] > 47):
+        end -= 1  # so as not to cut a character in two
+    matches = from_bytes(
+        head[:end], cp_isolation=list(_ENCODINGS), threshold=1.0, preemptive_behaviour=False
+    )
+    possible = {name for match in matches for name in match.could_be_from_charset}
+    return [name for name in _ENCODINGS if name in possible]
+
+
+class Replayed(io.RawIOBase):
+    """`head`, which was already taken from `stream`, and then the rest. Pipes cannot rewind."""
+
+    def __init__(self, head: bytes, stream: Any) -> None:
+        self.head, self.stream = io.BytesIO(head), stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self.head.readinto(buffer) or int(self.stream.readinto(buffer))
+
+
+class Lines:
+    """Iterates over lines, or hands out the rest of a block. `number` counts the lines taken."""
+
+    def __init__(self, stream: IO[bytes], encoding: str, ends_in_cr: bool, place: str) -> None:
+        self.stream: IO[Any] = stream
+        if encoding != "utf_8" or ends_in_cr:
+            newline = None if ends_in_cr else "\n"
+            self.stream = io.TextIOWrapper(stream, encoding, "backslashreplace", newline)
+        self.place, self.number = place, 0
+        self.block, self.offset, self.blocks = b"", 0, 0
+
+    def __iter__(self) -> "Lines":
+        return self
+
+    def __next__(self) -> str:
+        if not self.has_more():
+            raise StopIteration
+        start = self.offset
+        self.offset = self.block.find(b"\n", start) + 1 or len(self.block)
+        self.number += 1
+        return self.block[start : self.offset].decode(errors="backslashreplace").lstrip("\ufeff")
+
+    @property
+    def is_at_block_end(self) -> bool:
+        return self.offset == len(self.block)
+
+    def has_more(self) -> bool:
+        if self.is_at_block_end:
+            start, end = self.stream.read(BLOCK_BYTES), self.stream.readline(LONGEST_LINE)
+            if len(end) == LONGEST_LINE:
+                raise InputError(
+                    f"{self.place} has a line of over {LONGEST_LINE >> 20} MB after line "
+                    f"{self.number}. Write one draw a line, or use Parquet."
+                )
+            block = start + end
+            self.block, self.offset = block.encode() if isinstance(block, str) else block, 0
+            self.blocks += 1
+        return not self.is_at_block_end
+
+    def peek_block(self) -> bytes:
+        """The whole lines that remain in this block."""
+        end = self.block.rfind(b"\n") + 1
+        return self.block[self.offset : end]
+
+    def skip(self, size: int, lines: int) -> None:
+        self.offset += size
+        self.number += lines
