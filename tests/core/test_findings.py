@@ -1,0 +1,105 @@
+"""Each finding fires on its cause, and a right mean is never refused."""
+
+import numpy as np
+import pytest
+
+import cvmc
+from tests import problems
+from tests.assertions import assert_near, assert_rate_at_least, codes
+
+
+def streamed(values, controls, means, **options):
+    accumulator = cvmc.Accumulator(means, **options)
+    for rows in np.array_split(np.arange(len(values)), 5):
+        accumulator.update(values[rows], controls[rows])
+    return accumulator.estimate()
+
+
+both_ways = pytest.mark.parametrize("estimate", [cvmc.estimate, streamed])
+
+
+@both_ways
+def test_a_wrong_mean_is_refused_by_name(rng, estimate):
+    y, u, _ = problems.uniform_square(rng, 5_000)
+    with pytest.raises(cvmc.ControlMeanError, match=r"'u' is declared to have mean 0\.6"):
+        estimate(y, u, {"u": 0.6})
+    assert estimate(y, u, 0.6, check_means=False).value > 0.42
+
+
+@both_ways
+def test_weaker_evidence_is_a_warning_at_the_callers_line(rng, estimate):
+    y, u, _ = problems.uniform_square(rng, 5_000)
+    with pytest.warns(cvmc.EstimateWarning, match="doubtful-mean") as caught:
+        result = estimate(y, u, u.mean() + 5 * u.std() / len(u) ** 0.5)
+    assert caught[0].filename == __file__
+    assert 0 < result.controls[0].detectable_offset < 0.025
+
+
+def test_right_means_are_never_refused(rng):
+    for _ in range(200):
+        chain = problems.autoregression(rng, 500, 0.995)
+        rare = np.maximum(rng.standard_normal(300) - 2.5, 0)
+        for problem in (
+            problems.exponential(rng, 100),
+            (chain**3, np.c_[chain, chain**2], [0, 1]),
+            (rare**2, rare, 0.0020041),
+            (rng.random(50), rng.lognormal(0, 2, 50), np.exp(2)),
+        ):
+            assert np.isfinite(cvmc.estimate(*problem).value)
+
+
+@both_ways
+def test_a_rare_control_that_never_fired_leaves_the_plain_mean(rng, estimate):
+    y = rng.random(1_000)
+    result = estimate(y, np.zeros(1_000), 1e-4)
+    assert result.value == pytest.approx(y.mean())
+    assert "constant-control" in codes(result)
+    assert not result.controls[0].used
+
+
+@both_ways
+@pytest.mark.parametrize("constant", [0.0, 0.1, 1e9])
+def test_constant_values_have_their_error_withheld(rng, estimate, constant):
+    result = estimate(np.full(2_000, constant), rng.random(2_000), 0.5)
+    assert result.value == pytest.approx(constant, rel=1e-14)
+    assert np.isnan([result.standard_error, *result.confidence_interval()]).all()
+    assert "constant-values" in codes(result)
+
+
+@both_ways
+def test_an_exact_fit_takes_the_rule_of_three(rng, estimate):
+    z = rng.standard_normal(2_000)
+    result = estimate(2 * z + 1, z, 0)
+    assert "exact-fit" in codes(result)
+    assert result.value == pytest.approx(1, abs=1e-13)
+    assert result.confidence_interval()[1] - 1 == pytest.approx(3 * 2 * z.std() / 2_000, rel=0.01)
+
+
+def test_unhelpful_controls_and_the_wrong_sign(rng):
+    y, u, _ = problems.uniform_square(rng, 5_000)
+    assert "no-gain" in codes(cvmc.estimate(y, rng.random(5_000), 0.5))
+    assert "wrong-sign" in codes(cvmc.estimate(y, u, 0.5, coefficients=-1))
+    assert "wrong-sign" not in codes(cvmc.estimate(y, u, 0.5, coefficients=3))
+
+
+def test_too_many_controls(rng):
+    assert "many-controls" in codes(cvmc.estimate(*problems.linear(rng, 50, 30)))
+
+
+def test_an_interval_that_rests_on_a_few_rows(rng):
+    results = [cvmc.estimate(*problems.exponential(rng, 1_000)) for _ in range(100)]
+    assert_rate_at_least(["few-rows" in codes(result) for result in results], 0.7)
+
+
+def test_rows_too_correlated_for_their_number(rng):
+    assert "correlated-rows" in codes(cvmc.estimate(problems.autoregression(rng, 1_024, 0.999)))
+
+
+def test_sorted_rows_are_noticed_and_can_be_declared(rng):
+    u = np.sort(rng.random(20_000))
+    assert "sorted-rows" in codes(cvmc.estimate(u**2, u, 0.5))
+    declared = cvmc.estimate(u**2, u, 0.5, row_order="arbitrary")
+    assert_near(declared, 1 / 3)
+    assert 0.6 < declared.standard_error / (180 * 20_000) ** -0.5 < 1.4
+    with pytest.raises(cvmc.ControlMeanError):
+        cvmc.estimate(u**2, u, 0.55, row_order="arbitrary")
