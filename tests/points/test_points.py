@@ -4,6 +4,7 @@ from scipy import stats
 
 import cvmc
 from cvmc import points
+from cvmc.points.sobol import ScrambledSobol, span, words_at
 from tests.assertions import FALSE_ALARM, assert_mean
 
 KINDS = ["random", "antithetic", "sobol", "sobol-antithetic"]
@@ -35,14 +36,19 @@ def test_scrambling_keeps_the_net(levels, dimension, replicates, rng):
             assert len(set(boxes)) == size
 
 
-def test_replicates_have_the_stratified_variance_and_normal_tails(rng):
-    size = 64
-    errors = (points.uniform(size, 2, replicates=4000, rng=rng).mean(axis=1) - 0.5) * (
-        12 * size**3
-    ) ** 0.5
-    assert_mean(errors**2, 1)
-    assert_mean(errors**4, 3 - 1.2 / size)
-    assert_mean(errors[::2] * errors[1::2], 0)
+def test_replicates_are_uncorrelated_and_have_the_stratified_variance(rng):
+    size, chance = 8, 0.3
+    u = np.array([points.uniform(size, 1, replicates=2, rng=rng)[..., 0] for _ in range(2000)])
+    errors = (u < chance).sum(axis=2) - size * chance
+    split = size * chance % 1
+    assert_mean(errors**2, split * (1 - split))
+    assert_mean(errors[:, 0] * errors[:, 1], 0)
+
+
+def test_any_block_of_the_sequence_can_be_made_alone(rng):
+    directions = ScrambledSobol(rng, 5).directions(8)
+    indices = np.array([0, 3, 200, 255])
+    assert np.array_equal(words_at(directions, indices), span(directions)[:, indices])
 
 
 def test_seeds_reproduce_and_differ():
@@ -61,8 +67,8 @@ def test_listing_all_the_points_needs_no_copy(rng):
 def test_the_spherical_rule_is_exact_for_cubics_and_unbiased_for_steps(dimension, rng):
     z, weights = points.spherical_radial(dimension, replicates=20_000, rng=rng)
     x = z @ np.full(dimension, dimension**-0.5)
-    assert np.allclose(weights * (x + x**2 + x**3).mean(axis=1), 1)
-    assert_mean(weights * (z[..., 0] > 0.8).mean(axis=1), stats.norm.sf(0.8))
+    assert np.allclose((weights * (x + x**2 + x**3)).mean(axis=1), 1)
+    assert_mean((weights * (z[..., 0] > 0.8)).mean(axis=1), stats.norm.sf(0.8))
 
 
 @pytest.mark.parametrize(

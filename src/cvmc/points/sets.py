@@ -9,7 +9,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.rng import Seed
 from cvmc.points.arguments import generator_of, require_sizes
-from cvmc.points.sobol import scrambled_words
+from cvmc.points.sobol import ScrambledSobol, random_shifts, shifted, span
 
 Kind = Literal["random", "antithetic", "sobol", "sobol-antithetic"]
 
@@ -27,6 +27,7 @@ def uniform(
     kind : {"sobol", "sobol-antithetic", "antithetic", "random"}
         In the antithetic kinds `size` is even, and the second half is one minus the first.
     replicates : int
+        Sobol replicates share one random linear scramble, and differ by independent digital shifts.
     rng : int, Generator or None
 
     Returns
@@ -44,11 +45,8 @@ def uniform(
     (0.25, True)
     """
     free = _free_points(size, dimension, kind, replicates)
-    points = np.empty((dimension, size, replicates))
-    to_uniform(draw_words(generator_of(rng), kind, free, dimension, replicates), points[:, :free])
-    if free < size:
-        np.subtract(1, points[:, :free], out=points[:, free:])
-    return points.T
+    half = _unmirrored(generator_of(rng), kind, free, dimension, replicates)
+    return (half if free == size else np.concatenate([half, 1 - half], axis=1)).T
 
 
 def normal(
@@ -66,31 +64,21 @@ def normal(
     from scipy.special import ndtri
 
     free, generator = _free_points(size, dimension, kind, replicates), generator_of(rng)
-    points = np.empty((dimension, size, replicates))
-    half = points[:, :free]
     if kind.startswith("sobol"):
-        ndtri(to_uniform(scrambled_words(generator, free, dimension, replicates), half), out=half)
+        half = ndtri(_unmirrored(generator, kind, free, dimension, replicates))
     else:
-        half[:] = generator.standard_normal(half.shape)
-    if free < size:
-        np.negative(half, out=points[:, free:])
+        half = generator.standard_normal((dimension, free, replicates))
+    points: Array = half if free == size else np.concatenate([half, -half], axis=1)
     return points.T
 
 
-def draw_words(
+def _unmirrored(
     rng: np.random.Generator, kind: str, size: int, dimension: int, replicates: int
 ) -> Array:
-    """Unmirrored points as 32 binary digits a coordinate: uint32 (dimension, size, replicates)."""
-    if kind.startswith("sobol"):
-        return scrambled_words(rng, size, dimension, replicates)
-    return rng.integers(1 << 32, size=(dimension, size, replicates), dtype=np.uint32)
-
-
-def to_uniform(words: Array, out: Array | None = None) -> Array:
-    """The middle of each word's cell, so never 0 or 1, where quantiles are infinite."""
-    points: Array = np.add(words, 0.5, out=out)
-    points *= 2.0**-32
-    return points
+    if not kind.startswith("sobol"):
+        return shifted(np.zeros(1, np.uint64), random_shifts(rng, dimension, size, replicates))
+    words = span(ScrambledSobol(rng, dimension).directions((size - 1).bit_length()))
+    return shifted(words[:, :size, None], random_shifts(rng, dimension, 1, replicates))
 
 
 def _free_points(size: int, dimension: int, kind: str, replicates: int) -> int:

@@ -1,7 +1,10 @@
-"""Sobol points under Owen's nested uniform scramble.
+"""Sobol points under one random linear scramble, with a random digital shift for each replicate.
 
-A linear scramble has the same variance, but for smooth integrands most of it comes from rare bad
-matrices, which a few dozen replicates do not see. Nested scrambles give nearly normal errors.
+A shift alone makes every point uniform. So, given the scramble, replicates are independent and
+unbiased, and their spread measures the error of that very scramble. A scramble for each replicate
+would hide most of its variance in rare bad matrices, which a few dozen replicates do not see.
+
+A point is held as a word of 52 binary digits a coordinate, and points combine by XOR.
 """
 
 from functools import lru_cache
@@ -12,27 +15,55 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS, require_sizes
 
-_FIRST_DIGIT = np.uint32(1 << 31)
-# Coordinates are scrambled in slabs of this many entries, which stay in the processor's cache.
-_SLAB = 1 << 17
+# SciPy's Sobol sequence has 2³⁰ points.
+MOST_LEVELS = 30
+_DIGITS = 52
+_ONE = np.float64(1).view(np.uint64)
+_LEADING = np.uint64(1) << np.arange(_DIGITS - 1, _DIGITS - 1 - MOST_LEVELS, -1, dtype=np.uint64)
 
 
-def scrambled_words(rng: np.random.Generator, size: int, dimension: int, replicates: int) -> Array:
-    """The first 32 binary digits of each coordinate, as uint32 (dimension, size, replicates).
+class ScrambledSobol:
+    """A scrambled Sobol sequence, any aligned block of which can be made on its own."""
 
-    Every Sobol coordinate is a reordering of van der Corput's sequence, so it is enough to
-    scramble that sequence and look the points up in it.
-    """
-    levels = (size - 1).bit_length()
-    directions = _directions(dimension, levels)
-    words = np.empty((dimension, size, replicates), np.uint32)
-    step = max(_SLAB // (replicates << levels), 1)
-    for first in range(0, dimension, step):
-        slab = directions[first : first + step]
-        table = _scrambled_van_der_corput(rng, len(slab), levels, replicates)
-        rows = _span(slab, np.arange(len(slab)) << levels)[:, :size]
-        table.reshape(-1, replicates).take(rows, 0, words[first : first + step], mode="wrap")
+    def __init__(self, rng: np.random.Generator, dimension: int) -> None:
+        _require_dimension(dimension)
+        # Each digit of a coordinate keeps its own place, and flips a random set of later ones.
+        self.matrix = _LEADING | random_shifts(rng, dimension, MOST_LEVELS) & (_LEADING - 1)
+
+    def directions(self, levels: int) -> Array:
+        """The (dimension, levels) words whose XORs are the first 2^levels points."""
+        digits = _digits(len(self.matrix), levels)
+        directions: Array = np.bitwise_xor.reduce(digits * self.matrix[:, None, :levels], axis=2)
+        return directions
+
+
+def span(directions: Array) -> Array:
+    """For each row, the XOR of every subset of its directions: (dimension, 2^levels)."""
+    dimension, levels = directions.shape
+    words = np.zeros((dimension, 1 << levels), directions.dtype)
+    for level in range(levels):
+        half = 1 << level
+        np.bitwise_xor(words[:, :half], directions[:, level, None], out=words[:, half : 2 * half])
     return words
+
+
+def words_at(directions: Array, indices: Array) -> Array:
+    """The columns `indices` of ``span(directions)``."""
+    chosen = indices[:, None] >> np.arange(directions.shape[1]) & 1
+    words: Array = np.bitwise_xor.reduce(directions[:, None] * chosen.astype(np.uint64), axis=2)
+    return words
+
+
+def random_shifts(rng: np.random.Generator, *shape: int) -> Array:
+    return rng.integers(1 << _DIGITS, size=shape, dtype=np.uint64)
+
+
+def shifted(words: Array, shifts: Array) -> Array:
+    """``words ^ shifts`` as the middle of its cell in (0, 1), so no quantile is infinite."""
+    # Under the exponent of 1.0, the digits are already those of a float in [1, 2).
+    points: Array = np.bitwise_xor(words, shifts | _ONE, order="C").view(np.float64)
+    points -= 1 - 2.0 ** -(_DIGITS + 1)
+    return points
 
 
 def sobol_strata(size: int, dimension: int) -> Array:
@@ -55,60 +86,30 @@ def sobol_strata(size: int, dimension: int) -> Array:
            [0, 1, 2, 3]])
     """
     require_sizes(size=size, dimension=dimension)
+    _require_dimension(dimension)
     levels = (int(size) - 1).bit_length()
-    directions = _reversed(_directions(int(dimension), levels), levels)
-    return _span(directions, np.zeros(dimension, np.intp))[:, :size].T
+    return span(_digits(int(dimension), levels) @ (1 << np.arange(levels)[::-1]))[:, :size].T
 
 
-def _scrambled_van_der_corput(
-    rng: np.random.Generator, count: int, levels: int, replicates: int
-) -> Array:
-    """Point i + 2^k shares k digits with point i, differs in the next, and is free after that."""
-    entries = count * replicates << levels
-    table = rng.integers(1 << 64, size=(entries + 1) // 2, dtype=np.uint64).view(np.uint32)
-    table = table[:entries].reshape(count, -1)
-    table[:, replicates:] |= _FIRST_DIGIT
-    for level in range(levels):
-        half = replicates << level
-        later = table[:, half : 2 * half]
-        later >>= level
-        later ^= table[:, :half]
-    return table
-
-
-def _span(directions: Array, origins: Array) -> Array:
-    """For each row, its origin XOR every subset of its directions."""
-    count, levels = directions.shape
-    span = np.empty((count, 1 << levels), np.intp)
-    span[:, 0] = origins
-    for level in range(levels):
-        half = 1 << level
-        np.bitwise_xor(span[:, :half], directions[:, level, None], out=span[:, half : 2 * half])
-    return span
-
-
-def _directions(dimension: int, levels: int) -> Array:
-    """Where Sobol's points 1, 2, 4, ... lie in van der Corput's sequence: (dimension, levels)."""
+def _require_dimension(dimension: int) -> None:
     if dimension > MOST_SOBOL_DIMENSIONS:
         raise InputError(
             f"Sobol points have at most {MOST_SOBOL_DIMENSIONS:,} dimensions, and there are "
             f"{dimension:,}. Use random or antithetic points."
         )
-    return _directions_up_to(dimension, max(levels, 10))[:, :levels]
+
+
+def _digits(dimension: int, levels: int) -> Array:
+    """The binary digits of Sobol's points 1, 2, 4, ...: (dimension, point, digit)."""
+    return _digits_up_to(dimension, max(levels + levels % 2, 10))[:, :levels, :levels]
 
 
 @lru_cache(maxsize=64)
-def _directions_up_to(dimension: int, levels: int) -> Array:
+def _digits_up_to(dimension: int, levels: int) -> Array:
     from scipy.stats import qmc
 
     engine, points = qmc.Sobol(dimension, scramble=False), []
     for level in range(levels):
         engine.fast_forward((1 << level) - engine.num_generated)
         points.append(engine.random(1)[0])
-    return _reversed(np.ldexp(np.transpose(points), levels).astype(np.intp), levels)
-
-
-def _reversed(integers: Array, digits: int) -> Array:
-    places = np.arange(digits)
-    mirrored: Array = (integers[..., None] >> places & 1) @ (1 << places[::-1])
-    return mirrored
+    return np.ldexp(np.transpose(points)[..., None], np.arange(1, levels + 1)) % 2 >= 1

@@ -1,4 +1,8 @@
-"""Genz and Monahan's randomised spherical-radial rule of degree three."""
+"""Genz and Monahan's randomised spherical-radial rule of degree three.
+
+Each axis has a radius of its own. The rule stays exact and unbiased, and the radii's errors
+average out within a replicate.
+"""
 
 import numpy as np
 
@@ -10,9 +14,9 @@ from cvmc.points.arguments import generator_of, require_sizes
 def spherical_radial(
     dimension: int, *, replicates: int = 1, rng: Seed = None
 ) -> tuple[Array, Array]:
-    """Points on randomly turned axes at a random radius, for a standard normal expectation.
+    """Points on randomly turned axes at random radii, for a standard normal expectation.
 
-    A replicate's estimate is ``f(0) + weight * (mean(f(points)) - f(0))``. It is exact for cubic
+    A replicate's estimate is ``f(0) + mean(weights * (f(points) - f(0)))``. It is exact for cubic
     polynomials, and unbiased for every integrable `f`. Choose it for smooth functions that are
     nearly quadratic over the normal's bulk, and Sobol points otherwise.
 
@@ -20,13 +24,13 @@ def spherical_radial(
     -------
     points : (replicates, 2 * dimension, dimension) array
         The second half of each replicate mirrors the first.
-    weights : (replicates,) array
+    weights : (replicates, 2 * dimension) array
 
     Examples
     --------
     >>> import cvmc
     >>> points, weights = cvmc.points.spherical_radial(3, replicates=2, rng=1)
-    >>> weights * (points[..., 0] ** 2).mean(axis=1)
+    >>> (weights * points[..., 0] ** 2).mean(axis=1)
     array([1., 1.])
     """
     require_sizes(dimension=dimension, replicates=replicates)
@@ -34,6 +38,6 @@ def spherical_radial(
     generator = generator_of(rng)
     # QR's axes are uniform apart from their signs, which do not matter when both ends are used.
     axes = np.linalg.qr(generator.standard_normal((replicates, dimension, dimension))).Q
-    squared_radii = generator.chisquare(dimension + 2, replicates)
-    half = axes.mT * np.sqrt(squared_radii)[:, None, None]
-    return np.concatenate([half, -half], axis=1), dimension / squared_radii
+    squared_radii = generator.chisquare(dimension + 2, (replicates, dimension))
+    half = axes.mT * np.sqrt(squared_radii)[..., None]
+    return np.concatenate([half, -half], axis=1), np.tile(dimension / squared_radii, 2)
