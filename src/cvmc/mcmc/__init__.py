@@ -2,5 +2,7 @@
 
 from cvmc.mcmc.estimation import estimate
 from cvmc.mcmc.polynomial import Polynomial
+from cvmc.mcmc.summary_estimation import summary
+from cvmc.mcmc.summary_table import Summary
 
-__all__ = ["Polynomial", "estimate"]
+__all__ = ["Polynomial", "Summary", "estimate", "summary"]

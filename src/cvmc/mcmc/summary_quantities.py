@@ -1,0 +1,112 @@
+"""Choose the quantities to summarise, and lay them and the sampler's coordinates out flat."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
+from cvmc.mcmc.adapters.posterior import Posterior, Variables, labels_of, side_by_side
+
+Derived: TypeAlias = Mapping[str, Any] | Callable[[dict[str, Array]], Mapping[str, Any]]
+
+
+def chosen_quantities(
+    posterior: Posterior, var_names: str | Sequence[str] | None, derived: Derived | None
+) -> tuple[list[str], Array]:
+    """Labels, and values of shape (chain, draw, quantity), in the order asked for."""
+    added = _derived(posterior, derived)
+    variables = {**posterior.variables, **added}
+    labels = {
+        name: labels_of(name, array, None if name in added else posterior.ticks.get(name))
+        for name, array in variables.items()
+    }
+    places = {label: (name, j) for name in labels for j, label in enumerate(labels[name])}
+    asked = [var_names] if isinstance(var_names, str) else list(var_names or ())
+
+    def elements(entry: str) -> list[tuple[str, int]]:
+        if entry in labels:
+            return [(entry, j) for j in range(len(labels[entry]))]
+        if entry not in places:
+            raise InputError(
+                f"var_names has {entry!r}, but the posterior holds {listing(list(labels), most=12)}"
+                ". Give such names, or labels of elements, which count from 0: 'theta[0]'."
+            )
+        return [places[entry]]
+
+    barred = [entry for entry in asked if str(entry).startswith("~") and entry not in labels]
+    left_out = {place for entry in barred for place in elements(entry[1:])}
+    # Names that end in two underscores are a sampler's own, such as transformed parameters.
+    wanted = [e for e in asked if e not in barred] or [n for n in labels if not n.endswith("__")]
+    chosen = list(
+        dict.fromkeys(p for entry in wanted for p in elements(entry) if p not in left_out)
+    )
+    if not chosen:
+        raise InputError(f"var_names is {var_names!r}, which leaves nothing to summarise.")
+    flat = {name: _as_real(name, variables[name]) for name in dict(chosen)}
+    starts = dict(zip(flat, np.cumsum([0, *(len(labels[name]) for name in flat)])))
+    values = side_by_side(list(flat.values()))[..., [starts[name] + j for name, j in chosen]]
+    return [labels[name][j] for name, j in chosen], values
+
+
+def coordinates(posterior: Posterior, support: Any) -> tuple[list[str], Array, Array, Any]:
+    """The names, draws, scores and support of the sampler's coordinates."""
+    draws = posterior.draws
+    names = [label for name, array in draws.items() for label in labels_of(name, array)]
+    if not names:
+        raise InputError(
+            "No parameter has a score that controls can use. They need a continuous parameter "
+            "that is not an angle, sampled with its default transform."
+        )
+    if isinstance(support, Mapping):
+        support = _bounds_by_name(support, draws)
+    flat = (side_by_side([table[name] for name in draws]) for table in (draws, posterior.scores))
+    return names, next(flat), next(flat), support
+
+
+def _bounds_by_name(support: Mapping[str, Any], draws: Variables) -> tuple[list[Any], list[Any]]:
+    if unknown := [name for name in support if name not in draws]:
+        raise InputError(
+            f"support names {listing(unknown)}, but the parameters with scores are "
+            f"{listing(list(draws), most=12)}."
+        )
+    lower: list[Any] = []
+    upper: list[Any] = []
+    for name, array in draws.items():
+        try:
+            for ends, bound in zip((lower, upper), support.get(name, (None, None)), strict=True):
+                ends += np.broadcast_to(bound, array.shape[2:]).ravel().tolist()
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"support[{name!r}] is {support[name]!r}. Give (lower, upper), each a number, None "
+                f"or an array of shape {array.shape[2:]}."
+            ) from error
+    return lower, upper
+
+
+def _derived(posterior: Posterior, derived: Derived | None) -> dict[str, Array]:
+    if derived is None:
+        return {}
+    given = derived(dict(posterior.variables)) if callable(derived) else derived
+    if not isinstance(given, Mapping):
+        raise InputError(f"derived gives a {type(given).__name__}. Give a dictionary of arrays.")
+    added = {str(name): np.asarray(array) for name, array in given.items()}
+    leading = next(iter(posterior.variables.values())).shape[:2]
+    for name, array in added.items():
+        if array.shape[:2] != leading:
+            raise InputError(
+                f"derived[{name!r}] has shape {array.shape}. It must start with (chain, draw) = "
+                f"{leading}, as the variables do."
+            )
+    return added
+
+
+def _as_real(name: str, array: Array) -> Array:
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{name!r} holds values of type {array.dtype}, which have no mean. Leave it out with "
+            f"var_names='~{name}'."
+        )
+    return array.astype(np.float64, copy=False)

@@ -1,0 +1,161 @@
+"""CmdStan's sample and diagnostic files, paired into chains."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
+from cvmc.tables.reading import read_table
+
+
+@dataclass(frozen=True, eq=False)
+class StanFile:
+    """One file's rows after warm-up: the model's columns, and the sampler's, which end in __."""
+
+    path: Path
+    settings: Mapping[str, str]
+    names: tuple[str, ...]
+    rows: Array
+    statistics: Mapping[str, Array]
+
+    @property
+    def is_diagnostic(self) -> bool:
+        """Whether the columns are positions, momenta and gradients. Only their order is certain,
+        because a parameter's own name may start with ``g_``."""
+        positions = self.names[: len(self.names) // 3]
+        return self.names == tuple(mark + name for mark in ("", "p_", "g_") for name in positions)
+
+    @property
+    def planned_rows(self) -> int | None:
+        """The draws that a finished run has, if the comments say."""
+        count, thin = self.settings.get("num_samples", ""), self.settings.get("thin", "1")
+        is_known = count.isdecimal() and thin.isdecimal() and int(thin) > 0
+        return -(-int(count) // int(thin)) if is_known else None
+
+    def is_chain_of(self, other: "StanFile") -> bool:
+        """Whether both begin with the same draws. Chain ids and seeds are often shared."""
+        count = min(len(self.rows), len(other.rows), 8)
+        return np.array_equal(self.statistics["lp__"][:count], other.statistics["lp__"][:count])
+
+
+def read_stan_chains(paths: Sequence[str | PathLike[str]]) -> list[tuple[StanFile, StanFile]]:
+    """Each chain's sample and diagnostic file, from paths in any order.
+
+    If no path is a diagnostic file, those that the sample files name are read from beside them.
+    """
+    files = [_read(Path(path)) for path in paths]
+    samples = [file for file in files if not file.is_diagnostic]
+    diagnostics = [file for file in files if file.is_diagnostic]
+    if not samples:
+        raise InputError(
+            f"None of the {len(files)} files is a sample file, which holds the constrained "
+            "parameters. Give each chain's sample file and its diagnostic file."
+        )
+    diagnostics = diagnostics or _diagnostics_beside(samples)
+    for kind in (samples, diagnostics):
+        _require_one_run(kind)
+    pairs = [(sample, _partner(sample, diagnostics)) for sample in samples]
+    for diagnostic in diagnostics:
+        _partner(diagnostic, samples)
+    for sample, diagnostic in pairs:
+        _require_same_rows(sample, diagnostic)
+    if len({len(file.rows) for file in samples}) > 1:
+        lengths = [f"{file.path} has {len(file.rows):,}" for file in samples]
+        raise InputError(
+            f"The chains have different numbers of draws: {', '.join(lengths)}. Give finished "
+            "chains of one run."
+        )
+    return pairs
+
+
+def _read(path: Path) -> StanFile:
+    table = read_table(path, numbers=["lp__", "*"], finite=False)
+    if table.settings.get("method", "sample") not in ("sample", "sampling"):
+        raise InputError(
+            f"{path} comes from Stan's method {table.settings['method']!r}. Controls need draws "
+            "from the posterior itself: use the method 'sample'."
+        )
+    names, columns = table.numbers.columns, table.numbers.to_numpy(order="fortran")
+    own = [j for j, name in enumerate(names) if not name.endswith("__")]
+    statistics = {name: columns[:, j] for j, name in enumerate(names) if name.endswith("__")}
+    if not (own and table.n and "lp__" in statistics):
+        raise InputError(f"{path} has no draws of any parameter. Give the files of a finished run.")
+    file = StanFile(path, table.settings, tuple(names[j] for j in own), columns[:, own], statistics)
+    steps = statistics.get("stepsize__", np.zeros(1))
+    if table.n > (file.planned_rows or 0) and (steps != steps[0]).any():
+        raise InputError(
+            f"{path} has {table.n:,} draws, which its comments do not account for, and its "
+            "stepsize__ changes. Warm-up rows or other chains may be among them. Give the file as "
+            "Stan wrote it, with its comments."
+        )
+    return file
+
+
+def _diagnostics_beside(samples: Sequence[StanFile]) -> list[StanFile]:
+    """The diagnostic files that the samples' comments name, wherever the run has been moved."""
+    paths: list[Path] = []
+    for sample in samples:
+        # Chains run in one process share a list of names, or one to which each adds its number.
+        named = [PureWindowsPath(n) for n in sample.settings.get("diagnostic_file", "").split(",")]
+        names = [name.name for name in named]
+        if len(named) == 1 and sample.settings.get("num_chains", "1") != "1":
+            names = [f"{named[0].stem}_{sample.path.stem.rpartition('_')[2]}{named[0].suffix}"]
+        present = [path for name in names if (path := sample.path.parent / name).is_file()]
+        if not present:
+            raise InputError(
+                f"{sample.path} holds no scores, and its diagnostic file was not given and is not "
+                "beside it. Name the diagnostic files too. CmdStan writes them with `output "
+                "diagnostic_file=FILE`, and cmdstanpy with save_latent_dynamics=True."
+            )
+        paths += present
+    files = [_read(path) for path in dict.fromkeys(paths)]
+    found = [file for file in files if file.is_diagnostic]
+    return [file for file in found if any(map(file.is_chain_of, samples))] or found
+
+
+def _require_one_run(files: Sequence[StanFile]) -> None:
+    for index, file in enumerate(files):
+        first = files[0]
+        if file.names != first.names or file.settings.get("model") != first.settings.get("model"):
+            odd = sorted(set(file.names) ^ set(first.names))
+            raise InputError(
+                f"{first.path} and {file.path} do not match: "
+                + (f"only one has {listing(odd)}" if odd else "they name different models")
+                + ". Give the files of one model and one data set."
+            )
+        for earlier in filter(file.is_chain_of, files[:index]):
+            raise InputError(
+                f"{earlier.path} and {file.path} hold the same chain, which would understate "
+                "the error. Give each file once, and each chain its own id or seed."
+            )
+
+
+def _partner(file: StanFile, others: Sequence[StanFile]) -> StanFile:
+    for other in filter(file.is_chain_of, others):
+        return other
+    kind = "sample" if file.is_diagnostic else "diagnostic"
+    raise InputError(
+        f"{file.path} does not match any {kind} file: its lp__ differs from that in "
+        f"{listing([str(other.path) for other in others])}. Give both files of each chain, from "
+        "the same run."
+    )
+
+
+def _require_same_rows(sample: StanFile, diagnostic: StanFile) -> None:
+    mismatch = f"{sample.path} and {diagnostic.path} do not match"
+    if len(sample.rows) != len(diagnostic.rows):
+        raise InputError(
+            f"{mismatch}: they have {len(sample.rows):,} and {len(diagnostic.rows):,} draws. One "
+            "was cut short, or the run has not finished. Give both whole."
+        )
+    differs = sample.statistics["lp__"] != diagnostic.statistics["lp__"]
+    if differs.any():
+        raise InputError(
+            f"{mismatch}: lp__ differs at draw {differs.argmax() + 1} after warm-up. Give both "
+            "files as Stan wrote them, from the same run."
+        )

@@ -1,0 +1,183 @@
+"""The table itself, on independent draws with a score function."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import cvmc
+from cvmc.mcmc import Polynomial, summary
+from tests.adapters.truth import SCALE, assert_moments
+from tests.assertions import assert_rate_at_least, codes
+
+pytestmark = pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
+
+SD = np.pi / 3**0.5
+
+
+def score(draw):
+    return {"x": -np.tanh(draw["x"] / 2)}
+
+
+@pytest.fixture
+def draws(rng):
+    return {"x": rng.logistic(size=(2, 400, 2))}
+
+
+def test_errors_of_means_and_sds_cover_and_the_gain_is_real(rng):
+    def run():
+        x = rng.logistic(size=(2, 500))
+        return summary({"x": x}, model=score, derived={"y": 5 + 2 * x}, method=Polynomial(3))
+
+    tables = [run() for _ in range(200)]
+    mean, sd, mcse_sd, plain, gain = (
+        np.array([getattr(table, key)[1] for table in tables])
+        for key in ("mean", "sd", "mcse_sd", "plain_mean", "gain")
+    )
+    low, high = np.array([table.confidence_interval() for table in tables])[..., 1].T
+    assert_rate_at_least((low < 5) & (high > 5), 0.93)
+    assert_rate_at_least(np.abs(sd - 2 * SD) < 2 * mcse_sd, 0.92)
+    assert_rate_at_least(np.abs(sd - 2 * SD) > mcse_sd / 2, 0.55)  # nor is the error too wide
+    # The log of a ratio of two mean squares of 200 has a standard deviation of about 0.14.
+    realised = np.mean((plain - 5) ** 2) / np.mean((mean - 5) ** 2)
+    assert abs(np.log(realised / np.median(gain))) < 4 * 0.14
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(1e8, 1.0), (0.0, 1e200), (0.0, 1e-200)])
+def test_a_quantity_s_units_do_not_matter(draws, shift, scale):
+    table = summary(draws, model=score, derived={"y": shift + scale * draws["x"]})
+    assert np.all(np.abs((table.mean[2:] - shift) / scale - table.mean[:2]) < table.mcse_mean[:2])
+    assert np.all(np.abs(table.sd[2:] / scale - table.sd[:2]) < table.mcse_sd[:2])
+
+
+def test_random_constant_and_undefined_quantities_leave_the_others_alone(draws, rng):
+    x = draws["x"][..., 0]
+    derived = {
+        "seven": np.full(x.shape, 7),
+        "gap": np.where(x > 3, np.nan, x),
+        "huge": np.where(x > 3, np.inf, x),
+        "empty": np.zeros((*x.shape, 0)),
+        "replicate": x + rng.normal(size=x.shape),
+        "positive": x > 0,
+    }
+    with pytest.warns(cvmc.EstimateWarning, match="'gap', 'huge' is NaN or infinite"):
+        table = summary(draws, model=score, derived=derived)
+    truth = {"x[0]": (0, SD), "replicate": (0, np.hypot(SD, 1))}
+    assert_moments(table, truth)
+    assert abs(table.mean[-1] - 0.5) < 6 * table.mcse_mean[-1]
+    rows = {row["name"]: row for row in json.loads(json.dumps(table.to_dict()))["estimates"]}
+    assert [rows["seven"][key] for key in ("value", "sd", "standard_error")] == [7, 0, None]
+    assert rows["gap"]["value"] is None
+    assert table.estimate.names == tuple(table.names[j] for j in table.estimated)
+
+
+@pytest.mark.parametrize(
+    ("var_names", "expected"),
+    [
+        ("y", ["y"]),
+        (["y", "x"], ["y", "x[0]", "x[1]"]),
+        (["x[1]", "x"], ["x[1]", "x[0]"]),
+        ("~x", ["y"]),
+        (["x", "~x[0]"], ["x[1]"]),
+        (None, ["x[0]", "x[1]", "y"]),
+    ],
+)
+def test_var_names(draws, var_names, expected):
+    draws |= {"y": draws["x"].sum(axis=2), "y_log__": draws["x"][..., 0]}
+    whole = summary(draws, model=score, method=Polynomial())
+    table = summary(draws, model=score, var_names=var_names, method=Polynomial())
+    assert list(table.names) == expected
+    np.testing.assert_allclose(table.sd, whole.sd[[whole.names.index(n) for n in expected]])
+
+
+def test_thousands_of_quantities(draws, rng):
+    weights = rng.normal(size=(2, 2000))
+    table = summary(draws, model=score, derived={"y": draws["x"] @ weights}, var_names="y")
+    assert np.median(table.gain) > 5
+    assert_moments(table, {f"y[{j}]": (0, SD * np.hypot(*weights[:, j])) for j in (0, 1999)})
+    assert "1,960 more quantities" in " ".join(repr(table).split())
+
+
+def test_bounds_by_name(draws, rng):
+    draws["s"] = rng.gamma(3, 1 / 2, size=(2, 400))
+    draws["h"] = np.abs(rng.normal(size=(2, 400)))
+
+    def scores(draw):
+        return {**score(draw), "s": 2 / draw["s"] - 2, "h": -draw["h"]}
+
+    with pytest.raises(cvmc.InputError, match="support"):
+        summary(draws, model=scores)
+    table = summary(draws, model=scores, support={"s": (0, None), "h": (0, np.inf)})
+    assert_moments(table, {**SCALE, "h": ((2 / np.pi) ** 0.5, (1 - 2 / np.pi) ** 0.5)})
+
+
+def test_single_precision_is_not_claimed_to_be_exact(rng):
+    x = rng.normal(0.1, size=(2, 500)).astype(np.float32)
+    table = summary({"x": x}, model=lambda draw: {"x": np.float32(0.1) - draw["x"]})
+    assert_moments(table, {"x": (0.1, 1.0)})
+    assert abs(table.mean[0] - 0.1) < 4 * table.mcse_mean[0] < 1e-4
+
+
+def test_chains_that_disagree_are_reported(rng):
+    modes = np.array([[-8.0], [8.0]])
+    x = modes + rng.logistic(size=(2, 500))
+    table = summary({"x": x}, model=lambda d: {"x": -np.tanh((d["x"] - 8 * np.sign(d["x"])) / 2)})
+    assert any("chains" in code for code in codes(table))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": lambda draw: {"x": np.tanh(draw["x"] / 2)}}, "sign"),
+        ({"model": lambda draw: {"x": draw["x"] * np.nan}}, r"'x\[0\]' is NaN"),
+        ({"model": lambda draw: 0.0}, "return a dictionary"),
+        ({"model": lambda draw: {"x": 1.0}}, r"'x' with shape \(\)"),
+        ({"model": lambda draw: {}}, "No parameter has a score"),
+        ({"model": None}, "model is not given"),
+        ({"var_names": "z"}, "var_names has 'z'"),
+        ({"var_names": "~x"}, "nothing to summarise"),
+        ({"derived": {"y": np.zeros(800)}}, r"start with \(chain, draw\)"),
+        ({"derived": {"y": np.full((2, 400), "a")}}, "no mean"),
+        ({"derived": {"y": np.ones((2, 400))}, "var_names": "y"}, "nothing to estimate"),
+        ({"support": {"y": (0, 1)}}, "support names 'y'"),
+        ({"support": {"x": 0}}, r"Give \(lower, upper\)"),
+        ({"diagnostics": "d.csv"}, "CmdStan"),
+    ],
+)
+def test_bad_input_names_its_cause(draws, options, message):
+    with pytest.raises(cvmc.InputError, match=message):
+        summary(draws, **{"model": score, **options})
+
+
+@pytest.mark.parametrize(
+    "posterior", [None, [], {}, np.zeros((4, 9)), {"x": np.zeros(9)}, (1, "a")]
+)
+def test_what_is_no_sampler_s_output_is_refused(posterior):
+    with pytest.raises(cvmc.InputError):
+        summary(posterior, model=score)
+
+
+def test_an_xarray_posterior_keeps_its_coordinates_in_any_order_of_dims(draws):
+    xarray = pytest.importorskip("xarray")
+    dataset = xarray.Dataset({"x": (("chain", "draw", "side"), draws["x"])}, {"side": ["l", "r"]})
+    tree = xarray.DataTree.from_dict({"posterior": dataset.transpose("side", "draw", "chain")})
+    for posterior in (tree, tree["posterior"], dataset):
+        table = summary(posterior, model=score)
+        assert table.names == ("x[l]", "x[r]")
+        np.testing.assert_allclose(table.mean, summary(draws, model=score).mean)
+    with pytest.raises(cvmc.InputError, match="before any stacking"):
+        summary(dataset.stack(sample=("chain", "draw")), model=score)
+
+
+def test_the_table_converts_and_keeps_names_as_text(draws):
+    name = "<b>\x1b[2J"
+    table = summary(draws, model=score, derived={name: draws["x"].sum(axis=2)})
+    assert "\x1b" not in table.to_text(0.9)
+    assert "<b>" not in table._repr_html_()
+    assert table.to_polars()["mcse_sd"].to_list() == list(table.mcse_sd)
+    assert pickle.loads(pickle.dumps(table)).to_dict() == table.to_dict()
+    difference = table.estimate.apply(lambda means: means[0] - means[1])
+    assert difference.value == pytest.approx(table.mean[0] - table.mean[1])
+    pytest.importorskip("pandas")
+    assert table.to_pandas(0.5).loc[name, "low"] == table.confidence_interval(0.5)[0][2]
