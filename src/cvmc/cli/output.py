@@ -1,17 +1,23 @@
 """The options that every command shares, and printing its result."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated, Any
 
 from cyclopts import Parameter
+
+from cvmc.core.errors import InputError
+from cvmc.core.extras import require
+from cvmc.core.inputs.options import require_confidence_level
 
 
 @Parameter(name="*", group="Output")
 @dataclass(frozen=True)
 class Output:
-    """Where and how the result goes.
+    """Where and how the result goes. What cannot work is refused here, before any long run.
 
     Parameters
     ----------
@@ -27,16 +33,51 @@ class Output:
     report: Path | None = None
     confidence_level: float = 0.95
 
-    def show(self, result: Any) -> None:
-        """Print anything with `to_dict(level)` and `to_text(level)`, and write its report."""
-        if self.json:
-            print(json.dumps(result.to_dict(self.confidence_level), allow_nan=False, indent=2))
-        else:
-            print(result.to_text(self.confidence_level))
+    def __post_init__(self) -> None:
+        require_confidence_level(self.confidence_level)
         if self.report is not None:
-            from cvmc.views import report
+            require_writable(self.report)
+            if self.report.suffix.lower() in (".csv", ".tsv", ".gz", ".parquet", ".xlsx"):
+                raise InputError(
+                    f"--report would write HTML to {self.report}, which is named like a table. "
+                    "Give a name such as report.html."
+                )
+            for module in ("matplotlib", "jinja2"):
+                require(module, "plot")
 
-            report(result, self.report, confidence_level=self.confidence_level)
+    def show(self, result: Any) -> None:
+        """Print anything with `to_dict(level)` and `to_text(level)`, and write its report.
+
+        If one of the two fails, the other still keeps the result.
+        """
+        level = self.confidence_level
+        if self.json:
+            text = json.dumps(result.to_dict(level), allow_nan=False, indent=2)
+        else:
+            text = result.to_text(level)
+        try:
+            print(text, flush=True)
+        finally:
+            if self.report is not None:
+                from cvmc.views import report
+
+                report(result, self.report, confidence_level=level)
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a path where a file cannot be made or replaced. Nothing is left there."""
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(None, "it is a folder")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise PermissionError(None, "it is read-only")
+        if path.is_file() or not path.exists():
+            TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. Give a file in a folder that exists and "
+            "that you may write to."
+        ) from error
 
 
 DEFAULT_OUTPUT = Output()

@@ -35,9 +35,8 @@ def _tidied(block: bytes, separator: str) -> bytes:
 def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
     header, separator = reader.header, reader.header.separator.encode()
     used, last = {*header.numbers, *header.labels}, len(header.names) - 1
-    if len(used) <= last or header.labels:
-        if reader.totals.may_be_in(block):
-            return None
+    if (len(used) <= last or header.labels) and reader.totals.may_be_in(block):
+        return None
     if reader.mark == ",":  # polars's own option would take 1.234 for a little over 1
         block, separator = block.translate(_SWAP_MARKS), separator.translate(_SWAP_MARKS)
     as_floats = set(header.numbers) - set(header.labels) - reader.flags
@@ -51,7 +50,7 @@ def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
             schema={str(j): pl.Float64 if j in as_floats else pl.String for j in range(last + 1)},
             columns=None if has_quotes or len(used | {last}) > last else sorted(used | {last}),
         )
-        numbers = [_as_floats(frame[str(j)]) for j in header.numbers]
+        numbers = pl.DataFrame([_as_floats(frame[str(j)]) for j in header.numbers])
     except pl.exceptions.PolarsError:
         return None
     if frame.height != rows or not _is_rectangular(frame, block, separator, last):
@@ -61,11 +60,11 @@ def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
         labels = [column.str.replace_many([".", ","], [",", "."]) for column in labels]
     if reader.mark is None and any((column != column.floor()).any() for column in numbers):
         return None  # the first fractions show the decimal mark
-    return reader.table(numbers, labels) if reader.accepts(numbers, labels) else None
+    return reader.checked(numbers, pl.DataFrame(labels))
 
 
 def _is_rectangular(frame: pl.DataFrame, block: bytes, separator: bytes, last: int) -> bool:
-    """polars fills short rows with nulls, and passes over long ones unless it reads every column."""
+    """polars fills short rows with nulls, and cuts long ones unless it reads every column."""
     none_short, none_long = not frame[str(last)].has_nulls(), frame.width > last
     if none_short and none_long:
         return True
@@ -81,9 +80,10 @@ def _is_rectangular(frame: pl.DataFrame, block: bytes, separator: bytes, last: i
 
 
 def _as_floats(column: pl.Series) -> pl.Series:
-    if column.dtype == pl.String:
-        column = column.str.strip_chars().str.to_lowercase().replace({"true": "1", "false": "0"})
-    return column.cast(pl.Float64)
+    if column.dtype != pl.String:
+        return column
+    words = column.str.strip_chars().str.to_lowercase()
+    return words.replace({"true": "1", "false": "0"}).cast(pl.Float64)
 
 
 def _count(block: bytes, byte: bytes) -> int:

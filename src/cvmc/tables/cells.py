@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
 import polars as pl
 
 from cvmc.core.errors import InputError
@@ -26,25 +27,25 @@ class CellReader:
         self.totals = TotalLabels()
         self.flags: set[int] = set()  # columns of true and false, or of padded numbers
 
-    def table(self, numbers: Sequence[pl.Series], labels: Sequence[pl.Series]) -> Table:
+    def table(self, numbers: pl.DataFrame, labels: pl.DataFrame) -> Table:
         """Name the columns, which come in the header's order."""
         header = self.header
-        frames = [
-            pl.DataFrame([column.alias(header.names[j]) for j, column in zip(positions, columns)])
-            for positions, columns in ((header.numbers, numbers), (header.labels, labels))
-        ]
-        return Table(frames[0], frames[1], header.matches, header.names)
+        numbers.columns = [header.unique_names[j] for j in header.numbers]
+        labels.columns = [header.unique_names[j] for j in header.labels]
+        return Table(numbers, labels, header.matches, header.names)
 
-    def accepts(self, numbers: Sequence[pl.Series], labels: Sequence[pl.Series]) -> bool:
-        """Whether columns that were parsed in bulk are free of all that `convert` refuses."""
-        for j, column in zip(self.header.numbers, numbers):
-            if column.has_nulls():
-                return False
-            if self.header.request.finite and not column.is_finite().all():
-                return False
-            if j in self.header.non_negative and (column < 0).any():
-                return False
-        return not any(column.has_nulls() or (column == "").any() for column in labels)
+    def checked(self, numbers: pl.DataFrame, labels: pl.DataFrame) -> Table | None:
+        """The table of columns that were parsed in bulk, unless `convert` would refuse a cell."""
+        header = self.header
+        if any(column.has_nulls() or (column == "").any() for column in labels):
+            return None
+        for j, column in zip(header.numbers, numbers):
+            # A sum is finite only if its terms are, and it takes one quick pass.
+            if column.has_nulls() or (header.request.finite and not math.isfinite(column.sum())):
+                return None
+            if j in header.non_negative and (column < 0).any():
+                return None
+        return self.table(numbers, labels)
 
     def convert(self, records: Sequence[Record]) -> Table:
         """Read the rows cell by cell."""
@@ -59,15 +60,12 @@ class CellReader:
         for _, cells in records[:3]:
             self.flags.update(j for j in header.numbers if not cells[j][-1:].isdigit())
         rows = [[self._number(record, j) for j in header.numbers] for record in records]
-        numbers = [
-            pl.Series([row[i] for row in rows], dtype=pl.Float64)
-            for i in range(len(header.numbers))
-        ]
-        labels = [
-            pl.Series([self._label(record, j) for record in records], dtype=pl.String)
-            for j in header.labels
-        ]
-        return self.table(numbers, labels)
+        numbers = np.array(rows, float).reshape(len(records), len(header.numbers))
+        labels = {str(j): [self._label(record, j) for record in records] for j in header.labels}
+        return self.table(
+            pl.DataFrame(numbers, orient="row") if header.numbers else pl.DataFrame(),
+            pl.DataFrame(labels, dict.fromkeys(labels, pl.String)),
+        )
 
     def learn_mark(self, records: Sequence[Record]) -> None:
         """Take the decimal mark from the first number that shows it."""

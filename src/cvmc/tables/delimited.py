@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from cvmc.core.errors import InputError
 from cvmc.tables.bulk import parse_block
 from cvmc.tables.cells import CellReader, Record
 from cvmc.tables.header import MOST_TITLE_ROWS, Header, choose_header, require_columns
-from cvmc.tables.lines import BLOCK_BYTES, Lines, Replayed, encodings_of
+from cvmc.tables.lines import Lines, Replayed, encodings_of
 from cvmc.tables.numbers import is_number
 from cvmc.tables.settings import rows_before_draws, settings_in
 from cvmc.tables.table import Request, Table
@@ -93,6 +94,8 @@ class _Body:
         self.reader = CellReader(header, f"{lines.place}, line")
         self.settings = settings_in(islice(lines, header.line))
         self.warmup_left = rows_before_draws(self.settings, lines.place)
+        # Each block costs some time for every column, so wide tables take larger ones.
+        lines.block_bytes *= min(1 + header.width // 500, 8)
         self.comments: list[str] = []
         self.sample: list[Record] = []
         self.first_column_has_hashes: bool | None = None
@@ -114,11 +117,11 @@ class _Body:
                 self.sample = list(self._records(_SAMPLE_BYTES))
                 yield reader.convert(self.sample)
             else:
-                records, size = self._records(2 * BLOCK_BYTES), _BATCH_CELLS // self.header.width
+                records, size = self._records(math.inf), _BATCH_CELLS // self.header.width
                 while batch := list(islice(records, size + 1)):
                     yield reader.convert(batch)
 
-    def _records(self, most_bytes: int) -> Iterator[Record]:
+    def _records(self, most_bytes: float) -> Iterator[Record]:
         """Rows up to the end of the block, or of so many bytes."""
         lines, block = self.lines, self.lines.blocks
         for line in lines:

@@ -45,9 +45,16 @@ class Header:
         return {asked: index.matching(asked) for asked in self.request.names}
 
     @cached_property
+    def unique_names(self) -> list[str]:
+        """A repeated name is followed by its column's number."""
+        first = {name: j for j, name in reversed(list(enumerate(self.names)))}
+        return [x if first[x] == j else f"{x} (column {j + 1})" for j, x in enumerate(self.names)]
+
+    @cached_property
     def matches(self) -> Mapping[str, tuple[str, ...]]:
         return {
-            asked: tuple(self.names[j] for j in found) for asked, found in self.positions.items()
+            asked: tuple(self.unique_names[j] for j in found)
+            for asked, found in self.positions.items()
         }
 
     @cached_property
@@ -89,8 +96,9 @@ class Header:
     def require_distinct(self, place: str) -> None:
         """Refuse a name that could mean either of two columns."""
         counts = Counter(self.names)
-        for asked, found in self.matches.items():
-            twins = [name for name in found if counts[name] > 1]
+        for asked, positions in self.positions.items():
+            found = [self.names[j] for j in positions]
+            twins = [name for name in found if counts[name] > 1 and asked != "*"]
             if twins or (len(found) > 1 and not is_wildcard(asked)):
                 raise InputError(
                     f"{place}: {asked!r} could mean any of the columns {listing(twins or found)}. "

@@ -51,6 +51,7 @@ class Lines:
             self.stream = io.TextIOWrapper(stream, encoding, "backslashreplace", newline)
         self.place, self.number = place, 0
         self.block, self.offset, self.blocks = b"", 0, 0
+        self.block_bytes = BLOCK_BYTES
 
     def __iter__(self) -> "Lines":
         return self
@@ -69,7 +70,7 @@ class Lines:
 
     def has_more(self) -> bool:
         if self.is_at_block_end:
-            start, end = self.stream.read(BLOCK_BYTES), self.stream.readline(LONGEST_LINE)
+            start, end = self.stream.read(self.block_bytes), self.stream.readline(LONGEST_LINE)
             if len(end) == LONGEST_LINE:
                 raise InputError(
                     f"{self.place} has a line of over {LONGEST_LINE >> 20} MB after line "

@@ -44,8 +44,8 @@ def _tables(scan: pl.LazyFrame, place: str, request: Request) -> Iterator[Table]
         if all(column.dtype != pl.String for column in numbers):
             # Float32 stays as it is, so that the fit knows its precision.
             numbers = [x if x.dtype == pl.Float32 else x.cast(pl.Float64) for x in numbers]
-            if reader.accepts(numbers, labels):
-                yield reader.table(numbers, labels)
+            if table := reader.checked(pl.DataFrame(numbers), pl.DataFrame(labels)):
+                yield table
                 continue
         text = frame.cast(pl.String).fill_null("")
         blank = [""] * frame.height

@@ -19,7 +19,7 @@ from cvmc.tables.delimited import read_delimited
 from cvmc.tables.lines import BLOCK_BYTES, Replayed
 from cvmc.tables.names import NameIndex
 from cvmc.tables.parquet import read_parquet
-from cvmc.tables.table import DecimalMark, Request, Table
+from cvmc.tables.table import DecimalMark, Request, Table, joined
 from cvmc.tables.totals import RunningSums
 
 Source = str | os.PathLike[str]
@@ -43,12 +43,7 @@ def read_table(
     >>> table.numbers[table.name("net_cost")].to_list()
     [1.5, 2.0]
     """
-    chunks = list(read_chunks(sources, numbers, labels, **options))
-    return replace(
-        chunks[0],
-        numbers=pl.concat([chunk.numbers.cast(pl.Float64) for chunk in chunks], rechunk=True),
-        labels=pl.concat([chunk.labels for chunk in chunks], rechunk=True),
-    )
+    return joined(read_chunks(sources, numbers, labels, **options))
 
 
 def read_chunks(
@@ -98,7 +93,7 @@ def read_chunks(
             for table in _tables(file, place, request):
                 if not table.n:
                     continue
-                like = like or replace(table, numbers=table.numbers[:0], labels=table.labels[:0])
+                like = like or table.emptied()
                 rows += table.n
                 sums.add(table.numbers)
                 if progress is not None:
@@ -110,7 +105,7 @@ def read_chunks(
         if sums.ends_in_total():
             raise InputError(
                 f"{place}: the last row is the sum of the {rows - 1:,} above it in "
-                f"{listing(sums.latest.columns)}, so it is a row of totals. Remove it."
+                f"{listing(sums.names)}, so it is a row of totals. Remove it."
             )
 
 

@@ -1,7 +1,7 @@
 """What is asked of a file, and what comes back."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import polars as pl
@@ -35,7 +35,7 @@ class Table:
     Attributes
     ----------
     numbers, labels : polars.DataFrame
-        Float64 and String columns, without gaps.
+        Floats and strings, without gaps.
     matches : mapping
         The columns that each requested name or wildcard stands for.
     header : tuple of str
@@ -54,9 +54,24 @@ class Table:
     def n(self) -> int:
         return max(self.numbers.height, self.labels.height)
 
+    def emptied(self) -> "Table":
+        return replace(self, numbers=self.numbers.clear(), labels=self.labels.clear())
+
     def name(self, asked: str) -> str:
         """The one column that `asked` stands for."""
         found = self.matches[asked]
         if len(found) != 1:
             raise InputError(f"{asked!r} matches {listing(found)}, but one column is needed here.")
         return found[0]
+
+
+def joined(tables: Iterable[Table]) -> Table:
+    """The rows of tables that have the same columns, with the numbers as Float64."""
+    chunks = list(tables)
+    return replace(
+        chunks[0],
+        numbers=pl.concat([x.numbers for x in chunks], how="vertical_relaxed", rechunk=True).cast(
+            pl.Float64
+        ),
+        labels=pl.concat([x.labels for x in chunks], rechunk=True),
+    )

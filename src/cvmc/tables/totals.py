@@ -52,18 +52,21 @@ class RunningSums:
 
     def __init__(self) -> None:
         self.sums = np.zeros(1)
-        self.latest = pl.DataFrame()
+        self.names: list[str] = []
+        self.latest: list[tuple[float, ...]] = []
 
     def add(self, numbers: pl.DataFrame) -> None:
-        if numbers.width and numbers.height:
+        if numbers.width:
+            numbers = numbers[:, :8].cast(pl.Float64)  # enough columns to rule out chance
             with np.errstate(all="ignore"):
                 self.sums = self.sums + [column.sum() for column in numbers]
-            self.latest = pl.concat([self.latest.tail(100), numbers.tail(100)], how="diagonal")
+            self.names = numbers.columns
+            self.latest = [*self.latest, *numbers.tail(100).rows()][-100:]
 
     def ends_in_total(self) -> bool:
-        if self.latest.height < 6:
+        if len(self.latest) < 6:
             return False
-        rows = self.latest.to_numpy()
+        rows = np.array(self.latest)
         last, others = rows[-1], np.abs(rows[:-1])
         with np.errstate(all="ignore"):
             is_sum = np.abs(self.sums - 2 * last) <= 1e-4 * np.abs(last)
