@@ -56,7 +56,7 @@ def estimate_statistic(
     return replace(
         result,
         unadjusted=estimate_statistic(statistic, stages, design_weights),
-        controls=auxiliaries.controls(size, calibration.whitener.any(axis=1)),
+        controls=auxiliaries.controls(size, np.count_nonzero(calibration.whitener, axis=1) > 0),
         coefficient_matrix=auxiliaries.on_controls(coefficients) * per_mean,
         fit=f"{calibration.method} calibration",
         findings=(*calibration.findings, *findings),

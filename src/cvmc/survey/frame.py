@@ -1,6 +1,6 @@
 """The sample's table, read one named column at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import reduce
 from typing import Any
 
@@ -10,7 +10,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.columns import as_columns
-from cvmc.survey.levels import Levels, read_levels
+from cvmc.survey.levels import Levels, as_array, read_levels
 
 Names = str | Sequence[str]
 
@@ -19,7 +19,9 @@ class Frame:
     """A dataframe or a mapping of columns. `role` says in messages what a column is wanted for."""
 
     def __init__(self, table: Any) -> None:
-        if not isinstance(table, Mapping) and not hasattr(table, "iloc"):
+        if isinstance(table, Mapping) or hasattr(table, "iloc"):
+            self.names = list(table)
+        else:
             import narwhals.stable.v2 as nw
 
             wrapped = nw.from_native(table, pass_through=True)
@@ -28,17 +30,16 @@ class Frame:
                     f"frame is a {type(table).__name__}. Give a dataframe held in memory, or a "
                     "mapping from names to columns."
                 )
-            table = {series.name: series.to_native() for series in wrapped.iter_columns()}
+            self.names = wrapped.columns
         self.table = table
-        self.names = list(table)
-        self.n = np.size(table[self.names[0]]) if self.names else 0
+        self.n = _shape(table[self.names[0]])[0] if self.names else 0
         if self.n < 2:
             raise InputError(f"frame has {self.n} rows. A sample needs at least two.")
 
     def numbers(self, name: str, role: str) -> Array:
         """A column as finite float64. It may be the frame's own memory, so never write to it."""
-        columns = as_columns({name: self._column(name, role)}, role)
-        numbers = np.asarray(columns.data[0], np.float64)
+        columns = as_columns({name: as_array(self._column(name, role))}, role)
+        numbers = np.ascontiguousarray(columns.data[0], np.float64)
         if not np.isfinite(numbers).all():
             columns.require_finite()
         return numbers
@@ -63,12 +64,17 @@ class Frame:
                 f"{role}: the frame has no column {name!r}. It has {listing(self.names, most=12)}."
             )
         column = self.table[name]
-        if np.shape(column) != (self.n,):
+        if _shape(column) != (self.n,):
             raise InputError(
-                f"{role}: column {name!r} has shape {np.shape(column)}, and the frame has "
+                f"{role}: column {name!r} has shape {_shape(column)}, and the frame has "
                 f"{self.n:,} rows. Each name must belong to one column with one entry a row."
             )
         return column
+
+
+def _shape(column: Any) -> tuple[int, ...]:
+    """Without the conversion that `np.shape` makes of a list or an Arrow column."""
+    return getattr(column, "shape", None) or (len(column) if isinstance(column, Sized) else 0,)
 
 
 def as_names(names: Any, role: str) -> list[Any]:

@@ -45,11 +45,12 @@ class Partition:
         return rows
 
     @cached_property
-    def members(self) -> list[Array]:
-        """The rows of each class."""
+    def runs(self) -> tuple[Array, Array]:
+        """The rows in order of class, and where each class starts among them."""
         # NumPy sorts short integers by radix, in linear time.
         order = self.codes.astype(np.min_scalar_type(self.count)).argsort(kind="stable")
-        return np.split(order, np.bincount(self.codes).cumsum()[:-1])
+        sizes = np.bincount(self.codes)
+        return order, sizes.cumsum() - sizes
 
     def crossed(self, other: "Partition") -> "Partition":
         """One class for each pair of classes that occurs, ordered by this one's first."""
@@ -80,6 +81,11 @@ class Levels:
         return Levels(rows, [f"{self.label_at(i)}, {other.label_at(i)}" for i in rows.examples])
 
 
+def as_array(column: Any) -> Any:
+    """A series by its own conversion, which is much quicker than NumPy's request for one."""
+    return column.to_numpy() if hasattr(column, "to_numpy") else column
+
+
 def read_levels(column: Any, name: str) -> Levels:
     """Read an array, or a series of pandas, polars or Arrow. Every row needs a label."""
     rows, labels = _distinct(column, name)
@@ -102,13 +108,14 @@ def _distinct(column: Any, name: str) -> tuple[Partition, list[Any]]:
     if hasattr(column, "is_null"):
         import polars as pl
 
-        series = pl.Series(column)
-        _require_labels(series.is_null().to_numpy(), name)
-        if series.dtype in (pl.String, pl.Categorical, pl.Enum):
-            texts = series.unique().cast(pl.String).sort()
-            codes = series.cast(pl.Enum(texts)).to_physical().to_numpy()
+        column = column if isinstance(column, pl.Series) else pl.Series(column)
+        if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+            _require_labels(column.is_null().to_numpy(), name)
+            texts = column.unique().cast(pl.String).sort()
+            codes = column.cast(pl.Enum(texts)).to_physical().to_numpy()
             return Partition(codes.astype(np.intp), len(texts)), texts.to_list()
-    array = np.asarray(column)
+    # NumPy would spell the numbers and gaps among a list's text as text.
+    array = np.asarray(as_array(column), object if isinstance(column, list | tuple) else None)
     rows = Partition.of(as_labels(array, f"The column {name!r}"))
     return rows, array[rows.examples].tolist()
 

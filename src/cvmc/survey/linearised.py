@@ -10,8 +10,8 @@ from cvmc.survey.matrix import Matrix, OneHot
 from cvmc.survey.stages import Stage
 
 # A variance below this share of the terms that it is the difference of has too few digits left.
-_CANCELLED = 1e-6
-# Added to a correlation matrix that is known to about 1e-10, so that it can be factored.
+_CANCELLED = 1e-4
+# Added to a correlation matrix that is known to about 1e-11, so that it can be factored.
 _JITTER = 1e-8
 
 
@@ -31,7 +31,7 @@ class Residuals:
         return cls(Matrix((first - auxiliaries @ coefficients,)))
 
     def column(self, index: int) -> Array:
-        values = self.scores @ np.eye(1, self.scores.width, index)[0]
+        values: Array = self.scores @ np.eye(1, self.scores.width, index)[0]
         if self.auxiliaries is not None and self.coefficients is not None:
             values -= self.auxiliaries @ self.coefficients[:, index]
         return values[:, None]
@@ -90,7 +90,7 @@ def _from_products(
         size = size + squares.diagonal()[width:] @ coefficients**2
     variances = covariance.diagonal().copy()
     powers = _power_sums(blocks[0])
-    for index in np.flatnonzero(variances < _CANCELLED * size):
+    for index in np.flatnonzero(variances < _CANCELLED * size).tolist():
         deviations = stage.deviations(stage.totals(residuals.column(index), weights))
         powers[:, index] = _power_sums(deviations)[:, 0]
         variances[index] = powers[0, index]

@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.threads import map_over_cores
 from cvmc.survey.levels import Partition
 
 # Rows multiplied at a time, so that the weighted copy stays in cache.
 _TILE = 4096
+# A run with fewer products than this costs less to multiply out than a call to BLAS does.
+_SHORT_RUN = 1000
+_THREADED_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Matrix:
 
     @cached_property
     def spans(self) -> list[slice]:
-        ends = np.cumsum([0, *(block.shape[1] for block in self.blocks)]).tolist()
+        ends = [0, *accumulate(block.shape[1] for block in self.blocks)]
         return list(map(slice, ends, ends[1:]))
 
     @property
@@ -55,7 +60,9 @@ class Matrix:
         return int(self.spans[-1].stop)
 
     def __getitem__(self, rows: Array) -> "Matrix":
-        return Matrix(tuple(block[rows] for block in self.blocks))
+        return Matrix(
+            tuple(b[rows] if isinstance(b, OneHot) else _take(b, rows) for b in self.blocks)
+        )
 
     def __matmul__(self, coefficients: Array) -> Array:
         first, *others = (block @ coefficients[at] for block, at in zip(self.blocks, self.spans))
@@ -71,16 +78,16 @@ class Matrix:
             ]
         )
 
-    def cross(self, other: "Matrix", weights: Array, groups: Partition | None = None) -> Array:
-        """``self.T @ diag(weights) @ other``; with `groups`, one such matrix for each group."""
-        product = np.empty((1 if groups is None else groups.count, self.width, other.width))
+    def cross(self, other: "Matrix", weights: Array, starts: Array | None = None) -> Array:
+        """``self.T @ diag(weights) @ other``; with `starts`, one for each run of rows."""
+        product = np.empty((1 if starts is None else len(starts), self.width, other.width))
         for i, (left, rows) in enumerate(zip(self.blocks, self.spans)):
             for j, (right, columns) in enumerate(zip(other.blocks, other.spans)):
                 if other is self and j < i:
                     product[:, rows, columns] = product[:, columns, rows].mT
                 else:
-                    product[:, rows, columns] = _cross(left, right, weights, groups)
-        return product[0] if groups is None else product
+                    product[:, rows, columns] = _cross(left, right, weights, starts)
+        return product[0] if starts is None else product
 
 
 def class_sums(codes: Array, count: int, block: Block, weights: Array) -> Array:
@@ -92,22 +99,31 @@ def class_sums(codes: Array, count: int, block: Block, weights: Array) -> Array:
     return np.array([np.bincount(codes, weights * column, count) for column in block.T]).T
 
 
-def _cross(left: Block, right: Block, weights: Array, groups: Partition | None) -> Array:
+def _take(block: Array, rows: Array) -> Array:
+    """Gathered a column at a time, as the block is stored. It waits on memory, so threads help."""
+    taken = np.empty((block.shape[1], len(rows)))
+    if len(rows) < _THREADED_ROWS:
+        return block.T.take(rows, axis=1, out=taken, mode="clip").T
+    map_over_cores(lambda j: block[:, j].take(rows, out=taken[j], mode="clip"), range(len(taken)))
+    return taken.T
+
+
+def _cross(left: Block, right: Block, weights: Array, starts: Array | None) -> Array:
+    n = len(weights)
     if isinstance(left, OneHot):
         codes, width, count = left.classes.codes, left.classes.count, 1
-        if groups is not None:
-            codes, count = groups.codes * width + codes, groups.count
+        if starts is not None:
+            count = len(starts)
+            codes = codes + (np.arange(count) * width).repeat(np.diff(starts, append=n))
         sums = class_sums(codes, count * width, right, left.weighted(weights))
         return sums.reshape(count, width, -1)
     if isinstance(right, OneHot):
-        return _cross(right, left, weights, groups).mT
-    if groups is not None:
-        return np.array([_dense_cross(left, right, weights, rows) for rows in groups.members])
-    tiles = (slice(start, start + _TILE) for start in range(0, len(weights), _TILE))
-    return np.array([sum(_dense_cross(left, right, weights, rows) for rows in tiles)])
-
-
-def _dense_cross(left: Array, right: Array, weights: Array, rows: slice | Array) -> Array:
-    part = left[rows]
-    product: Array = part.T @ ((part if right is left else right[rows]) * weights[rows, None])
-    return product
+        return _cross(right, left, weights, starts).mT
+    if starts is not None and left.size * right.shape[1] < _SHORT_RUN * len(starts):
+        return np.add.reduceat((left * weights[:, None])[:, :, None] * right[:, None, :], starts)
+    bounds = pairwise([*(range(0, n, _TILE) if starts is None else starts.tolist()), n])
+    if left.shape[1] > right.shape[1]:
+        products = (left[a:b].T @ (right[a:b] * weights[a:b, None]) for a, b in bounds)
+    else:
+        products = ((left[a:b].T * weights[a:b]) @ right[a:b] for a, b in bounds)
+    return np.array([sum(products)] if starts is None else list(products))

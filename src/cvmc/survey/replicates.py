@@ -51,22 +51,22 @@ def _shifts(stage: Stage, values: Matrix, weights: Array, calibration: Calibrati
     Recalibrating moves it by the gap in the auxiliaries' totals times the replicate's own
     coefficients. That is exact for linear and ratio calibration, and one step for the others.
     """
-    units = stage.unit_of_rows()
-
-    def change_in_totals(matrix: Matrix) -> Array:
-        sums = [class_sums(units.codes, units.count, block, weights) for block in matrix.blocks]
-        return _deleted(stage, np.concatenate(sums, axis=1))
-
-    shifts = change_in_totals(values)
     if calibration is None:
-        return shifts
-    matrix, whitener = calibration.auxiliaries.matrix, calibration.whitener
-    instruments, design_weights = calibration.instruments, calibration.design_weights
-    squares = whitener.T @ instruments.cross(matrix, design_weights, units) @ whitener
-    products = whitener.T @ instruments.cross(values, design_weights, units)
+        units = stage.unit_of_rows()
+        sums = [class_sums(units.codes, units.count, block, weights) for block in values.blocks]
+        return _deleted(stage, np.concatenate(sums, axis=1))
+    order, starts = stage.unit_of_rows().runs
+    auxiliaries, whitener = calibration.auxiliaries.matrix, calibration.whitener
+    matrix, width = auxiliaries[order], auxiliaries.width
+    is_own = calibration.instruments is auxiliaries
+    instruments = matrix if is_own else calibration.instruments[order]
+    both, ones = Matrix(matrix.blocks + values[order].blocks), Matrix((np.ones((len(order), 1)),))
+    changes = _deleted(stage, ones.cross(both, weights[order], starts)[:, 0])
+    gaps, shifts = -changes[:, :width] @ whitener, changes[:, width:]
+    moments = whitener.T @ instruments.cross(both, calibration.design_weights[order], starts)
+    squares, products = moments[..., :width] @ whitener, moments[..., width:]
     coefficients = products.sum(axis=0)
     normal = _deleted(stage, squares) + (1 + _RIDGE) * np.eye(whitener.shape[1])
-    gaps = -change_in_totals(matrix) @ whitener
     multipliers = np.linalg.solve(normal, gaps[..., None])
     residual_products = _deleted(stage, products - squares @ coefficients)
     moved: Array = shifts + gaps @ coefficients + (multipliers.mT @ residual_products)[:, 0]
@@ -76,7 +76,8 @@ def _shifts(stage: Stage, values: Matrix, weights: Array, calibration: Calibrati
 def _deleted(stage: Stage, sums: Array) -> Array:
     """The change in a total of clusters' `sums` when each goes, and its stratum makes up for it."""
     flat, parents = sums.reshape(len(sums), -1), stage.parents.codes
-    strata = np.array([flat[members].sum(axis=0) for members in stage.parents.members])
+    order, starts = stage.parents.runs
+    strata = np.add.reduceat(flat[order], starts)
     sizes = stage.sizes[parents, None]
     change: Array = (strata[parents] - sizes * flat) / np.maximum(sizes - 1, 1)
     return change.reshape(sums.shape)

@@ -1,0 +1,199 @@
+"""`cvmc survey`: design-based estimates, with calibrated weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import polars as pl
+from cyclopts import Parameter
+
+from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_writable
+from cvmc.core.errors import InputError
+from cvmc.files import replacing
+from cvmc.survey import CalibratedDesign, Design
+from cvmc.survey.adjustments import Method
+from cvmc.tables import Table, read_table
+from cvmc.tables.table import DecimalMark
+
+_DESIGN = Parameter(group="Design", negative=())
+_CALIBRATION = Parameter(group="Calibration", negative=())
+_ESTIMATE = Parameter(group="Estimate", negative=())
+_EXPORT = Parameter(group="Export", negative=())
+_INPUT = Parameter(group="Input")
+
+
+def run(
+    file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    target: Annotated[list[str], _ESTIMATE],
+    weights: Annotated[str, _DESIGN],
+    statistic: Annotated[Literal["mean", "total", "proportions"], _ESTIMATE] = "mean",
+    over: Annotated[str | None, _ESTIMATE] = None,
+    by: Annotated[Sequence[str], _ESTIMATE] = (),
+    strata: Annotated[Sequence[str], _DESIGN] = (),
+    clusters: Annotated[Sequence[str], _DESIGN] = (),
+    population_sizes: Annotated[Sequence[str], _DESIGN] = (),
+    total: Annotated[Sequence[str], _CALIBRATION] = (),
+    count: Annotated[Sequence[str], _CALIBRATION] = (),
+    size: Annotated[float | None, _CALIBRATION] = None,
+    method: Annotated[Method, _CALIBRATION] = "linear",
+    weight_ratio_bounds: Annotated[tuple[float, float] | None, _CALIBRATION] = None,
+    export_weights: Annotated[Path | None, _EXPORT] = None,
+    keep: Annotated[Sequence[str], _EXPORT] = (),
+    sheet: Annotated[str | None, _INPUT] = None,
+    decimal: Annotated[DecimalMark | None, _INPUT] = None,
+    output: Output = DEFAULT_OUTPUT,
+) -> None:
+    """Estimate means, totals and ratios from a survey sample, calibrated to known totals.
+
+    Parameters
+    ----------
+    file
+        A CSV, Parquet or Excel file with one row a respondent; - is standard input.
+    target
+        A column to estimate. Repeat it, or use a wildcard, for several.
+    weights
+        The column of design weights.
+    statistic
+        What to estimate. Proportions are those of the categories in one target.
+    over
+        Estimate the ratio of each target's total to this column's.
+    by
+        Estimate within each level of this column. Repeat it to cross several.
+    strata
+        The column of strata.
+    clusters
+        The column of first-stage clusters. Repeat it for a second stage.
+    population_sizes
+        The column that says how many units a stage drew from. Repeat it for a second stage.
+    total
+        COLUMN=TOTAL: a numeric column's population total.
+    count
+        COLUMN:CATEGORY=COUNT: the members that a category has in the population.
+    size
+        The members of the whole population. Counts imply it.
+    method
+        How the weights are adjusted.
+    weight_ratio_bounds
+        LOW HIGH: limits on each calibrated weight over its design weight.
+    export_weights
+        Write each row's design weight and calibrated weight to this CSV file.
+    keep
+        A column, such as an identifier, to write beside the exported weights.
+    sheet
+        The worksheet of an Excel file.
+    decimal
+        The file's decimal mark, where its numbers leave that in doubt.
+    """
+    totals = _known_totals(total, count)
+    is_calibrated = bool(totals) or size is not None
+    is_categorical = statistic == "proportions"
+    if not is_calibrated and (method != "linear" or weight_ratio_bounds or export_weights):
+        raise InputError("There is nothing to calibrate to. Give --total, --count or --size.")
+    if over is not None and statistic != "mean":
+        raise InputError(f"--over asks for a ratio, and --statistic for {statistic}. Give one.")
+    if keep and export_weights is None:
+        raise InputError("--keep adds a column to --export-weights, which was not given.")
+    _require_distinct(file, export_weights, output.report)
+    if export_weights is not None:
+        require_writable(export_weights)
+
+    margins = [name for name, known in totals.items() if isinstance(known, dict)]
+    numbers = [weights, *population_sizes, *(name for name in totals if name not in margins)]
+    labels = [*strata, *clusters, *by, *margins, *keep]
+    (labels if is_categorical else numbers).extend([*target, *([over] if over else [])])
+    table = read_table(file, numbers=numbers, labels=labels, sheet=sheet, decimal=decimal)
+
+    def columns(asked: Sequence[str]) -> list[str] | None:
+        return [name for pattern in asked for name in table.matches[pattern]] or None
+
+    design = Design(
+        _frame(table),
+        weights=table.name(weights),
+        strata=columns(strata),
+        clusters=columns(clusters),
+        population_sizes=columns(population_sizes),
+    )
+    weighted: Design | CalibratedDesign = design
+    if is_calibrated:
+        known = {table.name(name): value for name, value in totals.items()}
+        weighted = design.calibrate(
+            known, method=method, size=size, weight_ratio_bounds=weight_ratio_bounds
+        )
+    names = columns(target) or []
+    if is_categorical and len(names) > 1:
+        raise InputError(f"Proportions are of one column, but there are {len(names)} targets.")
+    targets: Any = names if len(names) > 1 else names[0]
+    if over is None:
+        result = getattr(weighted, statistic)(targets, by=columns(by))
+    else:
+        result = weighted.ratio(targets, table.name(over), by=columns(by))
+    if export_weights is not None:
+        kept = [table.labels[name] for name in dict.fromkeys(columns(keep) or [])]
+        _export(export_weights, kept, design, weighted)
+    output.show(result)
+
+
+def _known_totals(totals: Sequence[str], counts: Sequence[str]) -> dict[str, Any]:
+    known: dict[str, Any] = {}
+    for text in counts:
+        key, count = _assignment(text, "--count", "COLUMN:CATEGORY=COUNT, as in age:young=850")
+        name, colon, category = map(str.strip, key.partition(":"))
+        if not colon or category in known.setdefault(name, {}):
+            raise InputError(f"--count is {text!r}. Give COLUMN:CATEGORY=COUNT, once a category.")
+        known[name][category] = count
+    for text in totals:
+        name, total = _assignment(text, "--total", "COLUMN=TOTAL, as in income=6.3e4")
+        if name in known:
+            raise InputError(f"{name!r} has more than one --total, or a --count too. Keep one.")
+        known[name] = total
+    return known
+
+
+def _assignment(text: str, option: str, form: str) -> tuple[str, float]:
+    key, _, number = text.rpartition("=")
+    try:
+        return key.strip(), float(number if key else "")
+    except ValueError:
+        raise InputError(
+            f"{option} is {text!r}. Give {form}, with a decimal point and no thousands separator."
+        ) from None
+
+
+def _require_distinct(*paths: Path | None) -> None:
+    given = [path for path in paths if path is not None]
+    for index, path in enumerate(given):
+        for earlier in given[:index]:
+            are_files = path.exists() and earlier.exists()
+            if path.samefile(earlier) if are_files else path.resolve() == earlier.resolve():
+                raise InputError(f"Writing {path} would replace {earlier}. Choose another name.")
+
+
+def _frame(table: Table) -> dict[str, pl.Series]:
+    """All the columns. Labels that are whole numbers become numbers, so that 2 sorts before 10."""
+    frame = {**table.labels.to_dict(), **table.numbers.to_dict()}
+    for labels in table.labels:
+        whole = labels.cast(pl.Int64, strict=False)
+        if not whole.has_nulls() and (whole.cast(pl.String) == labels).all():
+            frame[labels.name] = whole
+    return frame
+
+
+def _export(
+    path: Path, kept: Sequence[pl.Series], design: Design, calibrated: Design | CalibratedDesign
+) -> None:
+    columns = {"row": pl.int_range(1, len(design.weights) + 1, eager=True)}
+    added = {"design_weight": design.weights, "calibrated_weight": calibrated.weights}
+    for labels in kept:
+        if labels.name in (*columns, *added):
+            raise InputError(f"--keep {labels.name!r}: the export has its own column of that name.")
+        columns[_inert(pl.Series([labels.name]))[0]] = _inert(labels)
+    with replacing(path) as file:
+        pl.DataFrame({**columns, **added}).write_csv(file, include_bom=True)
+
+
+def _inert(texts: pl.Series) -> pl.Series:
+    """With an apostrophe before whatever a spreadsheet would take for a formula."""
+    is_formula = texts.str.contains(r"^\s*[=+\-@]") & ~texts.str.contains(r"^-[0-9.]+$")
+    return ("'" + texts).zip_with(is_formula, texts)
