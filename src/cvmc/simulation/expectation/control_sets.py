@@ -1,0 +1,111 @@
+"""Zero-mean columns that a law gives for free."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvmc.controls.orthogonal import Recurrence, Term, count_terms, list_terms, products
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.options import MOST_CONTROLS
+from cvmc.core.means import Mean
+from cvmc.simulation.expectation.families import Family, uniform
+from cvmc.simulation.expectation.laws import Law
+from cvmc.simulation.expectation.rules import Points
+
+
+@dataclass(frozen=True, eq=False)
+class ControlSet:
+    """`rows(points)` gives (controls, points), each with mean zero, for `cost` operations a point.
+
+    `coefficients` is (controls, outputs) once they are settled, as `fitted_on` describes.
+    `draws` counts the evaluations of the function that went into the set.
+    """
+
+    kind: str
+    names: tuple[str, ...]
+    reason: str
+    rows: Callable[[Points], Array]
+    cost: float
+    coefficients: Array | None = None
+    fitted_on: str = "given"
+    needs_uniforms: bool = False
+    draws: int = 0
+
+    @property
+    def means(self) -> Mean:
+        return Mean(0.0, reason=self.reason)
+
+
+NO_CONTROLS = ControlSet("none", (), "", lambda points: np.empty((0, points.z.shape[1])), 0)
+
+
+def polynomial_set(
+    law: Law, order: int, interactions: bool, most_kurtosis: float = np.inf
+) -> ControlSet:
+    """Products of orthonormal polynomials. Past the first degree, heavy ones can be left out."""
+    count = count_terms(law.dimension, order, interactions)
+    if count > MOST_CONTROLS:
+        raise InputError(
+            f"Polynomials of order {order} in {law.dimension:,} dimensions are {count:,} controls, "
+            f"past the limit of {MOST_CONTROLS:,}. Lower the order, set interactions=False, or use "
+            "cvmc.controls.Taylor, which needs two columns in any dimension."
+        )
+    orders = {family: min(order, _usable_order(family, most_kurtosis)) for family in law.rows_of}
+    terms = list_terms([orders[family] for family in law.families], order, interactions)
+
+    def rows(points: Points) -> Array:
+        factors: list[list[Array]] = [[] for _ in law.families]
+        for family, own in law.rows_of.items():
+            z = points.z[own]
+            powers = _recurrence(family).at(
+                family.cdf(z) if _is_ranked(family) else z, orders[family]
+            )
+            for place, row in enumerate(own):
+                factors[row] = [power[place] for power in powers]
+        return products(factors, terms, points.z.shape[1])
+
+    return ControlSet(
+        "polynomial",
+        tuple(_name(law, term) for term in terms),
+        "orthogonal to constants under the distribution",
+        rows,
+        1.5 * len(terms) + law.total(lambda f: 2 * orders[f] + 50 * _is_ranked(f)),
+    )
+
+
+def richest_polynomials(law: Law, most_columns: int, most_kurtosis: float) -> ControlSet:
+    """The highest order that has at most this many columns; perhaps there is none."""
+    shapes = [(order, True) for order in range(8, 1, -1)] + [(2, False), (1, False)]
+    for order, interactions in shapes:
+        if count_terms(law.dimension, order, interactions) <= most_columns:
+            found = polynomial_set(law, order, interactions, most_kurtosis)
+            return found if found.names else NO_CONTROLS
+    return NO_CONTROLS
+
+
+def light_order(recurrence: Recurrence, most_kurtosis: float) -> int:
+    """The degrees before the first with heavier tails than this, and at least the first."""
+    return min(max(int((recurrence.kurtoses <= most_kurtosis).sum()), 1), recurrence.order)
+
+
+def _is_ranked(family: Family) -> bool:
+    """Whether to use the distribution function, which is uniform, in place of the variable."""
+    return not family.polynomials.order and not family.is_discrete and family.has_quick_quantile
+
+
+def _recurrence(family: Family) -> Recurrence:
+    return (uniform() if _is_ranked(family) else family).polynomials
+
+
+def _usable_order(family: Family, most_kurtosis: float) -> int:
+    return light_order(_recurrence(family), most_kurtosis)
+
+
+def _name(law: Law, term: Term) -> str:
+    def variable(j: int) -> str:
+        name = "x" if law.is_univariate else f"axis[{j}]" if law.scale.ndim == 2 else f"x[{j}]"
+        return f"cdf({name})" if _is_ranked(law.families[j]) else name
+
+    return "*".join(f"P{degree}({variable(j)})" for j, degree in term)

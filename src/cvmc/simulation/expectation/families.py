@@ -1,0 +1,136 @@
+"""One coordinate's distribution, before its location and scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from scipy.special import expit, ndtr, ndtri
+
+from cvmc.controls.orthogonal import Recurrence, hermite, legendre
+from cvmc.core.arrays import Array
+from cvmc.simulation.expectation.quantiles import PolynomialTable, Quantile, StepTable
+
+# Discrete distributions with more atoms than this are not listed, so they get no polynomials.
+_MOST_ATOMS = 1 << 16
+_NEGLIGIBLE = 1e-60
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """A univariate distribution, in the terms that both of SciPy's interfaces can give.
+
+    `log_density` is the log mass if `is_discrete`, and then the atoms are `listed` or whole steps
+    apart. The costs are rough counts of operations for one number.
+    """
+
+    name: str
+    support: tuple[float, float]
+    quantile: Quantile
+    upper_quantile: Quantile
+    cdf: Callable[[Array], Array]
+    log_density: Callable[[Array], Array]
+    sample: Callable[[np.random.Generator, tuple[int, ...]], Array]
+    is_discrete: bool = False
+    listed: Array | None = None
+    quantile_cost: float = 25
+    sample_cost: float = 30
+    classical: Recurrence | None = None
+
+    @property
+    def is_bounded(self) -> bool:
+        return -np.inf < self.support[0] and self.support[1] < np.inf
+
+    @property
+    def has_quick_quantile(self) -> bool:
+        return self.quantile_cost <= 10 * self.sample_cost
+
+    @cached_property
+    def bulk_quantile(self) -> Quantile:
+        """`quantile`, for the price of a table that is built on first use."""
+        if self.classical is not None:
+            return self.quantile
+        if not self.is_discrete:
+            return PolynomialTable.of(self.quantile)
+        atoms, _ = self._atoms
+        steps = self.cdf(np.r_[atoms[0] - 1, atoms])
+        return StepTable(self.quantile, np.r_[np.nan, atoms, np.nan], steps)
+
+    @cached_property
+    def polynomials(self) -> Recurrence:
+        """As far as the moments exist and can be computed to 13 digits: perhaps not at all.
+
+        SciPy's own moments will not do: where one is infinite, it often returns a number.
+        """
+        if self.classical is not None:
+            return self.classical
+        if self.is_discrete:
+            atoms, masses = self._atoms
+            is_cut = (atoms[0] > self.support[0], atoms[-1] < self.support[1])
+            if abs(masses.sum() - 1) < 1e-12:
+                masses = masses / masses.sum()
+                return Recurrence.of_measure(atoms, masses, masses, np.array([0, -1])[[*is_cut]])
+        elif self.has_quick_quantile:
+            return Recurrence.of_measure(*self._quadrature())
+        return Recurrence(*np.empty((3, 0)))
+
+    @cached_property
+    def _atoms(self) -> tuple[Array, Array]:
+        """The atoms of any weight near the median, and their masses."""
+        atoms, reach = self.listed, 64
+        if atoms is not None:
+            atoms = atoms[np.isfinite(self.log_density(atoms))]
+            return atoms, np.exp(self.log_density(atoms))
+        median = self.quantile(np.array([0.5]))[0]
+        while True:
+            atoms = median + np.arange(-reach, reach + 1)
+            masses = np.exp(self.log_density(atoms))
+            if max(masses[0], masses[-1]) < _NEGLIGIBLE or 2 * reach >= _MOST_ATOMS:
+                first, last = np.flatnonzero(masses > _NEGLIGIBLE**2)[[0, -1]]
+                return atoms[first : last + 1], masses[first : last + 1]
+            reach *= 8
+
+    def _quadrature(self) -> tuple[Array, Array, Array, Array]:
+        """Tanh-sinh quadrature of each half of the quantile function, out to a tail of 1e-60."""
+        t = np.arange(-144, 104) / 32
+        angle = np.pi * np.sinh(t)
+        tails = expit(angle) / 2
+        weights = np.tile(tails * expit(-angle) * np.pi * np.cosh(t) / 32, 2)
+        with np.errstate(all="ignore"):
+            nodes = np.r_[self.quantile(tails), self.upper_quantile(tails)]
+        is_kept = np.isfinite(nodes)
+        rough = weights * np.resize([2, 0], len(weights))
+        edges = np.array([0, is_kept[: len(t)].sum() % max(is_kept.sum(), 1)])
+        return nodes[is_kept], weights[is_kept], rough[is_kept], edges
+
+
+@cache
+def normal() -> Family:
+    return Family(
+        "norm",
+        (-np.inf, np.inf),
+        ndtri,
+        lambda q: -ndtri(q),
+        ndtr,
+        lambda z: -(z**2 + np.log(2 * np.pi)) / 2,
+        lambda rng, shape: rng.standard_normal(shape),
+        quantile_cost=10,
+        sample_cost=7,
+        classical=hermite(),
+    )
+
+
+@cache
+def uniform() -> Family:
+    return Family(
+        "uniform",
+        (0.0, 1.0),
+        np.asarray,
+        lambda q: 1 - q,
+        np.asarray,
+        np.zeros_like,
+        lambda rng, shape: rng.random(shape),
+        quantile_cost=0,
+        sample_cost=3,
+        classical=legendre(),
+    )

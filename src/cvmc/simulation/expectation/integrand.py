@@ -1,0 +1,145 @@
+"""The user's function under a law: call it, check what it returns, and remember a first look."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cvmc.backends import backend_of
+from cvmc.core.arrays import TINY, Array, power_of_two_below
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import Columns, as_columns
+from cvmc.core.inputs.declared import DeclaredMeans, declare_means
+from cvmc.simulation.expectation.laws import Law
+from cvmc.simulation.expectation.rules import Points
+
+_FIRST_DRAWS = 15
+
+
+class NotFiniteError(InputError):
+    """The function gave NaN or infinity."""
+
+
+@dataclass(frozen=True, eq=False)
+class Integrand:
+    """`function(x)` gives values, or `(values, controls)` if `means` declares any.
+
+    `first_table` holds both at the few points `first`. Its medians, `origin`, and its reach,
+    `unit`, keep later sums and squares accurate at any scale. `cost` is the operations for a draw.
+    """
+
+    function: Callable[[Array], Any]
+    law: Law
+    means: Any
+    declared: DeclaredMeans
+    names: tuple[str, ...]
+    is_scalar: bool
+    precision: float
+    cost: float
+    first: Points
+    first_table: Array
+    first_seconds: float
+    origin: Array
+    unit: Array
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[[Array], Any],
+        law: Law,
+        means: Any,
+        cost: float | None,
+        rng: np.random.Generator,
+    ) -> "Integrand":
+        # With as many draws as coordinates, a function of the wrong axis would go unnoticed.
+        size = _FIRST_DRAWS + 2 * (len(law.loc) == _FIRST_DRAWS)
+        u = rng.random((law.dimension, size)) if law.has_quick_quantiles else None
+        z = law.sample(rng, size) if u is None else law.quantiles(size)(u)
+        began = time.perf_counter()
+        values, controls = _call(function, law, means is not None, z.copy())
+        seconds = time.perf_counter() - began
+        table = np.hstack([values.take(slice(None)), controls.take(slice(None))])
+        require_finite(table, law, z)
+        origin = np.sort(table, axis=0)[size // 2]
+        reach = np.abs(table - origin).max(axis=0)
+        return cls(
+            function,
+            law,
+            means,
+            declare_means(means, controls),
+            values.names,
+            values.is_vector,
+            float(values.precision.max()),
+            cost or 20 + 5 * len(law.loc) + 5 * table.shape[1],
+            Points(z, u),
+            table,
+            seconds,
+            origin,
+            power_of_two_below(np.where(reach > TINY, reach, np.abs(origin) + (origin == 0))),
+        )
+
+    def columns(self, z: Array) -> tuple[Columns, Columns]:
+        """The values and the declared controls. The function may overwrite `z`."""
+        values, controls = _call(self.function, self.law, self.means is not None, z)
+        return values.ordered_as(self.names), controls.ordered_as(self.declared.names)
+
+    def table(self, z: Array) -> Array:
+        """The same as one matrix, values first, which may hold NaN."""
+        values, controls = self.columns(z)
+        if not controls.width:
+            return values.take(slice(None))
+        return np.vstack([values.take(slice(None)).T, controls.take(slice(None)).T]).T
+
+
+def require_finite(table: Array, law: Law, z: Array) -> None:
+    """`table` has one row for each point of `z`."""
+    is_bad = ~np.isfinite(table)
+    if is_bad.any():
+        row, column = np.argwhere(is_bad)[0]
+        x = np.array2string(law.place(z[:, [row]])[0], threshold=8)
+        raise NotFiniteError(
+            f"The function, or a control, is {table[row, column]} at x = {x}. It must be finite "
+            "wherever the distribution can fall: look for an overflow, or a root or logarithm of a "
+            "negative number."
+        )
+
+
+def _call(
+    function: Callable[[Array], Any], law: Law, has_controls: bool, z: Array
+) -> tuple[Columns, Columns]:
+    x, size = law.place(z), z.shape[1]
+    # A result that is not finite gets its own message, and any other overflow was harmless.
+    with np.errstate(all="ignore"):
+        output = function(x)
+    if not has_controls:
+        if isinstance(output, tuple):
+            raise InputError(
+                "f returned a tuple. For several outputs, return one (n, m) array or a dict of "
+                "vectors; for (values, controls), give the controls' means."
+            )
+        output = output, np.empty((size, 0))
+    if not (isinstance(output, tuple) and len(output) == 2):
+        raise InputError(
+            "means was given without controls. Pass a function of the draws as controls, or let f "
+            "return (values, controls)."
+        )
+    return _read(output[0], "values", x.shape), _read(output[1], "controls", x.shape)
+
+
+def _read(output: Any, role: str, shape: tuple[int, ...]) -> Columns:
+    backend = backend_of(output)
+    output = output if backend is None else backend.to_numpy(output)
+    is_table = not np.isscalar(output) and getattr(output, "ndim", 1) in (1, 2)
+    columns = as_columns(output, role) if is_table and output is not None else None
+    if columns is None or columns.n != shape[0] or (role == "values" and not columns.width):
+        found = (
+            np.shape(output) if columns is None or columns.is_vector else (columns.n, columns.width)
+        )
+        raise InputError(
+            f"The {role} have shape {found} for draws of shape {shape}. The function takes many "
+            f"draws at once, one a row, and returns ({shape[0]},) or ({shape[0]}, m): write "
+            "x[:, 0] for a coordinate, and axis=1 in a sum."
+        )
+    return columns

@@ -1,0 +1,69 @@
+"""Quantiles in bulk. SciPy solves for most of them one by one, at 20 to 100 times this cost."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+
+Quantile = Callable[[Array], Array]
+
+_CELLS = 2048
+_DEGREE = 5
+_ACCURACY = 2.0**-46
+# The quantiles that a table takes to build.
+TABLE_COST = _CELLS * (_DEGREE + 2)
+
+
+@dataclass(frozen=True)
+class PolynomialTable:
+    """A polynomial on each cell of (0, 1), and `exact` on cells where none is good to 14 digits."""
+
+    exact: Quantile
+    coefficients: Array
+
+    @classmethod
+    def of(cls, exact: Quantile) -> "PolynomialTable":
+        # The nodes include each cell's ends, so no kink or gap can hide outside them.
+        nodes = np.polynomial.chebyshev.chebpts2(_DEGREE + 2) / 2
+        values = exact((np.arange(_CELLS) + 0.5 + nodes[:, None]) / _CELLS)
+        middle = values[len(nodes) // 2]
+        with np.errstate(invalid="ignore", over="ignore"):
+            basis = np.vander(nodes, _DEGREE + 1)
+            coefficients = np.linalg.pinv(basis) @ (values - middle)
+            # There is one node more than the polynomial needs, so its residuals measure it.
+            misfit = np.abs(basis @ coefficients - (values - middle)).max(axis=0)
+            is_good = misfit <= _ACCURACY * (np.abs(middle) + np.abs(coefficients[-2]) * _CELLS / 8)
+            coefficients[-1] += middle
+        return cls(exact, np.where(is_good, coefficients, np.nan))
+
+    def __call__(self, u: Array) -> Array:
+        offsets = u * _CELLS
+        cells = offsets.astype(np.intp)
+        offsets -= cells
+        offsets -= 0.5
+        x: Array = self.coefficients[0].take(cells, mode="clip")
+        for row in self.coefficients[1:]:
+            x *= offsets
+            x += row.take(cells, mode="clip")
+        return _completed(x, u, self.exact)
+
+
+@dataclass(frozen=True)
+class StepTable:
+    """A discrete distribution's `atoms` between two NaN, and its distribution function's steps."""
+
+    exact: Quantile
+    atoms: Array
+    steps: Array
+
+    def __call__(self, u: Array) -> Array:
+        return _completed(self.atoms[self.steps.searchsorted(u)], u, self.exact)
+
+
+def _completed(x: Array, u: Array, exact: Quantile) -> Array:
+    is_missing = np.isnan(x)
+    if is_missing.any():
+        x[is_missing] = exact(u[is_missing])
+    return x

@@ -1,0 +1,159 @@
+"""Sums over replicated point sets, which grow in both directions without discarding a point."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.simulation.executors import map_in_order
+from cvmc.simulation.expectation.control_sets import ControlSet
+from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError, require_finite
+from cvmc.simulation.expectation.rules import Extent, Rule
+
+# A replicate is summed in quarters, which show how its error falls with its size.
+PARTS = 4
+# A call's arrays hold about this many numbers, so that they stay in the processor's cache.
+_CALL_NUMBERS = 1 << 16
+_MOST_CALL_OPERATIONS = 1e8
+_TASKS = 24
+_MOST_TASK_CALLS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """What to evaluate, and where. `key` is the seed and the index of its random streams."""
+
+    integrand: Integrand
+    rule: Rule
+    controls: ControlSet
+    key: tuple[int, ...]
+    batch_size: int | None = None
+
+    @property
+    def unit(self) -> int:
+        return self.rule.unit(self.integrand.law)
+
+    @property
+    def cost(self) -> float:
+        """The operations for one point."""
+        return self.integrand.cost + self.rule.cost(self.integrand.law) + self.controls.cost
+
+    @property
+    def width(self) -> int:
+        """The sums: the integrand's columns, the built controls, the former's squares, weights."""
+        return 2 * len(self.integrand.origin) + len(self.controls.names) + 1
+
+    @property
+    def call_size(self) -> int:
+        """The most points for one call of the function."""
+        numbers = self.integrand.law.dimension + self.width
+        cached = max(_CALL_NUMBERS // numbers, min(512, 32 * _CALL_NUMBERS // numbers))
+        return self.batch_size or int(min(cached, _MOST_CALL_OPERATIONS / self.cost))
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """`sums` is (parts, replicates, width) over replicates of `size` units, in scaled units.
+
+    The parts marked `is_pending` are incomplete: only their first `tasks_done` tasks are in.
+    """
+
+    size: int
+    sums: Array
+    is_pending: Array
+    tasks_done: int = 0
+
+    @classmethod
+    def empty(cls, replicates: int, size: int, width: int) -> "Tally":
+        shape = min(size, PARTS), replicates
+        return cls(size, np.zeros((*shape, width)), np.ones(shape, bool))
+
+    @property
+    def replicates(self) -> int:
+        return int(self.sums.shape[1])
+
+    @property
+    def units(self) -> int:
+        return self.replicates * self.size
+
+    def grown(self, replicates: int, size: int) -> "Tally":
+        """Room for more replicates, of up to four times the size."""
+        larger = Tally.empty(replicates, size, self.sums.shape[2])
+        parts = self.size * len(larger.sums) // size
+        old = (slice(parts), slice(self.replicates))
+        larger.sums[old] = self.sums.reshape(parts, -1, *self.sums.shape[1:]).sum(axis=1)
+        larger.is_pending[old] = False
+        return larger
+
+
+def fill(design: Design, tally: Tally, executor: Executor | None) -> Iterator[tuple[Tally, float]]:
+    """Complete the pending parts, and yield each new state with the share of them that is done."""
+    work = _Work(design, tally)
+    tasks = work.tasks()
+    with closing(map_in_order(work, tasks[tally.tasks_done :], executor)) as results:
+        for done, (parts, replicates, sums) in enumerate(results, tally.tasks_done + 1):
+            total = tally.sums.copy()
+            np.add.at(total, (parts, replicates), sums)
+            tally = replace(tally, sums=total, tasks_done=done)
+            yield tally, done / len(tasks)
+
+
+def filled(design: Design, tally: Tally, executor: Executor | None) -> Tally:
+    for state, _ in fill(design, tally, executor):
+        tally = state
+    return tally
+
+
+class _Work:
+    """The pending parts as a list of equal blocks, and the sums over a range of that list."""
+
+    def __init__(self, design: Design, tally: Tally) -> None:
+        self.design = design
+        self.parts, self.replicates = np.nonzero(tally.is_pending)
+        units, part = max(design.call_size // design.unit, 1), tally.size // len(tally.sums)
+        self.block = min(1 << units.bit_length() - 1, part)
+        self.blocks_a_part, self.blocks_a_call = part // self.block, units // self.block
+        extent = Extent(tally.replicates, tally.size, self.block)
+        self.draw = design.rule.sampler(design.integrand.law, design.key, extent)
+
+    def tasks(self) -> list[range]:
+        blocks, step = len(self.parts) * self.blocks_a_part, self.blocks_a_call
+        length = step * min(-(-blocks // (step * _TASKS)), _MOST_TASK_CALLS)
+        return [
+            range(first, min(first + length, blocks), step) for first in range(0, blocks, length)
+        ]
+
+    def __call__(self, task: range) -> tuple[Array, Array, Array]:
+        pending, blocks = np.divmod(np.arange(task.start, task.stop), self.blocks_a_part)
+        parts, replicates = self.parts[pending], self.replicates[pending]
+        blocks += parts * self.blocks_a_part
+        calls = [slice(first, first + task.step) for first in range(0, len(blocks), task.step)]
+        return parts, replicates, np.vstack([self._sums(replicates[c], blocks[c]) for c in calls])
+
+    def _sums(self, replicates: Array, blocks: Array) -> Array:
+        integrand, points = self.design.integrand, self.draw(replicates, blocks)
+        shape = (self.design.unit, len(blocks), self.block)
+        built = self.design.controls.rows(points).T
+        table = integrand.table(points.z)
+        with np.errstate(all="ignore"):
+            table = table - integrand.origin
+            table /= integrand.unit
+            table, built = table.reshape(*shape, -1), built.reshape(*shape, -1)
+            if points.weights is None:
+                sums = [np.einsum("hgck->gk", each) for each in (table, built)]
+                sums += [np.einsum("hgck,hgck->gk", table, table)]
+                sums += [np.full((len(blocks), 1), shape[0] * shape[2])]
+            else:
+                weights = points.weights.reshape(shape)
+                sums = [np.einsum("hgc,hgck->gk", weights, each) for each in (table, built)]
+                sums += [np.einsum("hgc,hgck,hgck->gk", weights, table, table)]
+                sums += [weights.sum(axis=(0, 2))[:, None]]
+        joined = np.concatenate(sums, axis=1)
+        if not np.isfinite(joined[:, : table.shape[-1]]).all():
+            z = self.draw(replicates, blocks).z
+            require_finite(table.reshape(z.shape[1], -1), integrand.law, z)
+            raise NotFiniteError("The function's values overflow when summed. Scale them down.")
+        return joined
