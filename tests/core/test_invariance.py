@@ -1,5 +1,6 @@
 """Every fit gives one answer however the same information is presented."""
 
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,7 +97,7 @@ def chunked_problems(draw):
         "check_means": False,
     }
     edges = [0, *sorted(draw(st.lists(st.integers(0, n), max_size=6))), n]
-    chunks = [{k: v[a:b] for k, v in rows.items()} for a, b in zip(edges, edges[1:])]
+    chunks = [{k: v[a:b] for k, v in rows.items()} for a, b in itertools.pairwise(edges)]
     return rows, chunks, options
 
 
