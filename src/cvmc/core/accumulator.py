@@ -139,8 +139,10 @@ class Schema:
 
     def evidence_in(self, rows: Rows, precision: Any) -> Evidence:
         effective_rows = WeightSums.of(rows).effective_rows
+        # With every label at hand, the layout need not count the groups.
+        layout = self.recipe.layout if rows.labels is None else Dealt()
         return Evidence(
-            summarise_rows(rows, self.recipe.layout, precision, effective_rows),
+            summarise_rows(rows, layout, precision, effective_rows),
             self.names,
             self.is_scalar,
             rows.n,

@@ -92,13 +92,14 @@ def _chances(
     from scipy.special import stdtr
 
     summary = problem.summary
-    row_t, row_degrees = shape.t_statistics()
-    row_error = np.abs(problem.gap[columns]) / np.maximum(np.abs(row_t), TINY**0.5)
+    row_error = np.sqrt(summary.row_variance[columns])
+    if shape.n >= summary.rows:  # always so with weights, which may vary with the control
+        row_error = np.abs(problem.gap[columns]) / np.maximum(np.abs(shape.t_statistics), TINY**0.5)
     blocks = summary.mean_error.select(columns)
     block_error = blocks.standard_error * summary.geometry.basis.scale[columns]
     row_t = offset / np.maximum(np.hypot(row_error, noise), TINY**0.5)
     block_t = offset / np.maximum(np.hypot(block_error, noise), TINY**0.5)
-    row_chance = 2 * stdtr(row_degrees, -row_t)
+    row_chance = 2 * stdtr(shape.degrees_of_freedom, -row_t)
     block_chance = 2 * stdtr(blocks.degrees_of_freedom, -block_t)
     row_chance = np.where(block_chance < _BLOCKS_AGREE_BELOW, row_chance, block_chance)
     is_dependent = block_error**2 > _DEPENDENT * row_error**2

@@ -7,7 +7,7 @@ nothing: their basis is the identity, and they are never copied. A basis changes
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -35,9 +35,10 @@ class Basis:
     rotation: Rotation | None = None
     weight_scale: float = 1.0
 
-    @classmethod
-    def identity(cls, controls: int, targets: int) -> "Basis":
-        return cls(controls, np.zeros(controls + targets), np.ones(controls + targets))
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def identity(controls: int, targets: int) -> "Basis":
+        return Basis(controls, np.zeros(controls + targets), np.ones(controls + targets))
 
     @property
     def width(self) -> int:
@@ -53,11 +54,16 @@ class Basis:
         carry = np.zeros((self.controls, len(self.shift) - self.controls))
         return Rotation(identity, identity, carry)
 
+    @cached_property
+    def _moves(self) -> bool:
+        return bool(self.shift.any() or (self.scale != 1).any())
+
     def read(self, rows: Rows, chosen: slice | Array) -> tuple[Array | None, Array, Array]:
         """The root of the weights (None if there are none), and x and y multiplied by it."""
-        k = self.controls
-        x = _scaled(rows.controls.take(chosen), self.shift[:k], self.scale[:k])
-        y = _scaled(rows.values.take(chosen), self.shift[k:], self.scale[k:])
+        k, x, y = self.controls, rows.controls.take(chosen), rows.values.take(chosen)
+        if self._moves:
+            x = _scaled(x, self.shift[:k], self.scale[:k])
+            y = _scaled(y, self.shift[k:], self.scale[k:])
         if self.rotation is not None:
             x = x @ self.rotation.mix
             y = y - x @ self.rotation.carry

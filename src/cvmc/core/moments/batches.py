@@ -6,8 +6,9 @@ import numpy as np
 
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.rows import Rows
+from cvmc.core.moments.basis import Basis
 from cvmc.core.moments.layout import BLOCKS, Consecutive
-from cvmc.core.moments.products import TILE_SIZE
+from cvmc.core.moments.products import tiles_of
 
 # Fitting k coefficients on N batches inflates the variance by about 1 + k/N.
 _BATCHES_PER_CONTROL = 12
@@ -26,22 +27,21 @@ class Batches:
     def starting_at(cls, rows: Rows) -> "Batches":
         wanted = 2 * _BATCHES_PER_CONTROL * rows.controls.width
         layout = Consecutive(capacity=max(BLOCKS, 1 << (wanted - 1).bit_length()))
-        return cls(layout, rows.take(slice(1))[0], np.empty(0), np.empty((0, rows.width)))
+        first = rows.take(slice(16))
+        origin = np.where(np.abs(first[0]) / 64 > np.ptp(first, axis=0), first[0], 0.0)
+        return cls(layout, origin, np.empty(0), np.empty((0, rows.width)))
 
     def extended(self, rows: Rows) -> "Batches":
-        layout, _ = self.layout.extended(rows)
-        grown = self._spread_over(layout, is_last=False)
-        step = max(TILE_SIZE // rows.width, 256)
-        for start in range(0, rows.n, step):
-            span = slice(start, start + step)
-            table = rows.take(span) - self.origin
-            weights = np.ones(len(table)) if rows.weights is None else rows.weights[span]
-            first, skipped = divmod(self.layout.rows + start, layout.length)
-            edges = np.maximum(np.arange(-skipped, len(table), layout.length), 0)
-            if rows.weights is not None:
-                table *= weights[:, None]
-            grown.weights[first : first + len(edges)] += np.add.reduceat(weights, edges)
-            grown.sums[first : first + len(edges)] += np.add.reduceat(table, edges)
+        layout, (_, counts) = self.layout.extended(rows)
+        grown, k = self._spread_over(layout, is_last=False), rows.controls.width
+        basis = Basis(k, self.origin, np.ones(rows.width))
+        for start, batch, repeats, length in tiles_of(counts, rows.width):
+            root, x, y = basis.read(rows, slice(start, start + repeats * length))
+            lead = np.ones((1, 1, length)) if root is None else root.reshape(repeats, 1, length)
+            sums = grown.sums[batch : batch + repeats, None]
+            sums[..., :k] += lead @ x.reshape(repeats, length, k)
+            sums[..., k:] += lead @ y.reshape(repeats, length, -1)
+            grown.weights[batch : batch + repeats] += np.vecdot(lead, lead)[:, 0]
         return grown
 
     def __add__(self, other: "Batches") -> "Batches":

@@ -61,6 +61,7 @@ class Dealt:
 
     A label then finds its block in any chunk and on any machine, with no table of labels.
     `ascending` counts the groups for as long as their labels have never decreased.
+    `most_keys` is how many hashes are kept, to count the groups otherwise.
     """
 
     rows: int = 0
@@ -68,37 +69,32 @@ class Dealt:
     ascending: int | None = 0
     first_label: int = 0
     last_label: int = 0
+    most_keys: int = _OWN_BLOCKS + 1
 
     @property
     def blocks(self) -> int:
         return len(self.smallest_keys) if len(self.smallest_keys) <= _OWN_BLOCKS else BLOCKS
 
     @property
-    def is_counted_exactly(self) -> bool:
-        return self.ascending is not None or len(self.smallest_keys) < _COUNTED_KEYS
-
-    @property
     def groups(self) -> int:
-        if self.is_counted_exactly:
+        if self.ascending is not None or len(self.smallest_keys) < self.most_keys:
             return self.ascending or len(self.smallest_keys)
-        return min(round((_COUNTED_KEYS - 1) * 2.0**64 / int(self.smallest_keys[-1])), self.rows)
+        return min(round((self.most_keys - 1) * 2.0**64 / int(self.smallest_keys[-1])), self.rows)
 
     def extended(self, rows: Rows) -> tuple[Self, Placement]:
         labels = np.arange(self.rows, self.rows + rows.n) if rows.labels is None else rows.labels
-        keys = scramble(labels)
-        kept = _OWN_BLOCKS + 1 if rows.labels is None else _COUNTED_KEYS
-        is_new = labels[1:] != labels[:-1]
-        candidates = keys[np.concatenate([[True], is_new])]
-        if len(self.smallest_keys) >= kept:
-            candidates = candidates[candidates < self.smallest_keys[-1]]
-        is_ascending = (labels[1:] >= labels[:-1]).all()
-        ascending = 1 + int(np.count_nonzero(is_new)) if is_ascending else None
-        smallest = distinct(candidates)[:kept]
-        grown = self.joined(
-            type(self)(rows.n, smallest, ascending, int(labels[0]), int(labels[-1]))
+        candidates = keys = scramble(labels)
+        if len(self.smallest_keys) == self.most_keys:
+            candidates = keys[keys < self.smallest_keys[-1]]
+        new = replace(
+            self,
+            rows=rows.n,
+            smallest_keys=distinct(candidates)[: self.most_keys],
+            ascending=_count_ascending(labels),
+            first_label=int(labels[0]),
+            last_label=int(labels[-1]),
         )
-        if rows.labels is None:
-            grown = replace(grown, smallest_keys=grown.smallest_keys[:kept])
+        grown = self.joined(new)
         blocks = grown._blocks_of(keys).astype(np.uint8)
         counts = np.bincount(blocks, minlength=grown.blocks)
         return grown, Placement(np.argsort(blocks, kind="stable"), counts)
@@ -109,9 +105,13 @@ class Dealt:
         ascending = None
         if self.ascending and other.ascending and other.first_label >= self.last_label:
             ascending = self.ascending + other.ascending - (other.first_label == self.last_label)
-        keys = distinct(np.concatenate([self.smallest_keys, other.smallest_keys]))[:_COUNTED_KEYS]
-        return type(self)(
-            self.rows + other.rows, keys, ascending, self.first_label, other.last_label
+        keys = distinct(np.concatenate([self.smallest_keys, other.smallest_keys]))
+        return replace(
+            self,
+            rows=self.rows + other.rows,
+            smallest_keys=keys[: self.most_keys],
+            ascending=ascending,
+            last_label=other.last_label,
         )
 
     def blocks_in(self, larger: Self, *, is_last: bool) -> Array:
@@ -127,7 +127,9 @@ class Dealt:
 
 
 def layout_for(row_order: str, has_groups: bool) -> Consecutive | Dealt:
-    return Consecutive() if row_order == "serial" and not has_groups else Dealt()
+    if has_groups:
+        return Dealt(most_keys=_COUNTED_KEYS)
+    return Consecutive() if row_order == "serial" else Dealt()
 
 
 def distinct(keys: Array) -> Array:
@@ -140,6 +142,10 @@ def distinct(keys: Array) -> Array:
 
 def count_groups(labels: Array) -> int:
     """The exact number of distinct labels."""
-    if (labels[1:] >= labels[:-1]).all():
-        return 1 + int(np.count_nonzero(labels[1:] != labels[:-1]))
-    return len(distinct(labels))
+    return _count_ascending(labels) or len(distinct(labels))
+
+
+def _count_ascending(labels: Array) -> int | None:
+    if (labels[1:] < labels[:-1]).any():
+        return None
+    return 1 + int(np.count_nonzero(labels[1:] != labels[:-1]))

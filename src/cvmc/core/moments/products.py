@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 TILE_SIZE = 1 << 17
 _LEAST_TILE_ROWS = 256
 # Each task is large enough to repay a thread, and does not depend on the number of cores.
-_TASK_SIZE = 1 << 20
+_TASK_SIZE, _MOST_TASKS = 1 << 19, 16
+# Below this many numbers a block, a product's call costs more than a copy that saves four of them.
+_SHORT_BLOCK = 512
 
 
 class Run(NamedTuple):
@@ -78,11 +80,12 @@ class Products:
 
     def add_into(self, other: "Products", blocks: Array) -> None:
         """Add each block to the block of `other` that `blocks` names."""
-        if (np.diff(blocks) > 0).all():
-            other.xx[blocks] += self.xx
-            other.xy[blocks] += self.xy
+        if self.xx[0].size + self.xy[0].size < _SHORT_BLOCK:
+            routes = np.equal.outer(np.arange(len(other.xx)), blocks).astype(float)
+            for ours, theirs in ((self.xx, other.xx), (self.xy, other.xy)):
+                theirs += (routes @ ours.reshape(len(ours), -1)).reshape(theirs.shape)
         else:
-            for source, target in enumerate(blocks):
+            for source, target in enumerate(blocks.tolist()):
                 other.xx[target] += self.xx[source]
                 other.xy[target] += self.xy[source]
         other.yy[...] += self.yy
@@ -111,15 +114,21 @@ def block_products(
 ) -> Products:
     """The products of each block, where blocks take `counts` rows in turn from `order`."""
     sums = empty_products(len(counts), basis.width, rows.values.width, all_pairs)
-    tile_rows = max(TILE_SIZE // rows.width, _LEAST_TILE_ROWS)
-    tiles = [tile for run in runs_of(counts) for tile in _tiles(run, tile_rows)]
+    tiles = tiles_of(counts, rows.width)
     add = partial(_add_tiles, rows, order, basis, sums)
-    if rows.n * rows.width < _TASK_SIZE:
+    if rows.n * rows.width < TILE_SIZE:
         sums.yy[...] = add(tiles)
     else:
-        sums.yy[...] = sum(map_over_cores(add, _tasks(tiles, _TASK_SIZE // 2 // rows.width)))
+        task_rows = max(_TASK_SIZE // rows.width, rows.n // _MOST_TASKS)
+        sums.yy[...] = sum(map_over_cores(add, _tasks(tiles, task_rows)))
     sums.xx[:, 1:, 0] = sums.xx[:, 0, 1:]
     return sums
+
+
+def tiles_of(counts: Array, width: int) -> list[Run]:
+    """The blocks' rows in runs that fit in cache: several short blocks, or part of a long one."""
+    tile_rows = max(TILE_SIZE // width, _LEAST_TILE_ROWS)
+    return [tile for run in runs_of(counts) for tile in _tiles(run, tile_rows)]
 
 
 def _tiles(run: Run, tile_rows: int) -> Iterator[Run]:
@@ -151,16 +160,23 @@ def _add_tiles(
 ) -> Array:
     """Add each tile's products to its blocks, and return the values' own products."""
     yy = np.zeros_like(sums.yy)
-    ones = np.ones(max(tile.length for tile in tiles))
+    ones = np.ones(max(tile.repeats * tile.length for tile in tiles))
     # NaN and overflow leave their mark on the sums, where the caller looks for them.
     with np.errstate(all="ignore"):
         for start, block, repeats, length in tiles:
             span = slice(start, start + repeats * length)
             root, x, y = basis.read(rows, span if order is None else order[span])
             yy += pair_products(y, y, like=yy)
+            xx, xy = sums.xx[block : block + repeats], sums.xy[block : block + repeats]
+            if length * rows.width < _SHORT_BLOCK:
+                table = np.concatenate([ones[: len(x), None] if root is None else root, x, y], 1)
+                table, width = table.reshape(repeats, length, -1), xx.shape[1]
+                products = table[..., :width].mT @ table
+                xx += products[..., :width]
+                xy += products[..., width:]
+                continue
             x, y = x.reshape(repeats, length, x.shape[1]), y.reshape(repeats, length, y.shape[1])
             lead = ones[None, :length] if root is None else root.reshape(repeats, 1, length)
-            xx, xy = sums.xx[block : block + repeats], sums.xy[block : block + repeats]
             xx[:, :1, :1] += length if root is None else lead @ lead.mT
             xx[:, :1, 1:] += lead @ x
             xx[:, 1:, 1:] += x.mT @ x

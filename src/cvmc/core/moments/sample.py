@@ -22,11 +22,12 @@ class RowSample:
     def __add__(self, other: "RowSample") -> "RowSample":
         seen, width = self.seen + other.seen, self.table.shape[1]
         positions = np.concatenate([self.positions, other.positions + self.seen])
-        _, chosen = np.unique(positions // _stride(seen, width), return_index=True)
+        spans = positions // _stride(seen, width)
+        chosen = np.concatenate([[True], spans[1:] != spans[:-1]]).nonzero()[0]
         weights = None
         if self.weights is not None and other.weights is not None:
             weights = np.concatenate([self.weights, other.weights])[chosen]
-        table = np.concatenate([self.table, other.table])[chosen]
+        table = np.concatenate([self.table, other.table]).take(chosen, axis=0)
         return RowSample(seen, positions[chosen], table, weights)
 
 

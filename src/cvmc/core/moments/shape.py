@@ -1,13 +1,15 @@
 """The first four moments of each control's offset from its declared mean, for testing that mean."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array, power_of_two_below
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.moments.products import TILE_SIZE
+
+# Past this, a t quantile is within 1.5% of the normal one, even at a chance of 1e-12.
+_ENOUGH_DEGREES = 1000
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,23 @@ class Shape:
         parts = self.unit, self.mean, self.second, self.third, self.fourth
         return Shape(self.n, *(part[columns] for part in parts))
 
-    def t_statistics(self) -> tuple[Array, Array]:
-        """The t statistic for a mean of zero, and degrees of freedom that allow for kurtosis."""
+    @property
+    def t_statistics(self) -> Array:
+        """For a mean of zero."""
+        statistics: Array = self.mean * np.sqrt(self.n * (self.n - 1.0))
+        return statistics / np.sqrt(np.maximum(self.second, TINY))
+
+    @property
+    def degrees_of_freedom(self) -> Array:
+        """Fewer than n − 1 by as much as the kurtosis requires."""
         second = np.maximum(self.second, TINY)
         excess = np.maximum(self.fourth / second / second - 1 / self.n, 1 / self.n**2)
-        degrees = np.clip(2 / excess, 1, self.n - 1)
-        return self.mean * np.sqrt(self.n * (self.n - 1.0)) / np.sqrt(second), degrees
+        degrees: Array = np.clip(2 / excess, 1, self.n - 1)
+        return np.where(self.second > 0, degrees, 1.0)
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.degrees_of_freedom.min() > _ENOUGH_DEGREES)
 
     def _in(self, unit: Array) -> "Shape":
         r = self.unit / unit
@@ -57,11 +70,21 @@ class Shape:
         )
 
 
-def shape_of(rows: Rows, means: Array, columns: slice | Array = slice(None)) -> Shape:
-    """The moments of weight × (control − mean), which has mean zero if the mean is right."""
-    step = max(TILE_SIZE // 2 // len(means), 256)
-    spans = [slice(start, start + step) for start in range(0, rows.n, step)]
-    return reduce(Shape.__add__, (_of_tile(rows, span, means, columns) for span in spans))
+def shape_of(
+    rows: Rows, means: Array, columns: slice | Array = slice(None), earlier: Shape | None = None
+) -> Shape:
+    """The moments of weight × (control − mean), which has mean zero if the mean is right.
+
+    Without weights, only the degrees of freedom are needed of them, so the pass stops once those
+    are too many to matter. Fourth moments of every row would halve the speed.
+    """
+    shape, start, step = earlier, 0, _ENOUGH_DEGREES * 2
+    while start < rows.n and (rows.weights is not None or shape is None or not shape.is_settled):
+        tile = _of_tile(rows, slice(start, start + step), means, columns)
+        shape = tile if shape is None else shape + tile
+        start, step = start + step, max(TILE_SIZE // 2 // len(means), 256)
+    assert shape is not None
+    return shape
 
 
 def _of_tile(rows: Rows, span: slice, means: Array, columns: slice | Array) -> Shape:

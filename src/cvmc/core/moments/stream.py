@@ -114,18 +114,14 @@ class Stream:
         earlier = recipe.layout if old is None else old.tally
         tally = tally_rows(earlier, rows, self.precision, keeps_all_pairs(rows.values.width))
         weights, sample = WeightSums.of(rows), sample_of(rows)
-        shape = None if recipe.means is None else shape_of(rows, recipe.means)
-        batches = None
+        shape = batches = None
+        if recipe.means is not None:
+            shape = shape_of(rows, recipe.means, earlier=old.shape if old else None)
         if recipe.keeps_batches:
-            batches = (old.batches if old and old.batches else Batches.starting_at(rows)).extended(
-                rows
-            )
+            batches = old.batches if old and old.batches else Batches.starting_at(rows)
+            batches = batches.extended(rows)
         if old is not None:
-            weights, sample, shape = (
-                old.weights + weights,
-                old.sample + sample,
-                _sum(old.shape, shape),
-            )
+            weights, sample = old.weights + weights, old.sample + sample
         return replace(self, folded=Folded(tally, weights, sample, shape, batches))
 
 
