@@ -1,17 +1,26 @@
 """The JAX backend; `cvmc.backends.Backend` describes each operation."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy import linalg, special
 
-from cvmc.backends.protocol import Function, Tensor
+from cvmc.backends.protocol import Function, Pullback, Tensor
 from cvmc.core.arrays import Array
 
 xp = jnp
 stop_gradient = jax.lax.stop_gradient
 vmap = jax.vmap
+jit = jax.jit
+no_grad = nullcontext
+log_softmax = jax.nn.log_softmax
+log_gamma = special.gammaln
+digamma = special.digamma
 
 
 def from_numpy(array: Any, like: Tensor) -> Tensor:
@@ -24,6 +33,12 @@ def to_numpy(array: Tensor) -> Array:
     return np.asarray(array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array)
 
 
+def with_gradients(value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    for array, gradient in pairs:
+        value = value + _zero_like(jnp.sum(array * stop_gradient(gradient)))
+    return value
+
+
 def jvp(function: Function, point: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
     value, derivative = jax.jvp(function, (point,), (direction,))
     return value, derivative
@@ -34,9 +49,66 @@ def vjp(function: Function, point: Tensor) -> tuple[Tensor, Function]:
     return value, lambda cotangent: pullback(cotangent)[0]
 
 
+def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
+    # With the parameters held constant, an enclosing `grad` needs no second derivatives.
+    point = stop_gradient(point)
+    closed, parameters = jax.closure_convert(function, point)
+    reached = []
+
+    @jax.custom_vjp
+    def watched(array: Tensor) -> Tensor:
+        return array
+
+    def record(_: None, cotangent: Tensor) -> tuple[Tensor]:
+        reached.append(not isinstance(cotangent, SymbolicZero))
+        return (cotangent if reached[-1] else None,)
+
+    watched.defvjp(lambda primal: (primal.value, None), record, symbolic_zeros=True)
+    value, to_point = vjp(lambda z: closed(watched(z), *stop_gradient(parameters)), point)
+
+    def pullback(cotangent: Tensor) -> tuple[Tensor | None, Tensor]:
+        cotangent = stop_gradient(cotangent)
+        slopes = to_point(cotangent)
+        # The compiler shares this evaluation with the first, or drops it if nothing uses it.
+        again = closed(point, *parameters) if parameters else value
+        return slopes if any(reached) else None, _zero_like(jnp.sum(again * cotangent))
+
+    return value, pullback
+
+
+def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
+    return linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+
+
+def solve_triangular(matrix: Tensor, right: Tensor, *, lower: bool) -> Tensor:
+    return linalg.solve_triangular(matrix, right, lower=lower)
+
+
+def sum_by(array: Tensor, index: Tensor, size: int) -> Tensor:
+    return jnp.zeros((*array.shape[:-1], size), array.dtype).at[..., index].add(array)
+
+
 def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return jax.random.normal(key, shape, like.dtype)
 
 
 def uniform(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return jax.random.uniform(key, shape, like.dtype)
+
+
+def gamma(key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
+    draws = jax.random.gamma(key, stop_gradient(concentration), shape, concentration.dtype)
+    return jnp.maximum(draws, jnp.finfo(draws.dtype).tiny)
+
+
+def gamma_slope(concentration: Tensor, draws: Tensor) -> Tensor:
+    return jax.lax.random_gamma_grad(jnp.broadcast_to(concentration, draws.shape), draws)
+
+
+@jax.custom_jvp
+def _zero_like(number: Tensor) -> Tensor:
+    """Zero, with the derivative of `number`, even if that is infinite."""
+    return jnp.zeros_like(number)
+
+
+_zero_like.defjvps(lambda tangent, *_: tangent)

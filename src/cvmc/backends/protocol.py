@@ -1,7 +1,8 @@
 """What a backend offers beyond the array API, and how to find an array's backend."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +10,7 @@ from cvmc.core.arrays import Array
 
 Tensor: TypeAlias = Any
 Function: TypeAlias = Callable[[Tensor], Tensor]
+Pullback: TypeAlias = Callable[[Tensor], tuple[Tensor | None, Tensor]]
 
 _ARRAY_TYPES = {"jax": "Array", "torch": "Tensor"}
 
@@ -31,17 +33,54 @@ class Backend(Protocol):
 
     def stop_gradient(self, array: Tensor) -> Tensor: ...
 
+    def no_grad(self) -> AbstractContextManager[Any]:
+        """A context in which PyTorch records no graph. `jvp` and `vjp` still work."""
+
+    def with_gradients(self, value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        """The number `value`, whose gradient gains `gradient` for each `(array, gradient)`."""
+
     def jvp(self, function: Function, point: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         """The value, and the derivative along `direction`. Calls may be nested."""
 
     def vjp(self, function: Function, point: Tensor) -> tuple[Tensor, Function]:
         """The value, and the map from a cotangent of it to one of `point`."""
 
+    def linearize(self, function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
+        """As `vjp`, for a function that closes over parameters of its own.
+
+        The value is a constant. The pullback gives the constant cotangent of `point`, or None if
+        no derivative reaches it, and a zero whose gradient is the parameters' cotangent.
+        """
+
     def vmap(self, function: Function) -> Function: ...
+
+    def jit(self, function: Any) -> Any:
+        """The compiled function in JAX, and the function itself in PyTorch."""
+
+    def solve_positive(self, matrix: Tensor, right: Tensor) -> Tensor:
+        """Solve with a positive definite matrix. Failure gives bad numbers, not an exception."""
+
+    def solve_triangular(self, matrix: Tensor, right: Tensor, *, lower: bool) -> Tensor: ...
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Along the last axis."""
+
+    def log_gamma(self, array: Tensor) -> Tensor: ...
+
+    def digamma(self, array: Tensor) -> Tensor: ...
+
+    def sum_by(self, array: Tensor, index: Tensor, size: int) -> Tensor:
+        """Add each entry of the last axis to the place that `index` gives it, among `size`."""
 
     def normal(self, key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
 
     def uniform(self, key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
+
+    def gamma(self, key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
+        """Positive draws at rate one."""
+
+    def gamma_slope(self, concentration: Tensor, draws: Tensor) -> Tensor:
+        """The derivative of such draws with respect to the concentration, at a fixed quantile."""
 
 
 def backend_of(array: object) -> Backend | None:

@@ -1,16 +1,24 @@
 """The PyTorch backend; `cvmc.backends.Backend` describes each operation."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from cvmc.backends.protocol import Function, Tensor
+from cvmc.backends.protocol import Function, Pullback, Tensor
 from cvmc.core.arrays import Array
 from cvmc.core.extras import require
 
 xp = require("array_api_compat.torch", "torch")
 stop_gradient = torch.Tensor.detach
+no_grad = torch.no_grad
+log_gamma = torch.lgamma
+digamma = torch.digamma
+
+
+def jit(function: Any) -> Any:
+    return function
 
 
 def from_numpy(array: Any, like: Tensor) -> Tensor:
@@ -22,6 +30,23 @@ def from_numpy(array: Any, like: Tensor) -> Tensor:
 def to_numpy(array: Tensor) -> Array:
     numbers: Array = (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
     return numbers
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, value: Tensor, gradients: list[Tensor], *arrays: Tensor) -> Tensor:
+        context.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, cotangent: Tensor) -> tuple[Tensor, ...]:
+        return cotangent, None, *(cotangent * gradient for gradient in context.gradients)
+
+
+def with_gradients(value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    function: Any = _WithGradients
+    gradients = [gradient.detach().expand(array.shape) for array, gradient in pairs]
+    return function.apply(value, gradients, *(array for array, _ in pairs))
 
 
 def jvp(function: Function, point: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,8 +62,54 @@ def vjp(function: Function, point: Tensor) -> tuple[Tensor, Function]:
     return value, lambda cotangent: pullback(cotangent)[0]
 
 
+def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
+    training = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        point = point.detach().clone().requires_grad_()
+        value = function(point)
+
+    def pullback(cotangent: Tensor) -> tuple[Tensor | None, Tensor]:
+        slopes, zero = None, value.new_zeros(())
+        shared = training and any(leaf is not point for leaf in leaves_behind(value))
+        if value.requires_grad:
+            (slopes,) = torch.autograd.grad(
+                value, point, cotangent, retain_graph=True, allow_unused=True
+            )
+        return slopes, with_gradients(zero, [(value, cotangent)]) if shared else zero
+
+    return value.detach(), pullback
+
+
+def leaves_behind(array: Tensor) -> Iterator[Tensor]:
+    """The tensors whose `grad` a backward pass from `array` would fill."""
+    waiting, seen = [array.grad_fn], {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                yield node.variable
+            waiting += [parent for parent, _ in node.next_functions]
+
+
 def vmap(function: Function) -> Function:
     return torch.func.vmap(function, randomness="different")
+
+
+def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
+    return torch.cholesky_solve(right, torch.linalg.cholesky_ex(matrix).L)
+
+
+def solve_triangular(matrix: Tensor, right: Tensor, *, lower: bool) -> Tensor:
+    return torch.linalg.solve_triangular(matrix, right, upper=not lower)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return torch.log_softmax(logits, -1)
+
+
+def sum_by(array: Tensor, index: Tensor, size: int) -> Tensor:
+    return array.new_zeros((*array.shape[:-1], size)).index_add(-1, index, array)
 
 
 def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -47,3 +118,13 @@ def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 def uniform(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.rand(shape, generator=key, dtype=like.dtype, device=like.device)
+
+
+# `torch.distributions.Gamma.rsample` is made of the next two operations, but offers neither alone.
+def gamma(key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
+    draws = torch._standard_gamma(concentration.detach().expand(shape), key)
+    return draws.clamp(min=torch.finfo(draws.dtype).tiny)
+
+
+def gamma_slope(concentration: Tensor, draws: Tensor) -> Tensor:
+    return torch._standard_gamma_grad(concentration.expand(draws.shape), draws)

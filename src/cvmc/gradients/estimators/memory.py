@@ -1,0 +1,60 @@
+"""Weights for controls, learned from earlier steps so that the present step stays unbiased."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cvmc.backends import Tensor
+from cvmc.gradients.arrays import identity, tiny, zeros
+from cvmc.gradients.families import Family
+from cvmc.gradients.problem import State
+
+# A step teaches at most as much as one with this many times the usual sum of squares.
+_OUTLIER = 30.0
+_LEVEL_RATE = 0.3
+_RIDGE = 1e-4
+
+
+def no_memory(family: Family, controls: int) -> State:
+    """Every weight starts at zero, so each estimator chooses what it does without controls."""
+    shapes = {"steps": (), "level": (), "weights": (controls,), "gram": (controls, controls + 1)}
+    return {name: zeros(family.xp, shape, family.like) for name, shape in shapes.items()}
+
+
+def reweigh(family: Family, state: State, columns: Sequence[Tensor]) -> tuple[State, Tensor]:
+    """Regress the last column on the others, over this step and the earlier ones.
+
+    Also returns the factor, at most one, by which to scale this step before learning more from it.
+    """
+    xp, count = family.xp, len(columns) - 1
+    table = xp.reshape(xp.stack(columns), (count + 1, -1))
+    products, least = table @ table.mT, tiny(xp, table)
+    energy, level = products[count, count], state["level"]
+    tamed = xp.where(level > least, xp.minimum(energy, _OUTLIER * level), energy)
+    level = level + _LEVEL_RATE * (tamed - level)
+    # Gradients shrink by orders of magnitude in training, so each step counts in its own unit.
+    unit = xp.maximum(level, energy) + _RIDGE * xp.linalg.trace(products) + least
+    numbers, steps = table.shape[1], state["steps"] + 1
+    keep = 1 - min(0.1, max(0.01, numbers / (1000 * count)))
+    gram = keep * state["gram"] + products[:count] / unit
+    # While there are few numbers for each weight, a larger ridge stops them from overfitting.
+    ridge = 1 + _RIDGE + (2 * count / numbers) / (steps * steps)
+    eye = identity(xp, count, table)
+    matrix = gram[:, :count] * (1 + (ridge - 1) * eye) + least * eye
+    weights = family.backend.solve_positive(matrix, gram[:, count:])[:, 0]
+    new = {"steps": steps, "level": level, "weights": weights, "gram": gram}
+    return new, xp.sqrt(tamed / (energy + least))
+
+
+def eagerness(xp: Any, state: State) -> Tensor:
+    """The share of the fastest stable learning rate to use: high at first, then steady."""
+    return xp.clip(0.8 / (1 + state["steps"] / 15), min=0.2)
+
+
+def if_finite(xp: Any, new: State, old: State) -> State:
+    """A step that met an infinity or a NaN teaches nothing."""
+    if new is old:
+        return old
+    whole = xp.concat([xp.reshape(array, (-1,)) for array in new.values()])
+    finite = xp.sum(xp.abs(whole)) < math.inf
+    return {name: xp.where(finite, new[name], array) for name, array in old.items()}

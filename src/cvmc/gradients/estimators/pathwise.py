@@ -1,0 +1,53 @@
+"""Pathwise gradients for any family with differentiable draws.
+
+By Stein's identity, the path derivative of log q plus the gradient of the entropy has mean zero.
+Sticking the landing (Roeder, Wu and Duvenaud, 2017) is that control with a weight of one.
+"""
+
+from cvmc.backends import Tensor
+from cvmc.gradients.estimators.memory import no_memory, reweigh
+from cvmc.gradients.families import Family
+from cvmc.gradients.problem import Options, Problem, State
+
+
+def plain(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    draws = problem.family.draw(noise)
+    value, slopes = problem.slopes(draws)
+    value = problem.backend.with_gradients(value, [(draws, slopes / problem.n)])
+    return value + _entropy(problem, draws) if problem.has_entropy else value, state
+
+
+def sticking(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    draws = problem.family.draw(noise)
+    value, slopes, _ = _without_score(problem, draws)
+    return problem.backend.with_gradients(value, [(draws, slopes / problem.n)]), state
+
+
+def start_weighted(family: Family, options: Options) -> State:
+    return no_memory(family, 1)
+
+
+def weighted(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    """Sticking the landing, with as much of the score term put back as has helped so far."""
+    family, stop = problem.family, problem.backend.stop_gradient
+    draws, weight = family.draw(noise), state["weights"][0]
+    value, slopes, own = _without_score(problem, draws)
+    entropy = _entropy(problem, draws)
+    pairs = [(draws, (slopes - weight * own) / problem.n), (entropy, -weight)]
+    value = value - weight * stop(problem.mean(family.log_prob(stop(draws))) + entropy)
+    state, _ = reweigh(family, state, [family.whiten(stop(draws), x) for x in (own, slopes)])
+    return problem.backend.with_gradients(value, pairs), state
+
+
+def _without_score(problem: Problem, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and the slopes of f, less log q for a bound; and the slopes of log q."""
+    family, stop = problem.family, problem.backend.stop_gradient
+    (value, slopes), own = problem.slopes(draws), family.slope(draws)
+    if problem.has_entropy:
+        return value - stop(problem.mean(family.log_prob(stop(draws)))), slopes - own, own
+    return value, slopes, own
+
+
+def _entropy(problem: Problem, draws: Tensor) -> Tensor:
+    exact = problem.family.entropy()
+    return -problem.mean(problem.family.log_prob(draws)) if exact is None else exact

@@ -1,0 +1,140 @@
+"""Score-function gradients: the mean of (signal − baseline) · ∇log q.
+
+The signal is f, less log q for a bound. With declared factors or rows, each variable's signal holds
+only the terms that it enters. No baseline or coefficient ever depends on the draw that it adjusts.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from cvmc.backends import Tensor
+from cvmc.gradients.arrays import centred, sum_of_others, tiny, zeros
+from cvmc.gradients.estimators.memory import no_memory, reweigh
+from cvmc.gradients.families import Family
+from cvmc.gradients.problem import Options, Problem, State
+
+_AVERAGE_RATE = 0.1
+
+
+@dataclass(frozen=True)
+class Controls:
+    """Functions of the draw with mean zero at the present parameters.
+
+    Attributes
+    ----------
+    columns : list of (draws, rows, variables or 1) arrays
+        Each variable's share.
+    means : list of numbers
+        Their expectations, as functions of the parameters with the columns held fixed.
+    learn : callable
+        Maps the centred signals, and a factor on the step, to the model's new state.
+    trusted : bool
+        Whether the weights start at one, rather than zero.
+    """
+
+    columns: list[Tensor]
+    means: list[Tensor]
+    learn: Callable[[Tensor, Tensor], State]
+    trusted: bool = False
+
+
+Model: TypeAlias = Callable[[Problem, Tensor, Tensor, State], Controls]
+
+
+class _Sample:
+    """The draws, their differentiable log density, the signals and the mean value."""
+
+    def __init__(self, problem: Problem, noise: Tensor) -> None:
+        self.problem, stop = problem, problem.backend.stop_gradient
+        self.draws = stop(problem.family.draw(noise))
+        terms, self.densities = problem.terms(self.draws), problem.family.log_prob(self.draws)
+        self.value, self.signals = problem.mean(terms), problem.signals(terms)
+        if problem.has_entropy:
+            own = stop(self.densities)
+            self.value = self.value - problem.mean(own)
+            self.signals = self.signals - problem.pooled(own, self.signals)
+
+    def surrogate(self, advantages: Tensor) -> Tensor:
+        gradient = advantages / self.problem.n
+        return self.problem.backend.with_gradients(self.value, [(self.densities, gradient)])
+
+
+def plain(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    sample = _Sample(problem, noise)
+    return sample.surrogate(sample.signals), state
+
+
+def start_average(family: Family, options: Options) -> State:
+    size = 1 if options.factors is None else sum(family.variables)
+    shapes = {"steps": (), "baseline": (size,)}
+    return {name: zeros(family.xp, shape, family.like) for name, shape in shapes.items()}
+
+
+def moving_average(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    sample = _Sample(problem, noise)
+    advantages = sample.signals - state["baseline"]
+    return sample.surrogate(advantages), _averaged(problem, state, advantages)
+
+
+def leave_one_out(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    sample = _Sample(problem, noise)
+    return sample.surrogate(less_others(problem.xp, sample.signals)), state
+
+
+def black_box(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+    """Ranganath, Gerrish and Blei (2014): each parameter's own score is its control.
+
+    Their coefficient, Cov(signal · score, score) / Var(score), is fitted here on the other draws.
+    """
+    xp, sample, pairs = problem.xp, _Sample(problem, noise), []
+    weighted = problem.family.scores(sample.draws, sample.signals)
+    unweighted = problem.family.scores(sample.draws, xp.ones_like(sample.signals))
+    for (parameter, gradients), (_, scores) in zip(weighted, unweighted):
+        variances = sum_of_others(xp, scores * scores) + tiny(xp, scores)
+        coefficients = sum_of_others(xp, gradients * scores) / variances
+        pairs.append((parameter, xp.mean(gradients - coefficients * scores, axis=0)))
+    return problem.backend.with_gradients(sample.value, pairs), state
+
+
+def start_controlled(family: Family, options: Options, controls: int) -> State:
+    return no_memory(family, controls) | (
+        start_average(family, options) if options.n_draws == 1 else {}
+    )
+
+
+def controlled(
+    problem: Problem, noise: Tensor, state: State, *, model: Model
+) -> tuple[Tensor, State]:
+    """Take weighted controls out of the signals, and add their exact gradients back."""
+    xp, sample = problem.xp, _Sample(problem, noise)
+    controls = model(problem, noise, sample.draws, state)
+    columns = [problem.pooled(column, sample.signals) for column in controls.columns]
+    weights = xp.unstack(state["weights"] + controls.trusted)
+    residuals = sample.signals
+    for weight, column, whole in zip(weights, columns, controls.columns):
+        residuals = residuals - weight * column
+        sample.value = sample.value - weight * problem.mean(whole)
+    if problem.n == 1:
+        advantages, signals = residuals - state["baseline"], sample.signals - state["baseline"]
+        learned = _averaged(problem, state, advantages)
+    else:
+        advantages, signals = less_others(xp, residuals), centred(xp, sample.signals)
+        columns, learned = [centred(xp, column) for column in columns], {}
+    target = signals - sum(columns) if controls.trusted else signals
+    memory, damping = reweigh(problem.family, state, [*columns, target])
+    pairs = list(zip(controls.means, weights))
+    surrogate = problem.backend.with_gradients(sample.surrogate(advantages), pairs)
+    return surrogate, learned | memory | controls.learn(signals, damping)
+
+
+def less_others(xp: Any, signals: Tensor) -> Tensor:
+    """Each draw's signal, less the mean of the other draws' if there are any."""
+    n = len(signals)
+    return signals if n == 1 else centred(xp, signals) * (n / (n - 1))
+
+
+def _averaged(problem: Problem, state: State, advantages: Tensor) -> State:
+    xp, steps = problem.xp, state["steps"] + 1
+    change = xp.clip(1 / steps, min=_AVERAGE_RATE) * xp.mean(advantages, axis=(0, 1))
+    return {"steps": steps, "baseline": state["baseline"] + change}

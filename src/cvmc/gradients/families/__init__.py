@@ -1,0 +1,18 @@
+"""Variational families over flat arrays."""
+
+from cvmc.gradients.families.base import Family, Parametric
+from cvmc.gradients.families.discrete import Bernoulli, Categorical, Discrete
+from cvmc.gradients.families.gamma import Gamma
+from cvmc.gradients.families.normal import DiagonalNormal, FullNormal, Normal
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "DiagonalNormal",
+    "Discrete",
+    "Family",
+    "FullNormal",
+    "Gamma",
+    "Normal",
+    "Parametric",
+]

@@ -1,0 +1,154 @@
+"""Any `torch.distributions` object, or a dict of independent ones, as a family."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import distributions as dist
+from torch.distributions import constraints
+
+from cvmc.backends import Tensor
+from cvmc.backends import torch as backend
+from cvmc.core.errors import InputError
+from cvmc.gradients.arrays import widened
+from cvmc.gradients.families.base import Family
+from cvmc.gradients.families.named import PARAMETERS, named_family
+from cvmc.gradients.layout import Layout
+
+# These get the families that JAX uses, with their stronger controls.
+_NAMED: dict[type, tuple[str, Callable[[Any], tuple[Tensor, ...]]]] = {
+    dist.Normal: ("normal", lambda q: (q.loc, q.scale.log())),
+    dist.MultivariateNormal: ("full-normal", lambda q: (q.loc, q.scale_tril)),
+    dist.Bernoulli: ("bernoulli", lambda q: (q.logits,)),
+    dist.Categorical: ("categorical", lambda q: (q.logits,)),
+    dist.Gamma: ("gamma", lambda q: (q.concentration.log(), q.rate.log())),
+}
+
+
+def family_of(q: Any, batched: bool | None, n_draws: int) -> Family:
+    """If `batched` is None, rows are independent where `q` has both batch and event axes."""
+    is_tree = isinstance(q, Mapping)
+    names, parts = (list(q), list(q.values())) if is_tree else (["z"], [q])
+    if not parts or not all(isinstance(part, dist.Distribution) for part in parts):
+        raise InputError(
+            f"q is a {type(q).__name__}. Give a torch.distributions.Distribution, or a dict of "
+            "independent ones."
+        )
+    if batched is None:
+        batched = len({part.batch_shape[:1] for part in parts}) == 1 and all(
+            part.batch_shape and part.event_shape for part in parts
+        )
+
+    def rebuild(leaves: list[Tensor]) -> Any:
+        return dict(zip(names, leaves)) if is_tree else leaves[0]
+
+    parts = [unwrapped(part) for part in parts]
+    labels = list(map(str, names))
+    if batched and not all(part.batch_shape for part in parts):
+        raise InputError(
+            "batched=True needs a first batch axis in q, which counts independent rows, but the "
+            f"batch shapes are {[tuple(part.batch_shape) for part in parts]}."
+        )
+    kind = _named_kind(parts, batched)
+    if kind is None:
+        return Distributions(parts, labels, rebuild, batched, n_draws)
+    name, read = _NAMED[kind]
+    leaves = dict(zip(PARAMETERS[name], zip(*map(read, parts))))
+    return named_family(backend, name, leaves, labels, rebuild, batched)
+
+
+def unwrapped(q: Any) -> Any:
+    """`Independent` only regroups axes."""
+    return unwrapped(q.base_dist) if isinstance(q, dist.Independent) else q
+
+
+def _named_kind(parts: Sequence[Any], batched: bool) -> type | None:
+    for kind in _NAMED:
+        # A subclass is the same distribution only if it keeps the density.
+        if all(type(part).log_prob is getattr(kind, "log_prob", None) for part in parts):
+            one_block = len(parts) == 1 and len(parts[0].batch_shape) == batched
+            return kind if one_block or kind is not dist.MultivariateNormal else None
+    return None
+
+
+class Distributions(Family):
+    """Distributions known only by their methods. Their draws stand for the noise."""
+
+    def __init__(
+        self,
+        parts: Sequence[Any],
+        names: Sequence[str],
+        rebuild: Callable[[list[Tensor]], Any],
+        batched: bool,
+        n_draws: int,
+    ) -> None:
+        # Only a draw reveals the dtype and the device.
+        leaves = [(q.rsample if q.has_rsample else q.sample)((n_draws,)) for q in parts]
+        shapes, dtypes = [tuple(x.shape[1:]) for x in leaves], [x.dtype for x in leaves]
+        super().__init__(Layout(backend, names, shapes, dtypes, rebuild, batched))
+        self._parts = parts
+        self.name = " and ".join(dict.fromkeys(type(q).__name__ for q in parts))
+        self.like = self._draws = self.layout.flatten(leaves, (n_draws,))
+        self.variables = [math.prod(q.batch_shape) // self.layout.rows for q in parts]
+        self.has_path = all(q.has_rsample for q in parts)
+        self.has_score = not any(map(_support_moves, parts))
+
+    def noise(self, key: Any, n_draws: int) -> Tensor:
+        return self._draws
+
+    def draw(self, noise: Tensor) -> Tensor:
+        return noise
+
+    def log_prob(self, draws: Tensor) -> Tensor:
+        densities = [q.log_prob(z) for q, z in zip(self._parts, self.layout.split(draws))]
+        return self.layout.flatten(densities, (len(draws),)).to(self.like.dtype)
+
+    def entropy(self) -> Tensor | None:
+        try:
+            return sum(widened(self.xp, q.entropy()).sum() for q in self._parts)
+        except NotImplementedError:
+            return None
+
+    def scores(self, draws: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
+        # A distribution's own attributes may be constrained, and then their scores do not have
+        # mean zero. Those of the tensors that are being trained always do.
+        totals = (weights * self.log_prob(draws)).sum((1, 2))
+        trained = list(backend.leaves_behind(totals))
+        if not trained:
+            return []
+        each = torch.eye(len(totals), dtype=totals.dtype, device=totals.device)
+        scores = torch.autograd.grad(
+            totals, trained, each, retain_graph=True, is_grads_batched=True, materialize_grads=True
+        )
+        return list(zip(trained, scores))
+
+    def whiten(self, draws: Tensor, slopes: Tensor) -> Tensor:
+        whitened = []
+        for q, z, slope in zip(self._parts, self.layout.split(draws), self.layout.split(slopes)):
+            # Near a bound the log density's slope explodes, while the draw barely moves.
+            for side, sign in (("lower_bound", 1), ("upper_bound", -1)):
+                if (bound := _bound(q.support, side)) is not None:
+                    slope = slope * (sign * (z - bound)).detach()
+            whitened.append(slope * z if q.support is constraints.simplex else slope)
+        return self.layout.flatten(whitened, (len(draws),))
+
+
+def _bound(support: Any, side: str) -> Any:
+    return getattr(getattr(support, "base_constraint", support), side, None)
+
+
+def _support_moves(q: Any) -> bool:
+    """Whether an edge of the support, where the density need not vanish, is being trained."""
+    q = unwrapped(q)
+    if isinstance(q, dist.MixtureSameFamily):
+        return _support_moves(q.component_distribution)
+    bounds = [_bound(q.support, side) for side in ("lower_bound", "upper_bound")]
+    if type(q).support is dist.TransformedDistribution.support:
+        # Such a distribution declares its last transform's codomain, whatever its true support.
+        base = unwrapped(q.base_dist)
+        if _support_moves(base):
+            return True
+        if _bound(base.support, "lower_bound") is not None:
+            bounds += [x for transform in q.transforms for x in vars(transform).values()]
+    return any(getattr(bound, "requires_grad", False) for bound in bounds)

@@ -1,0 +1,199 @@
+"""Gradient estimators for JAX. Every method is pure, and runs under `jit`, `vmap` and `scan`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from cvmc.core.extras import require
+
+require("jax", "jax")
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+
+from cvmc.backends import Tensor  # noqa: E402
+from cvmc.backends import jax as backend  # noqa: E402
+from cvmc.core.errors import InputError  # noqa: E402
+from cvmc.core.inputs.options import require_choice  # noqa: E402
+from cvmc.gradients.families import Parametric  # noqa: E402
+from cvmc.gradients.families.named import PARAMETERS, named_family  # noqa: E402
+from cvmc.gradients.methods import checked_options, method_for, step  # noqa: E402
+from cvmc.gradients.problem import Objective, Problem, State  # noqa: E402
+
+__all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
+
+
+class Estimator:
+    """What the three objectives share."""
+
+    objective: ClassVar[Objective]
+
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        /,
+        *,
+        family: str = "normal",
+        method: str = "auto",
+        n_draws: int = 16,
+        batched: bool = False,
+        factors: Any = None,
+        vectorized: bool = False,
+        rank: int = 8,
+    ) -> None:
+        if not callable(function):
+            raise InputError(f"The first argument is {function!r}. Give a function of one draw.")
+        require_choice("family", family, PARAMETERS)
+        self.function, self.family, self.batched = function, family, batched
+        self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)
+
+    def init(self, params: Mapping[str, Any]) -> State:
+        """The state before any step, a dict of arrays. Only the shapes of `params` matter."""
+        family = self.distribution(params)
+        return method_for(family, self.options).start(family, self.options)
+
+    def loss(
+        self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
+    ) -> tuple[Tensor, State]:
+        """A surrogate for the loss, and the next state.
+
+        Its value and its first derivatives are unbiased: those for `params`, for whatever made
+        them, for `args`, and for whatever the function closes over. Second derivatives are not.
+
+        `noise` replaces the key's randomness: an (n_draws, coordinates) array, with an axis of rows
+        between if batched. It is standard normal for the normal families, uniform for the discrete
+        ones, and gamma at rate one for the gamma.
+        """
+        family = self.distribution(params)
+        problem = Problem(family, lambda draw: self.function(draw, *args), self.options)
+        value, state = step(problem, key, noise, self._fitting(family, state))
+        return -value if problem.has_entropy else value, state
+
+    def loss_and_grad(
+        self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
+    ) -> tuple[Tensor, Any, State]:
+        """The loss, its gradient in the shape of `params`, and the next state."""
+        self.distribution(params)  # its messages are clearer than those of `grad`
+        differentiated = jax.value_and_grad(self.loss, argnums=1, has_aux=True)
+        (loss, state), grads = differentiated(key, params, state, *args, noise=noise)
+        return loss, grads, state
+
+    def sample(self, key: Any, params: Mapping[str, Any], n: int) -> Any:
+        """Independent draws from the family, along a new first axis of each array."""
+        family = self.distribution(params)
+        return family.layout.unflatten(family.draw(family.noise(key, n)))
+
+    def distribution(self, params: Mapping[str, Any]) -> Parametric:
+        """The family at these parameters."""
+        keys = PARAMETERS[self.family]
+        if not isinstance(params, Mapping) or set(params) != set(keys):
+            given = list(params) if isinstance(params, Mapping) else type(params).__name__
+            raise InputError(
+                f"For family={self.family!r}, params is a dict of {list(keys)}, not {given}. Pass "
+                "a model's own parameters in args, and differentiate `loss` to reach them."
+            )
+        paths, tree = jax.tree.flatten_with_path(params[keys[0]])
+        for key in keys[1:]:
+            if key != "scale_tril" and (other := jax.tree.structure(params[key])) != tree:
+                raise InputError(f"{keys[0]} is a {tree}, but {key} is a {other}. Make them alike.")
+        names = [jax.tree_util.keystr(path, simple=True, separator=".") or "z" for path, _ in paths]
+        leaves = {key: list(map(jnp.asarray, jax.tree.leaves(params[key]))) for key in keys}
+        return named_family(backend, self.family, leaves, names, tree.unflatten, self.batched)
+
+    def _fitting(self, family: Parametric, state: State) -> State:
+        fresh = method_for(family, self.options).start(family, self.options)
+        if isinstance(state, Mapping) and set(state) == set(fresh):
+            if all(jnp.shape(state[name]) == array.shape for name, array in fresh.items()):
+                return {name: jnp.asarray(state[name], x.dtype) for name, x in fresh.items()}
+        # A last, shorter minibatch of an amortised posterior changes only the first axis.
+        if isinstance(state, Mapping) and state and not self.batched:
+            if all(len(shape) > 1 for shape in family.layout.shapes):
+                return fresh
+        raise InputError(
+            f"state does not fit latent arrays of shapes {list(family.layout.shapes)} under "
+            f"method={self.options.method!r}. Pass what this estimator's init(params) or its "
+            "previous step returned."
+        )
+
+
+class Elbo(Estimator):
+    """Unbiased, quiet gradients of the loss −ELBO = −E[log_joint(z) − log q(z)].
+
+    Parameters
+    ----------
+    log_joint : callable
+        ``log_joint(z, *args)`` maps one draw to a number. The draw has the tree and the shapes of
+        the family's first parameter; a categorical draw holds class numbers.
+    family : {"normal", "full-normal", "bernoulli", "categorical", "gamma"}
+        `params` is a dict of ``loc`` and ``log_scale``; ``loc`` and the square ``scale_tril``;
+        ``logits``; ``logits`` with the classes last; or ``log_concentration`` and ``log_rate``.
+    method : str
+        ``"auto"`` combines the controls that apply, with weights from earlier steps. The pathwise
+        methods are ``"pathwise"``, ``"stl"``, ``"weighted-stl"``, ``"delta"`` and ``"quadratic"``.
+        They, and ``"auto"`` for a continuous family, need a function without jumps. The
+        score-function methods do not: ``"score"``, ``"moving-average"``, ``"leave-one-out"``,
+        ``"black-box"`` and ``"score-delta"``.
+    n_draws : int
+    batched : bool
+        Whether the first axis counts independent rows, as in an amortised posterior. The function
+        may then return a number for each row, and the loss is their sum. The rows share what is
+        learned, so their number may change between steps.
+    factors : sequence, optional
+        With this, the function returns a vector of terms, and ``factors[t]`` lists the variables
+        in term `t`, by flat index or by their array's name. Each variable's score then multiplies
+        only its own terms. Leaving a variable out biases its gradient, which `audit` can detect.
+    vectorized : bool
+        Whether the function takes all the draws at once, along a first axis.
+    rank : int
+        The number of directions in which the learned control is most detailed.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, cvmc
+    >>> elbo = cvmc.gradients.jax.Elbo(lambda z: -0.5 * jnp.sum((z - 3) ** 2))
+    >>> params = {"loc": jnp.zeros(2), "log_scale": jnp.zeros(2)}
+    >>> state = elbo.init(params)
+    >>> loss, grads, state = jax.jit(elbo.loss_and_grad)(jax.random.key(0), params, state)
+    >>> grads["loc"].round(3).tolist()
+    [-3.0, -3.0]
+    """
+
+    objective = "elbo"
+
+
+class Expectation(Estimator):
+    """Unbiased gradients of the loss E f(z), with the options and the methods of `Elbo`.
+
+    There is no entropy, and so no ``"stl"``. If no derivative of `f` reaches the draw, ``"auto"``
+    uses the score function. For an `f` with both slopes and jumps, choose ``"leave-one-out"``.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, cvmc
+    >>> mean = cvmc.gradients.jax.Expectation(lambda z: z**2)
+    >>> params = {"loc": 1.5, "log_scale": 0.0}
+    >>> loss, grads, _ = jax.jit(mean.loss_and_grad)(jax.random.key(0), params, mean.init(params))
+    >>> round(float(grads["loc"]), 3)
+    3.0
+    """
+
+    objective = "expectation"
+
+
+class ImportanceWeighted(Estimator):
+    """Unbiased gradients of the loss −E log mean(p / q), the mean being over `n_draws` draws.
+
+    It takes the options of `Elbo`, apart from `factors`. The methods are ``"dreg"`` (doubly
+    reparameterised), ``"pathwise"`` and ``"leave-one-out"``; ``"auto"`` is the first that applies.
+    With ``batched=True`` and a number for each row, each row has its own bound.
+
+    Examples
+    --------
+    >>> import jax, jax.numpy as jnp, cvmc
+    >>> bound = cvmc.gradients.jax.ImportanceWeighted(jax.scipy.stats.norm.logpdf)
+    >>> exact = {"loc": 0.0, "log_scale": 0.0}
+    >>> loss, grads, _ = jax.jit(bound.loss_and_grad)(jax.random.key(0), exact, bound.init(exact))
+    >>> bool(abs(grads["loc"]) < 1e-6)
+    True
+    """
+
+    objective = "importance-weighted"

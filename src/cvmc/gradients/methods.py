@@ -1,0 +1,164 @@
+"""The estimators by name, and the one step that runs any of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from cvmc.backends import Tensor
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.options import require_choice
+from cvmc.gradients.estimators import (
+    additive,
+    delta,
+    importance,
+    normal,
+    pathwise,
+    polynomial,
+    score,
+)
+from cvmc.gradients.estimators.memory import if_finite
+from cvmc.gradients.factors import Factors
+from cvmc.gradients.families import Discrete, Family, Normal, Parametric
+from cvmc.gradients.problem import NoSlopeError, Objective, Options, Problem, State
+
+
+@dataclass(frozen=True)
+class Method:
+    estimate: Callable[[Problem, Tensor, State], tuple[Tensor, State]]
+    needs: Literal["score", "path", "both", "normal"]
+    start: Callable[[Family, Options], State] = lambda *_: {}
+    fewest_draws: int = 1
+
+    def suits(self, family: Family) -> bool:
+        return {
+            "score": family.has_score,
+            "path": family.has_path,
+            "both": family.has_score and family.has_path,
+            "normal": isinstance(family, Normal),
+        }[self.needs]
+
+
+_MEAN = {
+    "score": Method(score.plain, "score"),
+    "moving-average": Method(score.moving_average, "score", score.start_average),
+    "leave-one-out": Method(score.leave_one_out, "score", fewest_draws=2),
+    "black-box": Method(score.black_box, "score", fewest_draws=2),
+    "score-delta": Method(
+        partial(score.controlled, model=delta.score_control), "normal", delta.start_score
+    ),
+    "pathwise": Method(pathwise.plain, "path"),
+    "stl": Method(pathwise.sticking, "both"),
+    "weighted-stl": Method(pathwise.weighted, "both", pathwise.start_weighted),
+    "delta": Method(
+        partial(normal.controlled, model=delta.pathwise_control), "normal", delta.start_pathwise
+    ),
+    "quadratic": Method(
+        partial(normal.controlled, model=polynomial.predict),
+        "normal",
+        partial(polynomial.start, higher=False),
+    ),
+}
+METHODS: dict[Objective, dict[str, Method]] = {
+    "elbo": _MEAN,
+    # Without an entropy there is no score term to drop, though it still serves as a control.
+    "expectation": {name: method for name, method in _MEAN.items() if name != "stl"},
+    "importance-weighted": {
+        "leave-one-out": Method(importance.leave_one_out, "score"),
+        "pathwise": Method(importance.plain, "path"),
+        "dreg": Method(importance.doubly_reparameterised, "both"),
+    },
+}
+_POLYNOMIAL = Method(
+    partial(normal.controlled, model=polynomial.predict, centre=True),
+    "normal",
+    partial(polynomial.start, higher=True),
+)
+_ADDITIVE = Method(partial(score.controlled, model=additive.predict), "score", additive.start)
+
+
+def checked_options(
+    objective: Objective, method: str, n_draws: int, factors: Any, vectorized: bool, rank: int
+) -> Options:
+    require_choice("method", method, ["auto", *METHODS[objective]])
+    declared = None if factors is None else Factors(factors)
+    options = Options(objective, method, n_draws, declared, vectorized, rank)
+    if method != "auto" and n_draws < METHODS[objective][method].fewest_draws:
+        raise InputError(
+            f"method={method!r} adjusts each draw by the others, but n_draws is {n_draws}. Use "
+            "more draws, or 'auto' or 'moving-average'."
+        )
+    if declared is not None and (method == "score-delta" or objective == "importance-weighted"):
+        raise InputError(
+            f"factors does not apply to method={method!r} for the {objective} objective, which "
+            "needs the terms' sum. Return that sum, and leave factors out."
+        )
+    return options
+
+
+def suitable(family: Family, options: Options) -> list[str]:
+    """The names of the methods that can estimate this objective under this family."""
+    return [
+        name
+        for name, method in METHODS[options.objective].items()
+        if method.suits(family) and options.n_draws >= method.fewest_draws
+    ]
+
+
+def method_for(family: Family, options: Options) -> Method:
+    methods = METHODS[options.objective]
+    if options.method == "auto":
+        if methods is not METHODS["importance-weighted"] and isinstance(family, Normal | Discrete):
+            return _POLYNOMIAL if isinstance(family, Normal) else _ADDITIVE
+        order = ["dreg", "weighted-stl", "pathwise", "leave-one-out", "moving-average"]
+    else:
+        order = [options.method]
+    usable = suitable(family, options)
+    for name in order:
+        if name in usable:
+            return methods[name]
+    reason = {
+        "normal": "needs a normal family",
+        "path": "needs draws that are differentiable in the parameters",
+    }.get(methods[order[-1]].needs if order[-1] in methods else "score")
+    if reason is None:
+        reason = (
+            "needs differentiable draws"
+            if family.has_score
+            else "is biased when the parameters move the support"
+        )
+    choices = f"Choose from {', '.join(map(repr, ['auto', *usable]))}." if usable else ""
+    raise InputError(
+        f"method={options.method!r} {reason}, so it does not suit the {family.name} family. "
+        + (choices or "Choose a family whose support is fixed.")
+    )
+
+
+def step(problem: Problem, key: Any, noise: Tensor | None, state: State) -> tuple[Tensor, State]:
+    """The surrogate for the objective, in the dtype of the parameters, and the next state."""
+    family, options, xp = problem.family, problem.options, problem.xp
+    noise = family.noise(key, problem.n) if noise is None else _checked_noise(problem, noise)
+    try:
+        value, learned = method_for(family, options).estimate(problem, noise, state)
+    except NoSlopeError:
+        if options.method != "auto" or not family.has_score:
+            raise
+        value, learned = METHODS[options.objective]["leave-one-out"].estimate(problem, noise, state)
+    floats = [dtype for dtype in family.layout.dtypes if xp.isdtype(dtype, "real floating")]
+    if floats:
+        value = xp.astype(value, xp.result_type(*floats), copy=False)
+    return value, if_finite(xp, learned, state)
+
+
+def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:
+    family, xp = problem.family, problem.xp
+    if not isinstance(family, Parametric):
+        raise InputError(f"noise cannot be given for {family.name}, which makes its own draws.")
+    shape = family.noise_shape(problem.n)
+    expected = shape if family.layout.batched else (shape[0], shape[2])
+    if tuple(noise.shape) != expected:
+        raise InputError(
+            f"noise has shape {tuple(noise.shape)}, where {expected} is expected: one row for each "
+            "draw, with the latent arrays flattened side by side."
+        )
+    return xp.astype(xp.reshape(problem.backend.stop_gradient(noise), shape), family.like.dtype)

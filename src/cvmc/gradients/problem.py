@@ -1,0 +1,104 @@
+"""One expectation to differentiate, and the options that both frameworks share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
+
+from cvmc.backends import Tensor
+from cvmc.core.errors import InputError
+from cvmc.gradients.factors import Factors
+from cvmc.gradients.families import Family
+
+State: TypeAlias = dict[str, Tensor]
+Objective: TypeAlias = Literal["elbo", "expectation", "importance-weighted"]
+
+
+class NoSlopeError(InputError):
+    """The function has no derivative with respect to the draw."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """`cvmc.gradients.jax.Elbo` describes each."""
+
+    objective: Objective
+    method: str
+    n_draws: int
+    factors: Factors | None = None
+    vectorized: bool = False
+    rank: int = 8
+
+    def __post_init__(self) -> None:
+        for name, count in (("n_draws", self.n_draws), ("rank", self.rank)):
+            if not isinstance(count, Integral) or isinstance(count, bool) or count < 1:
+                raise InputError(f"{name} is {count!r}. Give a positive whole number.")
+
+
+class Problem:
+    """E f(z) over a family, plus the family's entropy if the objective is a bound."""
+
+    def __init__(self, family: Family, function: Callable[[Any], Any], options: Options) -> None:
+        self.family, self.options, self._function = family, options, function
+        self.backend, self.xp, self.n = family.backend, family.xp, int(options.n_draws)
+        self.has_entropy = options.objective != "expectation"
+        self._name = "log_joint" if self.has_entropy else "f"
+
+    def terms(self, draws: Tensor) -> Tensor:
+        """The function at each draw, of shape (draws, rows or 1, declared terms or 1)."""
+        xp, layout, factors = self.xp, self.family.layout, self.options.factors
+        evaluate = self._array if self.options.vectorized else self.backend.vmap(self._array)
+        values = evaluate(layout.unflatten(draws))
+        last = () if factors is None else (len(factors),)
+        allowed = [(len(draws), *last), *[(len(draws), layout.rows, *last)] * layout.batched]
+        if tuple(values.shape) not in allowed:
+            raise InputError(self._wrong_shape(tuple(values.shape), allowed))
+        values = xp.astype(values, self.family.like.dtype, copy=False)
+        return xp.reshape(values, (len(draws), -1, *(last or (1,))))
+
+    def signals(self, terms: Tensor) -> Tensor:
+        """What each variable's score multiplies: (draws, rows or 1, variables or 1), constant."""
+        terms, factors = self.backend.stop_gradient(terms), self.options.factors
+        return terms if factors is None else factors.signals(self.family, terms)
+
+    def pooled(self, by_variable: Tensor, like: Tensor) -> Tensor:
+        """Sum (draws, rows, variables) over the axes along which `like` is shared."""
+        axes = tuple(axis for axis in (1, 2) if like.shape[axis] != by_variable.shape[axis])
+        return self.xp.sum(by_variable, axis=axes, keepdims=True) if axes else by_variable
+
+    def mean(self, array: Tensor) -> Tensor:
+        """The mean over the draws of the sum over everything else."""
+        return self.xp.sum(array) / self.n
+
+    def slopes(self, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean value, whose gradient reaches only the function's own parameters, and ∇f."""
+        terms, pullback = self.backend.linearize(self.terms, draws)
+        slopes, own = pullback(self.xp.ones_like(terms))
+        return (self.xp.sum(terms) + own) / self.n, self.required(slopes)
+
+    def required(self, slopes: Tensor | None) -> Tensor:
+        if slopes is None:
+            raise NoSlopeError(
+                f"No derivative of {self._name} reaches the draw, so method="
+                f"{self.options.method!r} would give a zero gradient. For a step function or a "
+                "black box, use 'auto' or 'leave-one-out'."
+            )
+        return slopes
+
+    def _array(self, draw: Any) -> Tensor:
+        value = self._function(draw)
+        if not hasattr(value, "dtype"):
+            raise InputError(
+                f"{self._name} returned a {type(value).__name__}. Return an array that is computed "
+                "from the draw with the framework's own operations."
+            )
+        return value
+
+    def _wrong_shape(self, found: tuple[int, ...], allowed: list[tuple[int, ...]]) -> str:
+        skip, given = (0, "all the draws") if self.options.vectorized else (1, "one draw")
+        shapes = " or ".join(str(shape[skip:]) for shape in allowed)
+        return (
+            f"{self._name} returned shape {found[skip:]} for {given}, where {shapes} is expected. "
+            "Sum its terms; or set batched=True if it gives one number for each independent row, "
+            "or declare the terms in factors."
+        )

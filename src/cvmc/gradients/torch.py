@@ -1,0 +1,145 @@
+"""Gradient estimators for PyTorch, as modules whose call returns a loss."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from cvmc.core.extras import require
+
+require("torch", "torch")
+
+import torch  # noqa: E402
+
+from cvmc.backends import Tensor  # noqa: E402
+from cvmc.core.errors import InputError  # noqa: E402
+from cvmc.gradients.families import Family  # noqa: E402
+from cvmc.gradients.families.distributions import family_of  # noqa: E402
+from cvmc.gradients.methods import checked_options, method_for, step  # noqa: E402
+from cvmc.gradients.problem import Objective, Problem, State  # noqa: E402
+
+__all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
+
+
+class Estimator(torch.nn.Module):
+    """What the three objectives share."""
+
+    objective: ClassVar[Objective]
+
+    def __init__(
+        self,
+        *,
+        method: str = "auto",
+        n_draws: int = 16,
+        batched: bool | None = None,
+        factors: Any = None,
+        vectorized: bool = False,
+        rank: int = 8,
+    ) -> None:
+        super().__init__()
+        self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)
+        self.batched = batched
+        self.state: State = {}
+        self._learned_for: list[Any] = []
+
+    def forward(
+        self, function: Callable[..., Tensor], q: Any, *args: Any, noise: Tensor = None
+    ) -> Tensor:
+        """A surrogate for the loss, whose value and first derivatives are unbiased.
+
+        The gradient reaches whatever made `q`, `args`, and the function's own parameters. `noise`
+        is as in `cvmc.gradients.jax.Elbo.loss`; without it, draws use the global generator.
+        """
+        if not callable(function):
+            raise InputError(
+                f"The first argument is a {type(function).__name__}. Give the function of one "
+                "draw, and then the distribution."
+            )
+        family = family_of(q, self.batched, self.options.n_draws)
+        problem = Problem(family, lambda draw: function(draw, *args), self.options)
+        signature = [family.name, sum(family.layout.sizes), sum(family.variables)]
+        signature += family.like.shape[2:] if family.name == "categorical" else []
+        value, state = step(problem, None, noise, self._state_for(family, signature))
+        if self.training and torch.is_grad_enabled():
+            self.state, self._learned_for = state, signature
+        return -value if problem.has_entropy else value
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"state": self.state, "learned_for": self._learned_for}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.state, self._learned_for = dict(state["state"]), state["learned_for"]
+
+    def extra_repr(self) -> str:
+        return f"method={self.options.method!r}, n_draws={self.options.n_draws}"
+
+    def _state_for(self, family: Family, signature: list[Any]) -> State:
+        if signature == self._learned_for:
+            return {name: array.to(family.like) for name, array in self.state.items()}
+        return method_for(family, self.options).start(family, self.options)
+
+
+class Elbo(Estimator):
+    """Unbiased, quiet gradients of the loss −ELBO: ``elbo(log_joint, q, *args).backward()``.
+
+    ``log_joint(z, *args)`` maps one draw to a number, and runs under `torch.func.vmap`. `q` is any
+    `torch.distributions` object, or a dict of independent ones, and then `z` is a dict too.
+
+    The module learns its controls as it is called, except in `eval` mode or under `no_grad`, and
+    its `state_dict` saves them. It starts afresh if the size of a draw changes.
+
+    Parameters
+    ----------
+    method, n_draws, factors, rank
+        As in `cvmc.gradients.jax.Elbo`.
+    batched : bool, optional
+        Whether the first axis counts independent rows, for each of which the function may return a
+        number. By default it does if `q` has batch and event axes, as ``Independent(rows, 1)`` has.
+    vectorized : bool
+        Whether the function takes all the draws at once, along a first axis. That is a little
+        faster, and allows what `vmap` does not, such as branching on a value.
+
+    Examples
+    --------
+    >>> import torch, cvmc
+    >>> loc = torch.zeros(2, requires_grad=True)
+    >>> q = torch.distributions.Normal(loc, 1.0)
+    >>> elbo = cvmc.gradients.torch.Elbo()
+    >>> elbo(lambda z: -0.5 * ((z - 3) ** 2).sum(), q).backward()
+    >>> loc.grad.round(decimals=3)
+    tensor([-3., -3.])
+    """
+
+    objective = "elbo"
+
+
+class Expectation(Estimator):
+    """Unbiased gradients of E f(z): ``expectation(f, q, *args).backward()``. Options as in `Elbo`.
+
+    If no derivative of `f` reaches the draw, ``"auto"`` uses the score function. For an `f` with
+    both slopes and jumps, choose ``"leave-one-out"``.
+
+    Examples
+    --------
+    >>> import torch, cvmc
+    >>> loc = torch.tensor(1.5, requires_grad=True)
+    >>> cvmc.gradients.torch.Expectation()(torch.square, torch.distributions.Normal(loc, 1)).backward()
+    >>> round(loc.grad.item(), 3)
+    3.0
+    """
+
+    objective = "expectation"
+
+
+class ImportanceWeighted(Estimator):
+    """Unbiased gradients of −E log mean(p / q); see `cvmc.gradients.jax.ImportanceWeighted`.
+
+    Examples
+    --------
+    >>> import torch, cvmc
+    >>> loc = torch.tensor(0.0, requires_grad=True)
+    >>> target, q = torch.distributions.Normal(0.0, 1.0), torch.distributions.Normal(loc, 1.0)
+    >>> cvmc.gradients.torch.ImportanceWeighted()(target.log_prob, q).backward()
+    >>> loc.grad.abs().item() < 1e-6
+    True
+    """
+
+    objective = "importance-weighted"
