@@ -35,6 +35,10 @@ class Recurrence:
     def order(self) -> int:
         return len(self.a)
 
+    def light_order(self, most_kurtosis: float) -> int:
+        """The degrees before the first with heavier tails than this, and at least the first."""
+        return min(max(int(np.count_nonzero(self.kurtoses <= most_kurtosis)), 1), self.order)
+
     def at(self, x: Array, order: int) -> list[Array]:
         """P[1] to P[order] at each entry of `x`."""
         terms: list[Array] = []

@@ -7,6 +7,7 @@ would hide most of its variance in rare bad matrices, which a few dozen replicat
 A point is held as a word of 52 binary digits a coordinate, and points combine by XOR.
 """
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -55,7 +56,9 @@ def words_at(directions: Array, indices: Array) -> Array:
 
 
 def random_shifts(rng: np.random.Generator, *shape: int) -> Array:
-    return rng.integers(1 << _DIGITS, size=shape, dtype=np.uint64)
+    return (
+        rng.integers(1 << 64, size=math.prod(shape), dtype=np.uint64).reshape(shape) >> 64 - _DIGITS
+    )
 
 
 def shifted(words: Array, shifts: Array) -> Array:

@@ -14,13 +14,17 @@ from cvmc.simulation.expectation.families import Family, uniform
 from cvmc.simulation.expectation.laws import Law
 from cvmc.simulation.expectation.rules import Points
 
+# Heavier controls leave heavier residuals, whose intervals cover badly. Hermite's fourth has 639.
+MOST_KURTOSIS = 1000
+
 
 @dataclass(frozen=True, eq=False)
 class ControlSet:
     """`rows(points)` gives (controls, points), each with mean zero, for `cost` operations a point.
 
     `coefficients` is (controls, outputs) once they are settled, as `fitted_on` describes.
-    `draws` counts the evaluations of the function that went into the set.
+    `draws` counts the evaluations of the function that went into the set. `jumps` is, for each
+    output, the size of any step that the controls cancel everywhere but on a thin sliver.
     """
 
     kind: str
@@ -32,6 +36,7 @@ class ControlSet:
     fitted_on: str = "given"
     needs_uniforms: bool = False
     draws: int = 0
+    jumps: Array | float = 0.0
 
     @property
     def means(self) -> Mean:
@@ -52,7 +57,9 @@ def polynomial_set(
             f"past the limit of {MOST_CONTROLS:,}. Lower the order, set interactions=False, or use "
             "cvmc.controls.Taylor, which needs two columns in any dimension."
         )
-    orders = {family: min(order, _usable_order(family, most_kurtosis)) for family in law.rows_of}
+    orders = {
+        family: min(order, _recurrence(family).light_order(most_kurtosis)) for family in law.rows_of
+    }
     terms = list_terms([orders[family] for family in law.families], order, interactions)
 
     def rows(points: Points) -> Array:
@@ -75,19 +82,14 @@ def polynomial_set(
     )
 
 
-def richest_polynomials(law: Law, most_columns: int, most_kurtosis: float) -> ControlSet:
+def richest_polynomials(law: Law, most_columns: int) -> ControlSet:
     """The highest order that has at most this many columns; perhaps there is none."""
     shapes = [(order, True) for order in range(8, 1, -1)] + [(2, False), (1, False)]
     for order, interactions in shapes:
         if count_terms(law.dimension, order, interactions) <= most_columns:
-            found = polynomial_set(law, order, interactions, most_kurtosis)
+            found = polynomial_set(law, order, interactions, MOST_KURTOSIS)
             return found if found.names else NO_CONTROLS
     return NO_CONTROLS
-
-
-def light_order(recurrence: Recurrence, most_kurtosis: float) -> int:
-    """The degrees before the first with heavier tails than this, and at least the first."""
-    return min(max(int((recurrence.kurtoses <= most_kurtosis).sum()), 1), recurrence.order)
 
 
 def _is_ranked(family: Family) -> bool:
@@ -97,10 +99,6 @@ def _is_ranked(family: Family) -> bool:
 
 def _recurrence(family: Family) -> Recurrence:
     return (uniform() if _is_ranked(family) else family).polynomials
-
-
-def _usable_order(family: Family, most_kurtosis: float) -> int:
-    return light_order(_recurrence(family), most_kurtosis)
 
 
 def _name(law: Law, term: Term) -> str:

@@ -5,40 +5,67 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array, column_norms
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
 from cvmc.points.sobol import MOST_LEVELS
-from cvmc.simulation.expectation.assessment import Means, assess
+from cvmc.simulation.expectation.assessment import assess
+from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.tally import Design, Tally, fill
 from cvmc.simulation.stopping import Stopping, is_shaky
 
 REPLICATES = 32
-FIRST_DRAWS = 1024
 # An exact fit is not believed sooner, as in `cvmc.simulate`.
 LEAST_EXACT_DRAWS = 1 << 15
 _MOST_REPLICATES = 256
 # Up to this shortfall in variance, adding replicates costs less than doubling their size.
 _NEAR = 1.5
 _MARGIN = 1.15
-# A look costs about this many operations.
+# A look costs about this many operations, so cheaper steps are not worth taking.
 _LOOK_COST = 3e5
+_FIRST_DRAWS = 1024, 4096
 _TIME_SHARE = 0.9
 
 
-class Look(NamedTuple):
-    """A run so far, with the draws that it is expected to take in all."""
+class Look:
+    """A run so far. `forecast` is the draws it should take in all; `ending` is set if it is over."""
 
-    tally: Tally
-    result: Estimate
-    forecast: float
-    is_last: bool
+    def __init__(self, design: Design, tally: Tally, options: Options) -> None:
+        self.design, self.tally, self.options = design, tally, options
+        self.n, self.means = tally.units * design.unit, Means.of(design, tally)
+        coefficients = design.controls.coefficients
+        self.errors = part_errors(self.means.residuals(coefficients)) if design.is_frozen else None
+        self.forecast: float = self.n
+        self.ending: Estimate | None = None
+
+    @cached_property
+    def result(self) -> Estimate:
+        return assess(self.design, self.means, self.errors, self.n, self.options)
+
+    def shortfall(self, stopping: Stopping) -> tuple[float, bool]:
+        """The factor by which the variance must still fall, and whether the error is trusted."""
+        if not stopping.has_tolerance:
+            return 1.0 if stopping.seconds is None else math.inf, True
+        with np.errstate(all="ignore"):
+            if self.errors is not None:
+                # The interval is at least this wide, which usually settles the matter.
+                quantile = NormalDist().inv_cdf(0.5 + stopping.confidence_level / 2)
+                least = quantile * self.errors[-1] / self.tally.replicates**0.5
+                residuals = self.means.residuals(self.design.controls.coefficients)
+                values = self.design.integrand.origin + residuals.mean(axis=(0, 1))
+                if (excess := (least / stopping.tolerance(values)).max() ** 2) > _NEAR:
+                    return float(excess) * _MARGIN, True
+            result = self.result
+            excess = (stopping.half_width(result) / stopping.tolerance(result.values)).max() ** 2
+        fewest = max(LEAST_EXACT_DRAWS * result.uncertainty.unseen.any(), stopping.min_n)
+        growth = math.inf if np.isnan(excess) else max(float(excess), fewest / self.n)
+        return growth, not is_shaky(result).any()
 
 
 @dataclass
@@ -56,31 +83,28 @@ class Growth:
     on_task: Callable[[Design, Tally, float, float | None], None]
     draws_per_second: float
 
-    def looks(self, design: Design, tally: Tally | None = None) -> Iterator[Look]:
-        stopping, forecast = self.stopping, self.stopping.n
-        tally = tally or self._first_tally(design)
+    def looks(self, design: Design, tally: Tally) -> Iterator[Look]:
+        stopping, forecast = self.stopping, float(self.stopping.n or 0)
         while True:
-            if tally.is_pending.any():
-                tally = self._filled(design, tally, forecast)
-            result = assess(design, tally, self.options)
-            shortfall, most = self._shortfall(result), self.most_draws(result.n)
-            is_sure = not is_shaky(result).any()
-            noise = stopping.noise_finding(result) if stopping.has_tolerance else None
+            look = Look(design, self._filled(design, tally, forecast), self.options)
+            (shortfall, is_sure), most = look.shortfall(stopping), self.most_draws(look.n)
+            is_estimated = stopping.has_tolerance and design.integrand.declared.noise is not None
+            noise = stopping.noise_finding(look.result) if is_estimated else None
+            shape = self._next_shape(look, shortfall, is_sure, most / design.unit)
             if noise is not None and noise.doubt:
-                result = replace(result, converged=False, findings=(*result.findings, noise))
-                break
-            if shortfall <= 1 and is_sure:
-                result = stopping.concluded(result, True, "")
-                break
-            shape = self._next_shape(design, tally, shortfall, is_sure, most / design.unit)
-            if shape == (tally.replicates, tally.size):
-                result = stopping.concluded(result, False, self._limit(most, result.n))
-                break
-            rate = decay_rate(design, Means.of(design, tally).values)
-            forecast = int(min(result.n * max(shortfall, 1) ** (1 / rate), most))
-            yield Look(tally, result, forecast, False)
-            tally = tally.grown(*shape)
-        yield Look(tally, result, result.n, True)
+                findings = (*look.result.findings, noise)
+                look.ending = replace(look.result, converged=False, findings=findings)
+            elif shortfall <= 1 and is_sure:
+                look.ending = stopping.concluded(look.result, True, "")
+            elif shape == (tally.replicates, tally.size):
+                look.ending = stopping.concluded(look.result, False, self._limit(most, look.n))
+            else:
+                rate = 1.25 if look.errors is None else decay_rate(design, look.errors)
+                look.forecast = forecast = min(look.n * max(shortfall, 1) ** (1 / rate), most)
+            yield look
+            if look.ending is not None:
+                return
+            tally = look.tally.grown(*shape)
 
     def most_draws(self, done: int = 0) -> float:
         if self.stopping.seconds is None:
@@ -88,7 +112,7 @@ class Growth:
         left = self.stopping.seconds - (time.perf_counter() - self.began)
         return min(self.stopping.most_draws, done + _TIME_SHARE * left * self.draws_per_second)
 
-    def _first_tally(self, design: Design) -> Tally:
+    def first_tally(self, design: Design, least_draws: float = 0) -> Tally:
         stopping, unit = self.stopping, design.unit
         if stopping.most_draws < 2 * unit:
             raise InputError(
@@ -99,74 +123,41 @@ class Growth:
         count = self.replicates or min(max(REPLICATES, 4 * regressed), _MOST_REPLICATES)
         draws = self.most_draws()
         if stopping.n is None or stopping.seconds is not None:
-            cheap = min(FIRST_DRAWS, 10 * _LOOK_COST / design.cost)
-            draws = min(draws, max(cheap, stopping.min_n, count * unit))
+            cheap = min(max(_LOOK_COST / design.cost, _FIRST_DRAWS[0]), _FIRST_DRAWS[1])
+            cheap = min(cheap, 100 * _LOOK_COST / design.cost)
+            draws = min(draws, max(cheap, least_draws, stopping.min_n, count * unit))
         units = max(int(draws) // unit, 2)
         size = 1 << min(max(units // count, 1).bit_length() - 1, MOST_LEVELS)
-        return Tally.empty(min(self.replicates or units, units // size), size, design.width)
+        is_spent = draws == stopping.n and self.replicates is None
+        return Tally.empty(units // size if is_spent else min(count, units), size, design.width)
 
-    def _filled(self, design: Design, tally: Tally, forecast: int | None) -> Tally:
-        began, draws = time.perf_counter(), tally.units * design.unit
-        new = draws * float(tally.is_pending.mean())
-        for state, share in fill(design, tally, self.executor):
-            self.on_task(
-                design, state, draws - new * (1 - share), forecast and max(forecast, draws)
-            )
+    def _filled(self, design: Design, tally: Tally, forecast: float) -> Tally:
+        if not (share_new := np.count_nonzero(tally.is_pending) / tally.is_pending.size):
+            return tally
+        began, draws, is_resumed = time.perf_counter(), tally.units * design.unit, tally.tasks_done
+        goal = round(max(forecast, draws)) if 0 < forecast < math.inf else None
+        for state, done in fill(design, tally, self.executor):
+            self.on_task(design, state, round(draws * (1 - share_new * (1 - done))), goal)
             tally = state
-        self.draws_per_second = new / max(time.perf_counter() - began, 1e-9)
-        return replace(tally, is_pending=np.zeros_like(tally.is_pending), tasks_done=0)
-
-    def _shortfall(self, result: Estimate) -> float:
-        """The factor by which the variance must still fall."""
-        stopping = self.stopping
-        if not stopping.has_tolerance:
-            return 1.0 if stopping.seconds is None else math.inf
-        with np.errstate(all="ignore"):
-            excess = float(
-                np.max(stopping.half_width(result) / stopping.tolerance(result.values)) ** 2
-            )
-        least = LEAST_EXACT_DRAWS if result.uncertainty.unseen.any() else 0
-        return (
-            math.inf if math.isnan(excess) else max(excess, max(least, stopping.min_n) / result.n)
-        )
+        if not is_resumed:
+            self.draws_per_second = draws * share_new / max(time.perf_counter() - began, 1e-9)
+        return Tally(tally.size, tally.sums, np.zeros_like(tally.is_pending))
 
     def _next_shape(
-        self, design: Design, tally: Tally, shortfall: float, is_sure: bool, most_units: float
+        self, look: Look, shortfall: float, is_sure: bool, most_units: float
     ) -> tuple[int, int]:
-        count, size = tally.replicates, tally.size
-        if not self.stopping.has_tolerance and self.stopping.seconds is None:
-            return count, size
-        is_cheap = tally.units * design.unit * design.cost < _LOOK_COST
+        design, count, size = look.design, look.tally.replicates, look.tally.size
+        is_cheap = look.n * design.cost < _LOOK_COST
         is_far = shortfall > (4 if is_cheap or not isinstance(design.rule, Sobol) else 64)
         # Errors that are far from normal stay so at every size: only more replicates tame them.
         if shortfall > _NEAR or count >= _MOST_REPLICATES:
             for factor in (4, 2)[not is_far :]:
-                if factor * tally.units <= most_units and factor * size <= 1 << MOST_LEVELS:
+                if factor * size <= min(most_units / count, 1 << MOST_LEVELS):
                     return count, factor * size
         wanted = count * (min(shortfall * _MARGIN, 2) if is_sure else 2)
-        return max(int(min(math.ceil(wanted), most_units // size)), count), size
+        return max(int(min(math.ceil(wanted), most_units / size)), count), size
 
     def _limit(self, most: float, draws: int) -> str:
         if most < self.stopping.most_draws:
             return f"its limit of {self.stopping.seconds:g} seconds, after {draws:,} draws"
         return f"its limit of draws (max_n), after {draws:,}"
-
-
-def part_errors(parts: Array) -> Array:
-    """The standard deviations of the means of quarters, halves and whole replicates: (levels, m)."""
-    centred, errors = parts - parts.mean(axis=(0, 1)), []
-    while True:
-        rows = centred.reshape(-1, centred.shape[2])
-        errors.append(column_norms(rows) / len(rows) ** 0.5)
-        if len(centred) == 1:
-            return np.array(errors)
-        centred = (centred[::2] + centred[1::2]) / 2
-
-
-def decay_rate(design: Design, parts: Array) -> float:
-    """The power of the size by which the variance falls, pulled towards a usual one."""
-    if not isinstance(design.rule, Sobol):
-        return 1.0
-    errors = np.log2(part_errors(parts) + TINY)
-    seen = float(np.median(errors[0] - errors[-1])) * 2 / max(len(errors) - 1, 1)
-    return (min(max(seen, 1), 4) + 1.5) / 2

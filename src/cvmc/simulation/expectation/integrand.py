@@ -13,7 +13,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.inputs.declared import DeclaredMeans, declare_means
 from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.rules import Points
+from cvmc.simulation.expectation.rules import Points, independent_points
 
 _FIRST_DRAWS = 15
 
@@ -55,13 +55,12 @@ class Integrand:
     ) -> "Integrand":
         # With as many draws as coordinates, a function of the wrong axis would go unnoticed.
         size = _FIRST_DRAWS + 2 * (len(law.loc) == _FIRST_DRAWS)
-        u = rng.random((law.dimension, size)) if law.has_quick_quantiles else None
-        z = law.sample(rng, size) if u is None else law.quantiles(size)(u)
+        first = independent_points(law, rng, size)
         began = time.perf_counter()
-        values, controls = _call(function, law, means is not None, z.copy())
+        values, controls = _call(function, law, means is not None, first.z.copy())
         seconds = time.perf_counter() - began
         table = np.hstack([values.take(slice(None)), controls.take(slice(None))])
-        require_finite(table, law, z)
+        require_finite(table, law, first.z)
         origin = np.sort(table, axis=0)[size // 2]
         reach = np.abs(table - origin).max(axis=0)
         return cls(
@@ -73,7 +72,7 @@ class Integrand:
             values.is_vector,
             float(values.precision.max()),
             cost or 20 + 5 * len(law.loc) + 5 * table.shape[1],
-            Points(z, u),
+            first,
             table,
             seconds,
             origin,

@@ -1,74 +1,40 @@
-"""One expectation from start to finish: a first look, perhaps a pilot, and the run."""
+"""One expectation from start to finish: a first look, perhaps pilots, and the run."""
 
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cvmc.core.accumulator import Accumulator
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.declared import declare_coefficients
-from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
-from cvmc.core.rng import Seed, seed_of, stream
-from cvmc.simulation.driver import drive
-from cvmc.simulation.executors import require_executor
+from cvmc.core.rng import stream
 from cvmc.simulation.expectation import menus
 from cvmc.simulation.expectation.control_sets import richest_polynomials
+from cvmc.simulation.expectation.fitting import MOST_COLUMNS, Sample
 from cvmc.simulation.expectation.growth import REPLICATES, Growth, Look
-from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError, require_finite
+from cvmc.simulation.expectation.independent import drive_independent
+from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError
 from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.pilot import MOST_KURTOSIS, Sample, choose
-from cvmc.simulation.expectation.rules import Independent, Points, Rule
-from cvmc.simulation.expectation.tally import Design
-from cvmc.simulation.progress import ProgressOption, Report, reporting
-from cvmc.simulation.stopping import Stopping, is_shaky, positive, whole_number
+from cvmc.simulation.expectation.pilot import Choice, Pilot
+from cvmc.simulation.expectation.resuming import Journal, open_checkpoint
+from cvmc.simulation.expectation.rules import Independent, Rule
+from cvmc.simulation.expectation.settings import Settings
+from cvmc.simulation.expectation.tally import Design, Tally
+from cvmc.simulation.progress import Report, reporting
+from cvmc.simulation.stopping import Stopping, is_shaky
 
-# A pilot takes about this share of the draws, and this many operations of its own.
+# A pilot takes about this share of the draws ahead, and this many operations of its own.
 _PILOT_SHARE = 1 / 12
-_PILOT_COST = 8e6
+_PILOT_COST = 3e6
 _LEAST_PILOTED_DRAWS = 2048
-_MOST_PILOT_DRAWS = 1 << 17
-# So few controls can be fitted between replicates.
-_FEW_CONTROLS = REPLICATES // 4
-_FIRST_STREAM, _RUN_STREAM = 2, 5
-
-
-@dataclass(frozen=True)
-class Settings:
-    """`cvmc.expect`'s arguments, other than when to stop."""
-
-    _: KW_ONLY
-    controls: Any = "auto"
-    means: Any = None
-    points: str = "auto"
-    replicates: int | None = None
-    pilot: int | None = None
-    cost: float | None = None
-    rng: Seed = None
-    executor: Executor | None = None
-    batch_size: int | None = None
-    checkpoint: str | os.PathLike[str] | None = None
-    progress: ProgressOption = None
-    options: Options = field(default_factory=Options)
-
-    def __post_init__(self) -> None:
-        require_executor(self.executor)
-        object.__setattr__(self, "controls", menus.read_controls(self.controls, self.means))
-        for name in ("replicates", "pilot", "batch_size"):
-            if getattr(self, name) is not None:
-                least = 1 if name == "batch_size" else 2
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        if self.cost is not None and np.ndim(positive("cost", self.cost)):
-            raise InputError(f"cost is {self.cost!r}. Give one number.")
-        if self.options.coefficients is not None and self.controls == "auto":
-            raise InputError("coefficients was given, but controls is 'auto'. Name the controls.")
+# Forecasts are rough, so pilots grow in steps: a small one often shortens the run enough.
+_FIRST_PILOT_DRAWS, _PILOT_GROWTH, _MOST_PILOT_DRAWS = 2048, 16, 1 << 17
+# The driver's streams are 0 and 1.
+_FIRST_STREAM, _FIT_STREAM, _RUN_STREAM = 2, 3, 4
 
 
 def integrate(
@@ -77,153 +43,151 @@ def integrate(
     """`cvmc.expect`, with findings recorded but not warned of."""
     if not callable(f):
         raise InputError(f"f is {f!r:.60}. Give a function of the draws, then the distribution.")
-    began, seed = time.perf_counter(), seed_of(settings.rng)
     rules = menus.rules_for(settings.points, law)
     function, means = menus.function_for(f, law, settings.controls, settings.means)
-    integrand = Integrand.of(function, law, means, settings.cost, stream(seed, _FIRST_STREAM))
-    controls = menus.control_set_for(settings.controls, integrand, f)
-    base = Design(integrand, rules[0], controls, (seed, _RUN_STREAM, 0), settings.batch_size)
-    with reporting(settings.progress) as report:
-        job = _Job(stopping, settings, began, report, len(integrand.first_table) + controls.draws)
+    with (
+        open_checkpoint(stopping, settings, rules[0]) as saved,
+        reporting(settings.progress) as report,
+    ):
+        first = stream(saved.seed, _FIRST_STREAM)
+        integrand = Integrand.of(function, law, means, settings.cost, first)
+        controls = menus.control_set_for(settings.controls, integrand, f)
+        base = Design(
+            integrand, rules[0], controls, (saved.seed, _RUN_STREAM, 0), settings.batch_size
+        )
+        job = _Job(stopping, settings, Journal(saved, []), report, base)
         try:
             design, result = job.run(base, rules)
         except NotFiniteError:
             # Stretched points go further than a plain run would, where a formula may overflow.
             if (plain := menus.rules_for(settings.points, law, stretches=False)) == rules:
                 raise
+            saved.state, job.journal.pilots = None, []
             design, result = job.run(replace(base, rule=plain[0]), plain)
-    details = {"seed": seed, "seconds": time.perf_counter() - began, "pilot_draws": job.spent}
-    kind = "declared" if integrand.declared.names else design.controls.kind
-    return replace(result, details={**details, "points": design.rule.name, "controls": kind})
+    details = {
+        "seed": result.details.get("seed", saved.seed),
+        "seconds": max(time.perf_counter() - saved.began, result.details.get("seconds", 0)),
+        "pilot_draws": job.spent,
+        "points": design.rule.name,
+        "controls": "declared" if integrand.declared.names else design.controls.kind,
+    }
+    return replace(result, details=details)
 
 
-@dataclass
 class _Job:
     """`spent` counts the draws that are not in the estimate."""
 
-    stopping: Stopping
-    settings: Settings
-    began: float
-    report: Report
-    spent: int
+    def __init__(
+        self, stopping: Stopping, settings: Settings, journal: Journal, report: Report, base: Design
+    ) -> None:
+        self.stopping, self.settings, self.journal, self.report = (
+            stopping,
+            settings,
+            journal,
+            report,
+        )
+        first = len(base.integrand.first_table)
+        self.spent = first + base.controls.draws
+        self.growth = Growth(
+            stopping,
+            settings.options,
+            settings.replicates,
+            settings.executor,
+            journal.saved.began,
+            self._on_task,
+            first / max(base.integrand.first_seconds, 1e-6),
+        )
 
     def run(self, base: Design, rules: list[Rule]) -> tuple[Design, Estimate]:
-        stopping, settings, integrand = self.stopping, self.settings, base.integrand
-        rate = len(integrand.first_table) / max(integrand.first_seconds, 1e-6)
-        growth = Growth(
-            stopping, settings.options, settings.replicates, settings.executor, self.began,
-            lambda design, tally, done, goal: self.report(done, goal), rate,
-        )  # fmt: skip
-        design, tally = self._settled(base), None
+        stopping, settings, design = self.stopping, self.settings, self._settled(base)
         can_choose = settings.controls == "auto" or len(rules) > 1
+        earlier = self.journal.earlier_pilots(base.integrand)
         if stopping.n is not None and stopping.n < _LEAST_PILOTED_DRAWS and not settings.pilot:
-            design = self._unpiloted(design, stopping.n)
-        elif can_choose and (
-            (stopping.n is not None and stopping.seconds is None) or _is_random(base)
-        ):
-            forecast = stopping.n or min(1 << 15, growth.most_draws())
-            design = self._chosen(design, rules, forecast, None)
-        elif can_choose:
-            look = next(look for look in growth.looks(design) if self._is_decisive(design, look))
-            if look.is_last:
-                return design, look.result
-            tolerance = stopping.tolerance(look.result.values) if stopping.has_tolerance else None
-            chosen = self._chosen(design, rules, look.forecast, tolerance)
-            if chosen is design:
-                tally = look.tally
-            else:
-                design, self.spent = chosen, self.spent + look.result.n
-        if _is_random(design):
-            return design, self._driven(design)
-        return design, next(look for look in growth.looks(design, tally) if look.is_last).result
+            design, can_choose = self._unpiloted(design, stopping.n), False
+        elif can_choose and (base.rule == Independent() or (stopping.n and not stopping.seconds)):
+            draws = stopping.n or min(1 << 15, self.growth.most_draws())
+            budget = settings.pilot or int(min(max(draws * _PILOT_SHARE, 512), _MOST_PILOT_DRAWS))
+            earlier, can_choose = earlier or [(budget, draws, None, 0)], False
+        for pilot in earlier:
+            design = self._piloted(design, rules, *pilot).design
+        if design.rule == Independent():
+            began = self.journal.saved.began
+            return design, drive_independent(design, stopping, settings, began, self.report)
+        tally = self.journal.earlier_tally(design) or self.growth.first_tally(design)
+        while True:
+            for look in self.growth.looks(design, tally):
+                if look.ending is not None:
+                    return design, look.ending
+                if can_choose and (budget := self._pilot_budget(look)):
+                    limit = (
+                        stopping.tolerance(look.result.values) if stopping.has_tolerance else None
+                    )
+                    choice = self._piloted(design, rules, budget, look.forecast, limit, look.n)
+                    if choice.design is not design:
+                        break
+            design, tally = (
+                choice.design,
+                self.growth.first_tally(choice.design, choice.forecast / 4),
+            )
 
     def _settled(self, design: Design) -> Design:
         """Freeze coefficients that were given, or that are too many to fit between replicates."""
         controls, options, integrand = design.controls, self.settings.options, design.integrand
-        k = len(controls.names)
+        k, is_random = len(controls.names), design.rule == Independent()
         if k and options.coefficients is not None:
             given = declare_coefficients(options.coefficients, controls.names, integrand.names)
-            return replace(
-                design, controls=replace(controls, coefficients=given, fitted_on="given")
-            )
-        if k <= _FEW_CONTROLS or controls.coefficients is not None or _is_random(design):
-            return design
-        size = self.settings.pilot or max(256, 6 * k)
-        self.spent += size
-        sample = Sample.of(integrand, design.key[0], size)
-        return replace(design, controls=sample.frozen(integrand, controls, options))
+            controls = replace(controls, coefficients=given, fitted_on="given")
+        elif k > REPLICATES // 4 and controls.coefficients is None and not is_random:
+            size = self.settings.pilot or max(256, 6 * k)
+            sample = Sample.of(integrand, (design.key[0], _FIT_STREAM), size)
+            controls = sample.frozen(controls, sample.coefficients(controls, options))
+            self.spent += size
+        return design if controls is design.controls else replace(design, controls=controls)
 
     def _unpiloted(self, design: Design, n: int) -> Design:
         """A run too short to spare a pilot takes the few polynomials that it can fit by itself."""
         if self.settings.controls != "auto":
             return design
-        columns = min(n // 20, 70 if _is_random(design) else 5)
-        return replace(
-            design, controls=richest_polynomials(design.integrand.law, columns, MOST_KURTOSIS)
+        most = (
+            min(n // 20, MOST_COLUMNS)
+            if design.rule == Independent()
+            else min(n // design.unit // 16, 5)
         )
+        return replace(design, controls=richest_polynomials(design.integrand.law, most))
 
-    def _is_decisive(self, design: Design, look: Look) -> bool:
-        """Whether the run is over, or has enough ahead of it to repay a pilot."""
-        ahead = look.forecast - look.result.n
-        is_long = ahead > _LEAST_PILOTED_DRAWS and ahead * design.cost > _PILOT_COST
+    def _pilot_budget(self, look: Look) -> int:
+        """The draws for a pilot now: none, unless enough of the run is ahead to repay them."""
+        pilots, ahead = self.journal.pilots, look.forecast - look.n
+        if self.settings.pilot is not None:
+            budget = 0 if pilots else self.settings.pilot
+        else:
+            first = _FIRST_PILOT_DRAWS * max(look.design.integrand.law.dimension // 16, 1)
+            most = min(pilots[-1][0] * _PILOT_GROWTH if pilots else first, _MOST_PILOT_DRAWS)
+            budget = int(min(max(ahead * _PILOT_SHARE, 512), most))
+            is_long = (
+                ahead > _LEAST_PILOTED_DRAWS
+                and ahead * look.design.cost > _PILOT_COST * 4 ** len(pilots)
+            )
+            budget *= is_long and (not pilots or budget >= 4 * pilots[-1][0])
         # While events are still rare, a pilot would be blind to them.
-        is_seen = not (
-            is_shaky(look.result) | np.isnan(look.result.uncertainty.standard_error)
-        ).all()
-        return look.is_last or (is_seen and (is_long or self.settings.pilot is not None))
+        is_blind = budget and (is_shaky(look.result) | np.isnan(look.result.standard_error)).all()
+        return 0 if is_blind else budget
 
-    def _chosen(
-        self, base: Design, rules: list[Rule], forecast: float, tolerance: Array | None
-    ) -> Design:
-        settings = self.settings
-        budget = settings.pilot or int(min(max(forecast * _PILOT_SHARE, 256), _MOST_PILOT_DRAWS))
-        finds = settings.controls == "auto"
-        rule, controls, spent = choose(
-            base, rules, finds, settings.options, budget, forecast, tolerance
-        )
-        self.spent += spent
-        if rule == base.rule and controls is base.controls:
-            return base
-        chosen = replace(base, rule=rule, controls=controls, key=(base.key[0], _RUN_STREAM, 1))
-        return (
-            replace(chosen, controls=replace(controls, coefficients=None))
-            if finds and _is_random(chosen)
-            else chosen
-        )
+    def _piloted(
+        self,
+        design: Design,
+        rules: list[Rule],
+        budget: int,
+        forecast: float,
+        tolerance: Array | None,
+        drawn: int,
+    ) -> Choice:
+        pilot = Pilot(design, self.settings.options, budget, forecast, tolerance)
+        choice = pilot.choose(rules, self.settings.controls == "auto")
+        self.journal.pilots.append((budget, forecast, tolerance, drawn))
+        self.spent += choice.spent + drawn * (choice.design is not design)
+        return choice
 
-    def _driven(self, design: Design) -> Estimate:
-        """Independent draws are rows like any simulator's."""
-        integrand, controls, settings = design.integrand, design.controls, self.settings
-
-        def simulator(rng: np.random.Generator, size: int) -> tuple[Columns, Columns]:
-            z = integrand.law.sample(rng, size)
-            built = Columns("controls", controls.rows(Points(z)).T, controls.names)
-            values, declared = integrand.columns(z.copy())
-            require_finite(values.take(slice(None)), integrand.law, z)
-            return values, built if controls.names else declared
-
-        options = settings.options
-        if controls.coefficients is not None:
-            options = replace(options, fit="auto", coefficients=controls.coefficients)
-        blank = Accumulator(
-            controls.means if controls.names else integrand.means,
-            fit=options.fit,
-            coefficients=options.coefficients,
-            check_means=options.check_means and not controls.names,
-        )
-        seconds = self.stopping.seconds
-        left = seconds and max(seconds - (time.perf_counter() - self.began), seconds / 100)
-        return drive(
-            simulator,
-            blank,
-            replace(self.stopping, seconds=left),
-            rng=design.key[0],
-            executor=settings.executor,
-            batch_size=settings.batch_size,
-            checkpoint=settings.checkpoint,
-            progress=self.report,
-        )
-
-
-def _is_random(design: Design) -> bool:
-    return design.rule == Independent()
+    def _on_task(self, design: Design, tally: Tally, done: float, goal: float | None) -> None:
+        self.journal.keep(design, tally)
+        self.report(done, goal)

@@ -44,12 +44,10 @@ def rules_for(points: str, law: Law, stretches: bool = True) -> list[Rule]:
         named = [Independent(), Independent(True), Spherical()]
         sequences = [Sobol(), Sobol(True), Sobol(False, everywhere)]
         return [rule for rule in (*named, *sequences) if rule.name == points]  # type: ignore[attr-defined,misc]
+    if not law.has_quick_quantiles or d > MOST_SOBOL_DIMENSIONS:
+        return [Independent()]
     # Mirror images would cancel the very tails that show a mean not to exist.
     mirrors = (False, True)[: 1 + all(f.is_bounded or f.polynomials.order for f in law.rows_of)]
-    if not law.has_quick_quantiles:
-        return [Independent()]
-    if d > MOST_SOBOL_DIMENSIONS:
-        return [Independent(mirror) for mirror in mirrors]
     tails = _tails(law) if stretches else ()
     rules: list[Rule] = [Sobol(mirror, tails) for mirror in mirrors]
     if all(law.families[row].is_bounded for row in tails):

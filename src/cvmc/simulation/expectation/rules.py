@@ -146,6 +146,14 @@ class Spherical:
         return draw
 
 
+def independent_points(law: Law, rng: np.random.Generator, size: int) -> Points:
+    """Independent draws, with their uniforms where quantiles are affordable."""
+    if not law.has_quick_quantiles:
+        return Points(law.sample(rng, size))
+    u = shifted(np.zeros(1, np.uint64), random_shifts(rng, law.dimension, size))
+    return Points(law.quantiles(size)(u), u)
+
+
 def _stream_of(
     key: tuple[int, ...], extent: Extent, replicates: Array, blocks: Array
 ) -> np.random.Generator:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cvmc.controls.requests import Taylor
 from cvmc.core.arrays import TINY, Array
-from cvmc.simulation.expectation.control_sets import ControlSet, light_order
+from cvmc.simulation.expectation.control_sets import MOST_KURTOSIS, ControlSet
 from cvmc.simulation.expectation.expansions import derivatives
 from cvmc.simulation.expectation.integrand import Integrand
 from cvmc.simulation.expectation.laws import Law
@@ -19,10 +19,10 @@ from cvmc.simulation.expectation.rules import Points
 _INDEX_ORDER = 6
 
 
-def index_set(integrand: Integrand, most_kurtosis: float) -> ControlSet:
+def index_set(integrand: Integrand) -> ControlSet:
     """Powers of the linear Taylor term t, for functions that depend mostly on one direction."""
     law = integrand.law
-    order = min(_INDEX_ORDER, *(light_order(f.polynomials, most_kurtosis) for f in law.rows_of))
+    order = min(_INDEX_ORDER, *(f.polynomials.light_order(MOST_KURTOSIS) for f in law.rows_of))
     gradients, _, draws = derivatives(integrand, Taylor(1))
     gradients = gradients / np.abs(gradients).max(axis=1, initial=TINY, keepdims=True)
     directions = gradients / np.maximum(np.linalg.norm(gradients, axis=1, keepdims=True), 1)
@@ -63,7 +63,11 @@ def product_set(integrand: Integrand, cells: int) -> ControlSet:
     with np.errstate(all="ignore"):
         height = integrand.first_table[anchor]
         tables = (integrand.table(z.reshape(d, -1)) / height).T.copy()
-        means = tables.reshape(m, d, cells).mean(axis=2).prod(axis=1)
+        slices = tables.reshape(m, d, cells)
+        means = slices.mean(axis=2).prod(axis=1)
+        # High differences vanish on a smooth slice, but are as large as a step in it.
+        jumps = np.abs(np.diff(slices, 3)).max(axis=2) / 2 / np.abs(slices).mean(axis=2)
+        jumps = jumps.max(axis=1) * np.abs(height) * np.abs(slices).mean(axis=2).prod(axis=1)
     starts = cells * np.arange(d)[:, None]
 
     def rows(points: Points) -> Array:
@@ -83,9 +87,10 @@ def product_set(integrand: Integrand, cells: int) -> ControlSet:
         rows,
         d * (1 + m),
         np.eye(m),
-        "1",
+        "all 1",
         needs_uniforms=True,
         draws=d * cells,
+        jumps=jumps,
     )
 
 

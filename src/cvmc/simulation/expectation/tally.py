@@ -37,6 +37,16 @@ class Design:
         return self.rule.unit(self.integrand.law)
 
     @property
+    def is_frozen(self) -> bool:
+        """Whether every control already has its coefficients."""
+        is_settled = not self.controls.names or self.controls.coefficients is not None
+        return is_settled and not self.integrand.declared.names
+
+    @property
+    def control_means(self) -> Array:
+        return np.concatenate([self.integrand.declared.values, np.zeros(len(self.controls.names))])
+
+    @property
     def cost(self) -> float:
         """The operations for one point."""
         return self.integrand.cost + self.rule.cost(self.integrand.law) + self.controls.cost

@@ -1,0 +1,53 @@
+"""Independent draws are rows like any simulator's, so the driver runs them."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from cvmc.core.accumulator import Accumulator
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.result import Estimate
+from cvmc.simulation.driver import drive
+from cvmc.simulation.expectation.integrand import require_finite
+from cvmc.simulation.expectation.rules import Points
+from cvmc.simulation.expectation.settings import Settings
+from cvmc.simulation.expectation.tally import Design
+from cvmc.simulation.progress import Report
+from cvmc.simulation.stopping import Stopping
+
+
+def drive_independent(
+    design: Design, stopping: Stopping, settings: Settings, began: float, report: Report
+) -> Estimate:
+    integrand, controls, options = design.integrand, design.controls, settings.options
+
+    def simulator(rng: np.random.Generator, size: int) -> tuple[Columns, Columns]:
+        z = integrand.law.sample(rng, size)
+        built = Columns("controls", controls.rows(Points(z)).T, controls.names)
+        values, declared = integrand.columns(z.copy())
+        require_finite(values.take(slice(None)), integrand.law, z)
+        return values, built if controls.names else declared
+
+    # The whole run fits better coefficients than the pilot that chose the controls.
+    if controls.coefficients is not None and settings.controls != "auto":
+        options = replace(options, fit="auto", coefficients=controls.coefficients)
+    blank = Accumulator(
+        controls.means if controls.names else integrand.means,
+        fit=options.fit,
+        coefficients=options.coefficients,
+        check_means=options.check_means and not controls.names,
+    )
+    if stopping.seconds is not None and settings.checkpoint is None:
+        left = stopping.seconds - (time.perf_counter() - began)
+        stopping = replace(stopping, seconds=max(left, stopping.seconds / 100))
+    return drive(
+        simulator,
+        blank,
+        stopping,
+        rng=settings.rng,
+        executor=settings.executor,
+        batch_size=settings.batch_size,
+        checkpoint=settings.checkpoint,
+        progress=report,
+    )

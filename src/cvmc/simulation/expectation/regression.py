@@ -1,0 +1,107 @@
+"""The controls' adjustment of the replicates' means: settled coefficients, or a regression."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cvmc.core.accumulator import estimate_rows
+from cvmc.core.arrays import EPS, Array, column_norms
+from cvmc.core.errors import ControlMeanError
+from cvmc.core.findings import Finding
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import Options
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.records import ControlTable
+from cvmc.core.result import Estimate
+from cvmc.core.uncertainty import Replicates, jackknife
+from cvmc.simulation.expectation.readings import ROUNDING, Means
+from cvmc.simulation.expectation.tally import Design
+
+# A declared mean is wrong if it is this many standard errors from the points' own.
+_REFUSED = 8
+# The regression takes replicates for draws, so its findings about their spread do not apply.
+_KEPT_FINDINGS = ("doubtful-mean", "wrong-sign", "redundant-control", "many-controls")
+
+
+def adjusted(design: Design, means: Means, n: int, options: Options) -> Estimate:
+    """The outputs less their origins, with the jackknife's own error and no guard on it."""
+    if design.is_frozen:
+        return _frozen(design, means)
+    result = _regressed(design, means, n, options)
+    guarded = result.uncertainty
+    assert guarded.replicates is not None
+    error = jackknife(guarded.replicates)
+    if guarded.factor is not None:
+        error = error.plus(guarded.factor, guarded.factor_degrees)
+    source = result.fitted_on.replace("these rows", "these replicates")
+    return replace(result, uncertainty=error, fitted_on=source)
+
+
+def _frozen(design: Design, means: Means) -> Estimate:
+    built, (parts, count, k) = design.controls, means.controls.shape
+    residuals = means.residuals(built.coefficients).sum(axis=0) / parts
+    mean = residuals.sum(axis=0) / count
+    deviations = (residuals - mean) / (count - 1)
+    error = jackknife(Replicates(deviations, np.full(count, 1 - 1 / count), False, count - 1))
+    if built.coefficients is None:
+        return Estimate(mean, error, design.integrand.names, count)
+    zeros, untested, is_used = np.zeros(k), np.full(k, np.nan), built.coefficients.any(axis=1)
+    reasons, seen = [built.reason] * k, means.controls.mean(axis=(0, 1))
+    return Estimate(
+        mean,
+        error,
+        design.integrand.names,
+        count,
+        controls=ControlTable(
+            built.names, zeros, zeros, reasons, seen, untested, untested, is_used
+        ),
+        coefficient_matrix=built.coefficients,
+        fit="fixed",
+        fitted_on=built.fitted_on,
+    )
+
+
+def _regressed(design: Design, means: Means, n: int, options: Options) -> Estimate:
+    """Regress between replicates, which finds the coefficients that suit the point set."""
+    integrand, declared, built = design.integrand, design.integrand.declared, design.controls
+    if built.names:
+        names, given, spread = built.names, built.means, np.ptp(built.rows(integrand.first), axis=1)
+    else:
+        names, given, spread = declared.names, integrand.means, means.control_spread
+    known, gaps = design.control_means, means.controls.mean(axis=0)
+    # The points may integrate a control exactly, and what is left of it is then rounding.
+    rounding, gap = ROUNDING * spread + 4 * EPS * np.abs(known), gaps.mean(axis=0)
+    is_flat = np.ptp(gaps, axis=0) <= rounding
+    rows = Rows(
+        Columns("values", means.values.mean(axis=0), integrand.names),
+        Columns("controls", known + np.where(is_flat, gap * (np.abs(gap) > rounding), gaps), names),
+    )
+    is_checked = options.check_means and not built.names
+    options = replace(options, row_order="arbitrary", check_means=is_checked)
+    noise = 0.0 if declared.noise is None else column_norms(declared.noise)
+    distance = np.abs(gap) / (
+        rounding + EPS**20 + np.hypot(noise, gaps.std(axis=0) / len(gaps) ** 0.5)
+    )
+    # The regression cannot test a column that does not vary, unless the points themselves did.
+    if not (is_checked and (is_flat & (spread > 0) & (distance > _REFUSED)).any()):
+        try:
+            result = estimate_rows(rows, given, options)
+            kept = tuple(each for each in result.findings if each.code in _KEPT_FINDINGS)
+            return replace(result, findings=kept)
+        except ControlMeanError:
+            pass
+    j = int(np.argmax(distance * (spread > 0)))
+    finding = _disagreement(names[j], known[j], gap[j], spread[j], n)
+    unused = Options(coefficients=0.0, row_order="arbitrary", check_means=False)
+    return replace(estimate_rows(rows, given, unused), findings=(finding,))
+
+
+def _disagreement(name: str, mean: float, gap: Array, spread: float, n: int) -> Finding:
+    """Refuse a mean that plain draws would refute. One that only these points can is set aside."""
+    text = (
+        f"The mean of {name!r} is declared as {mean:.12g}, but {n:,} points give {mean + gap:.12g}."
+    )
+    if abs(gap) > _REFUSED * spread / n**0.5:
+        raise ControlMeanError(f"{text} A wrong mean would shift the answer: check its formula.")
+    advice = "So the controls were not used. Check that mean, and give it to more digits."
+    return Finding("doubtful-mean", f"{text} {advice}", doubt=True)
