@@ -117,10 +117,10 @@ def monomial_names(names: Sequence[str], order: int) -> tuple[str, ...]:
     )
 
 
-def require_order(name: str, order: object, *, least: int) -> None:
+def require_order(name: str, order: object, *, least: int, most: int = _MOST_ORDER) -> None:
     is_whole = isinstance(order, Integral) and not isinstance(order, bool)
-    if not (is_whole and order in range(least, _MOST_ORDER + 1)):
-        raise InputError(f"{name} is {order!r}. Give a whole number from {least} to {_MOST_ORDER}.")
+    if not (is_whole and order in range(least, most + 1)):
+        raise InputError(f"{name} is {order!r}. Give a whole number from {least} to {most:,}.")
 
 
 def chosen_coordinates(coordinates: Sequence[int | str] | None, names: Sequence[str]) -> Array:

@@ -16,6 +16,7 @@ from cvmc.controls.stein_inputs import (
 )
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import read_rows
 
@@ -35,6 +36,17 @@ class Chains(ScoredDraws):
     def count(self) -> int:
         """The number of chains."""
         return self.leading[0] if len(self.leading) == 2 else 1
+
+    @cached_property
+    def shares(self) -> Array:
+        """Each draw's share of the weight."""
+        relative = np.ones(self.n) if self.weights is None else self.weights / self.weights.max()
+        return relative / relative.sum()
+
+    @cached_property
+    def moves(self) -> int:
+        """How many draws differ from the one before. A Metropolis chain repeats the others."""
+        return 1 + int(np.count_nonzero((self.draws[1:] != self.draws[:-1]).any(axis=1)))
 
     @cached_property
     def centre(self) -> Array:
@@ -73,6 +85,37 @@ def read_chains(
     if rows.weights is not None and np.count_nonzero(rows.weights) < 2:
         raise InputError("Fewer than two draws have any weight. Check the weights.")
     return Chains(**vars(sample), values=targets, weights=rows.weights)
+
+
+def without_idle_coordinates(chains: Chains) -> tuple[Chains, list[Finding]]:
+    """Drop coordinates that never move or that repeat another, for which the identity is false."""
+    x, first = chains.draws, dict[bytes, int]()
+    idle = []
+    for j, probe in enumerate(x[:: max(chains.n // 16, 1)].T):
+        twin = first.setdefault(probe.tobytes(), j)
+        is_copy = twin != j and (x[:, j] == x[:, twin]).all()
+        if is_copy or (probe[0] == probe[-1] and (x[:, j] == probe[0]).all()):
+            idle.append(j)
+    if not idle:
+        return chains, []
+    kept = np.setdiff1d(np.arange(x.shape[1]), idle)
+    if not kept.size:
+        raise InputError(
+            f"draws is the same on all {chains.n:,} rows: the sampler never moved. Check its step "
+            "size and its starting point."
+        )
+    message = (
+        f"Dropped {listing(chains.names, idle)} from the draws: it is constant, or repeats an "
+        "earlier coordinate. If it should have moved, the sampler is stuck; otherwise leave it out."
+    )
+    smaller = replace(
+        chains,
+        draws=x[:, kept],
+        scores=chains.scores[:, kept],
+        support=chains.support.select(kept),
+        names=tuple(chains.names[j] for j in kept),
+    )
+    return smaller, [Finding("idle-coordinate", message, doubt=True)]
 
 
 def _aligned(table: Any, role: str, leading: tuple[int, ...]) -> Columns:

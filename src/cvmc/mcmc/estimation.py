@@ -1,15 +1,19 @@
 """Posterior expectations from draws and their scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.result import Estimate
-from cvmc.mcmc.chains import read_chains
+from cvmc.mcmc.auto import estimate_auto
+from cvmc.mcmc.chains import read_chains, without_idle_coordinates
+from cvmc.mcmc.checks import check_chains
+from cvmc.mcmc.functional import ControlFunctional
 from cvmc.mcmc.polynomial import Polynomial
 
-Method: TypeAlias = Literal["auto"] | Polynomial
+Method: TypeAlias = Literal["auto"] | Polynomial | ControlFunctional
 
 
 def estimate(
@@ -21,7 +25,52 @@ def estimate(
     method: Method = "auto",
     weights: Any = None,
 ) -> Estimate:
-    """Estimate the posterior mean of `values`, less the noise that the scores can predict."""
+    """Estimate the posterior mean of `values`, less the noise that the scores can predict.
+
+    By Stein's identity, the gradient of the log density gives controls of mean zero for any
+    posterior, with no further sampling. The standard error allows for autocorrelation. For a
+    sampler's own output use `summary`, which finds the scores, their sign and their space.
+
+    Parameters
+    ----------
+    values : array, dataframe or mapping of arrays
+        The quantities to average, with the leading axes of `draws`.
+    draws : (chain, draw, d), (draw, d) or (draw,) array
+        In the order drawn, without warm-up.
+    scores : array
+        The gradient of the log density at each draw, in the same coordinates.
+    support : "real" or (lower, upper)
+        Each bound is a number, or one a coordinate; use ``np.inf`` or None for an open end. There
+        is no default, because an undeclared bound biases the answer and may not show in the draws.
+    method : "auto", Polynomial or ControlFunctional
+        ``"auto"`` fits several families of vector fields, judges them on held-out runs of draws,
+        and averages them for each target; ``details["chosen"]`` has the weights. In high dimension
+        it aims a few controls at the coordinates that each target depends on.
+    weights : array, optional
+        Importance weights. The scores are then those of the weighted distribution.
+
+    Returns
+    -------
+    Estimate
+
+    Raises
+    ------
+    ControlMeanError
+        If the draws contradict the scores beyond reasonable doubt: the wrong sign, another space,
+        or an undeclared boundary.
+    InputError
+        For NaN, mismatched shapes, draws outside `support`, or a method too large to fit.
+
+    Examples
+    --------
+    The half-normal has mean √(2/π) = 0.7979.
+
+    >>> import cvmc
+    >>> x = np.abs(np.random.default_rng(1).normal(size=1000))
+    >>> result = cvmc.mcmc.estimate(x, x, -x, support=(0, np.inf))
+    >>> round(result.value, 3), round(result.plain.value, 3)
+    (0.798, 0.778)
+    """
     result = estimate_quietly(
         values, draws, scores, support=support, method=method, weights=weights
     )
@@ -41,7 +90,16 @@ def estimate_quietly(
     coordinate_names: Sequence[str] | None = None,
 ) -> Estimate:
     """`estimate`, with findings recorded but not warned of, and labels for values and draws."""
-    if not (isinstance(method, Polynomial) or method == "auto"):
-        raise InputError(f"method is {method!r}. Give 'auto' or cvmc.mcmc.Polynomial(...).")
+    is_auto = isinstance(method, str) and method == "auto"
+    if not (is_auto or isinstance(method, Polynomial | ControlFunctional)):
+        raise InputError(
+            f"method is {method!r}. Give 'auto', cvmc.mcmc.Polynomial(...) or "
+            "cvmc.mcmc.ControlFunctional(...)."
+        )
     chains = read_chains(values, draws, scores, support, weights, names, coordinate_names)
-    return (Polynomial(fit="auto") if method == "auto" else method).estimate(chains)
+    chains, dropped = without_idle_coordinates(chains)
+    if not isinstance(method, str):
+        method.require_affordable(chains)
+    doubts = check_chains(chains)
+    result = estimate_auto(chains) if isinstance(method, str) else method.estimate(chains)
+    return replace(result, findings=(*dropped, *doubts, *result.findings))

@@ -60,6 +60,11 @@ class Polynomial:
         require_order("order", self.order, least=1)
         require_choice("fit", self.fit, get_args(FitName))
 
+    def require_affordable(self, chains: Chains) -> None:
+        """Refuse a regression that would not fit."""
+        chosen = chosen_coordinates(self.coordinates, chains.names)
+        require_affordable_order(chains.n, len(chosen), self.order)
+
     def estimate(self, chains: Chains) -> Estimate:
         """The estimate from chains that are already read and checked."""
         columns = polynomial_columns(chains, self.order, self.coordinates)
@@ -99,16 +104,18 @@ def polynomial_columns(
 ) -> Columns:
     """The controls of the monomials about the draws' centre, which span the same as any others."""
     chosen = chosen_coordinates(coordinates, chains.names)
-    count = count_monomials(len(chosen), order)
-    try:
-        require_affordable(chains.n, count)
-    except InputError as error:
-        raise InputError(
-            f"order={order} in {len(chosen):,} coordinates is too large: "
-            f"{str(error).partition('. ')[0]}. Lower the order, choose coordinates, or use "
-            "method='auto', which suits any dimension."
-        ) from None
     names = monomial_names([chains.names[j] for j in chosen], order)
     return _GradientColumns(
         "controls", chains.draws, names, chains=chains, chosen=chosen, order=order
     )
+
+
+def require_affordable_order(n: int, dimension: int, order: int) -> None:
+    try:
+        require_affordable(n, count_monomials(dimension, order))
+    except InputError as error:
+        raise InputError(
+            f"Order {order} in {dimension:,} coordinates is too large: "
+            f"{str(error).partition('. ')[0]}. Lower the order, choose coordinates, or use "
+            "method='auto', which suits any dimension."
+        ) from None

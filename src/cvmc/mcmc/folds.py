@@ -1,0 +1,77 @@
+"""Runs of consecutive draws: blocks for the error bar, and folds of blocks for cross-fitting."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+
+_BLOCKS, _FOLDS = 48, 8
+# More rows than this would barely improve the coefficients, so a longer run is thinned to fit them.
+_MOST_FITTED_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Rows with `shares` of the weight, of which block b runs from `edges[b]` to `edges[b + 1]`."""
+
+    shares: Array
+    edges: Array
+
+    @classmethod
+    def of(cls, shares: Array) -> "Folds":
+        # Each block holds as many rows that have any weight as each other.
+        live = shares.nonzero()[0]
+        blocks = min(_BLOCKS, len(live))
+        starts = live[np.arange(1, blocks) * len(live) // blocks]
+        return cls(shares, np.r_[0, starts, len(shares)])
+
+    @property
+    def n(self) -> int:
+        return len(self.shares)
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """The rows of each fold."""
+        blocks = len(self.edges) - 1
+        count = min(_FOLDS, blocks)
+        return [
+            slice(*ends) for ends in pairwise(self.edges[np.arange(count + 1) * blocks // count])
+        ]
+
+    @cached_property
+    def fold_of_row(self) -> Array:
+        return np.repeat(np.arange(len(self.slices)), [f.stop - f.start for f in self.slices])
+
+    @cached_property
+    def fitted_rows(self) -> slice | Array:
+        """The rows that coefficients are fitted on."""
+        live = self.shares.nonzero()[0]
+        stride = -(-len(live) // _MOST_FITTED_ROWS)
+        return slice(None, None, stride) if len(live) == self.n else live[::stride]
+
+    @cached_property
+    def fitted(self) -> "Folds":
+        """The same blocks, within `fitted_rows`."""
+        shares, positions = self.shares[self.fitted_rows], np.arange(self.n)[self.fitted_rows]
+        return Folds(shares / shares.sum(), np.searchsorted(positions, self.edges))
+
+    @cached_property
+    def effective_rows(self) -> float:
+        return float(1 / (self.shares @ self.shares))
+
+    def block_sums(self, weights: Array, table: Array) -> Array:
+        return np.add.reduceat(table * weights[:, None], self.edges[:-1])
+
+    def deviations(self, centred: Array) -> Array:
+        """What deleting each block does to the weighted mean of the centred columns."""
+        left = 1 - np.add.reduceat(self.shares, self.edges[:-1])
+        deviations: Array = self.block_sums(self.shares, centred) / np.maximum(left, 1e-8)[:, None]
+        return deviations
+
+    def error(self, deviations: Array) -> Uncertainty:
+        factors = 1 - np.diff(self.edges) / self.n
+        return jackknife(Replicates(deviations, factors, serial=True, most_degrees=np.inf))

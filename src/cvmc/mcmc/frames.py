@@ -1,0 +1,94 @@
+"""Coordinates in which to write vector fields. None depends on the parameters' units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvmc.core.arrays import TINY, Array, column_norms
+from cvmc.mcmc.chains import Chains
+
+# Any frame gives valid controls, so a few thousand draws are enough to choose one.
+_SAMPLE_ROWS = 2048
+_MOST_WHITENED, _ROWS_PER_WHITENED = 60, 10
+_CLIP = 5.0
+_KNOTS = (-1.5, 0.0, 1.5)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Arrays of shape (d, n). The field φ(u) along axis i gives ``scores_i·φ + slopes_i·∂_iφ``.
+
+    `slopes` is None where it would be 1.
+    """
+
+    u: Array
+    scores: Array
+    slopes: Array | None = None
+
+    @property
+    def sample(self) -> slice:
+        return slice(None, None, -(-self.u.shape[1] // _SAMPLE_ROWS))
+
+    def whitened(self) -> "Frame":
+        """Decorrelated, with axes as near the old as can be; unchanged in high dimension."""
+        d, n = self.u.shape
+        if d > min(_MOST_WHITENED, n / _ROWS_PER_WHITENED):
+            return self
+        sample = self.u[:, self.sample]
+        # Pulling far draws in along their own direction keeps their correlations.
+        sample = sample / np.maximum(np.abs(sample).max(axis=0) / _CLIP, 1)
+        variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(sample)))
+        spreads = np.sqrt(np.maximum(variances, 1e-14 * variances[-1] + TINY))
+        centred = self.u - sample.mean(axis=1, keepdims=True)
+        return Frame(axes / spreads @ axes.T @ centred, axes * spreads @ axes.T @ self.scores)
+
+    def squashed(self) -> "Frame":
+        """Each coordinate through a smooth, bounded map that makes it roughly normal.
+
+        Polynomials in these stay bounded, however heavy the tails.
+        """
+        from scipy.special import ndtri
+
+        ordered = np.sort(self.u[:, self.sample], axis=1)
+        count = ordered.shape[1]
+        quantiles = 3 * np.tanh(ndtri((np.arange(count) + 0.5) / count) / 3)
+        steps = [np.tanh((ordered - knot) / 2) for knot in _KNOTS]
+        terms = np.linalg.pinv(np.stack([np.ones_like(ordered), *steps], axis=-1)) @ quantiles
+        u, slopes = np.zeros_like(self.u) + terms[:, :1], np.zeros_like(self.u)
+        for knot, height in zip(_KNOTS, terms.T[1:, :, None]):
+            step = np.tanh((self.u - knot) / 2)
+            u += height * step
+            slopes += height / 2 * (1 - step * step)
+        return Frame(u, self.scores, slopes)
+
+    def least_normal_first(self) -> list[int]:
+        """The coordinates, by how far each one's score is from a multiple of the coordinate."""
+        u, scores = self.u[:, self.sample], self.scores[:, self.sample]
+        u = u - u.mean(axis=1, keepdims=True)
+        explained = (u * scores).mean(axis=1) ** 2 / np.maximum(u.var(axis=1), TINY)
+        order: list[int] = np.argsort(explained - scores.var(axis=1), kind="stable").tolist()
+        return order
+
+
+def unbounded_frame(chains: Chains) -> Frame:
+    """Standardised coordinates, after mapping any that have bounds to the whole line."""
+    return _standardised(*chains.support.unconstrained(chains.draws, chains.scores, chains.centre))
+
+
+def tapered_frame(chains: Chains) -> Frame:
+    """The standardised draws themselves, with fields that vanish at the bounds."""
+    taper, drift = chains.support.tapered(chains.draws, chains.scores, chains.centre)
+    assert taper is not None
+    frame = _standardised(chains.draws, drift)
+    return Frame(frame.u, frame.scores, np.ascontiguousarray(taper.T))
+
+
+def _standardised(draws: Array, scores: Array) -> Frame:
+    sample = np.sort(draws[:: -(-len(draws) // _SAMPLE_ROWS)], axis=0)
+    low, middle, high = sample[(len(sample) * np.array([0.16, 0.5, 0.84])).astype(int)]
+    centred = np.subtract(draws.T, middle[:, None], order="C")
+    scale = (high - low) / 2
+    if not scale.all():  # a chain that seldom moved
+        scale = np.where(scale > 0, scale, column_norms(centred.T) / len(draws) ** 0.5)
+    centred /= scale[:, None]
+    return Frame(centred, np.multiply(scores.T, scale[:, None], order="C"))

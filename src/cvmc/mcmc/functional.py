@@ -1,0 +1,197 @@
+"""Control functionals: Stein controls from a kernel."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
+from typing import Any, get_args
+
+import numpy as np
+
+from cvmc.controls.stein_gradients import require_order
+from cvmc.core.arrays import EPS, Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.options import require_choice
+from cvmc.core.result import Estimate
+from cvmc.mcmc.averaging import Average
+from cvmc.mcmc.chains import Chains
+from cvmc.mcmc.crossfit import Family
+from cvmc.mcmc.cubature import cubature
+from cvmc.mcmc.folds import Folds
+from cvmc.mcmc.frames import unbounded_frame
+from cvmc.mcmc.kernels import KernelName, SteinKernel
+from cvmc.mcmc.polynomial import polynomial_columns, require_affordable_order
+from cvmc.mcmc.targets import Targets
+
+# The exact matrix takes 290 MB at its limit.
+_MOST_EXACT_DRAWS, _MOST_DRAWS = 6_000, 250_000
+_USUAL_RANK, _MOST_RANK = 600, 2_000
+_TUNING_DRAWS, _TUNING_NUGGET = 600, 1e-10
+# Of the median distance between draws.
+_MULTIPLES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 8.0)
+_TILE_SIZE = 1 << 15
+
+
+@dataclass(frozen=True)
+class ControlFunctional:
+    """Control functionals (Oates, Girolami and Chopin, 2017), or their semi-exact form.
+
+    The values are interpolated by a kernel whose every function has mean zero. That suits smooth
+    values in a few dimensions, with few draws that are each expensive. The estimate is biased, and
+    its standard error includes an allowance for that. ``"auto"`` is quicker, and usually more
+    accurate.
+
+    Up to 6,000 distinct draws, the interpolation is exact and keeps the first of any repeated
+    draw; it needs no weights, which then affect only `plain`. Longer runs use `rank`.
+
+    Parameters
+    ----------
+    kernel : {"gaussian", "rq"}
+        exp(−r²/length_scale²), or the rational quadratic 1/(1 + r²/length_scale²).
+    length_scale : float, optional
+        A distance in the draws' own coordinates. By default the draws are whitened, and the scale
+        is chosen by cross-validation. A coordinate with bounds is first mapped to the whole line,
+        by a log or logit whose slope is 1 at its median.
+    stein_order : {1, 2}
+        Whether the kernel's functions are vector fields, or potentials whose gradients are.
+    polynomial_order : int
+        Above 0, the controls of `Polynomial` are fitted too, so that the estimate is exact where
+        theirs is (South, Karvonen, Nemeth, Girolami and Oates, 2022).
+    rank : int, optional
+        Use the kernel's columns at this many evenly spaced draws, up to 2,000, as controls in a
+        cross-fitted ridge regression. It is 600 by default from 6,001 distinct draws, and must be
+        given past 250,000 draws.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> x = np.random.default_rng(1).normal(size=200)
+    >>> method = cvmc.mcmc.ControlFunctional()
+    >>> result = cvmc.mcmc.estimate(np.cos(x), x, -x, support="real", method=method)
+    >>> round(result.value, 3), round(result.plain.value, 3), round(float(np.exp(-0.5)), 3)
+    (0.607, 0.655, 0.607)
+    """
+
+    kernel: KernelName = "gaussian"
+    _: KW_ONLY
+    length_scale: float | None = None
+    stein_order: int = 1
+    polynomial_order: int = 0
+    rank: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("kernel", self.kernel, get_args(KernelName))
+        require_order("stein_order", self.stein_order, least=1, most=2)
+        require_order("polynomial_order", self.polynomial_order, least=0)
+        if self.rank is not None:
+            require_order("rank", self.rank, least=1, most=_MOST_RANK)
+        scale = self.length_scale
+        if scale is not None and not (isinstance(scale, Real) and 0 < scale < np.inf):
+            raise InputError(f"length_scale is {scale!r}. Give one positive number, or None.")
+
+    def require_affordable(self, chains: Chains) -> None:
+        """Refuse a run whose kernel would not fit, unless the user has chosen its approximation."""
+        n = chains.n
+        require_affordable_order(chains.n, len(chains.names), self.polynomial_order)
+        if n > _MOST_DRAWS and self.rank is None:
+            raise InputError(
+                f"A kernel on {n:,} draws has {8e-9 * n * n:,.0f} GB of entries, and is past the "
+                f"limit of {_MOST_DRAWS:,} draws. Use method='auto', which suits any number, or "
+                f"choose a low-rank approximation with ControlFunctional(rank={_USUAL_RANK})."
+            )
+
+    def estimate(self, chains: Chains) -> Estimate:
+        """The estimate from chains that are already read and checked."""
+        distinct = np.sort(np.unique(chains.draws, axis=0, return_index=True)[1])
+        polynomials = self._polynomials(chains, len(distinct))
+        targets = Targets.of(chains)
+        with np.errstate(all="ignore"):
+            kernel, length_scale = self._kernel(chains, targets, polynomials, distinct)
+            if self.rank is None and len(distinct) <= _MOST_EXACT_DRAWS:
+                result = _exact(_on(kernel, distinct), polynomials(distinct), targets, distinct)
+            else:
+                centres = _spaced(distinct, self.rank or _USUAL_RANK)
+                result = _low_rank(kernel, polynomials, targets, centres, chains)
+        details = {"method": repr(self), **length_scale, **result.details}
+        return replace(result, details={**details, "distinct_draws": len(distinct)})
+
+    def _polynomials(self, chains: Chains, distinct: int) -> Callable[[Any], Array]:
+        if not self.polynomial_order:
+            return chains.draws[:, :0].__getitem__
+        columns = polynomial_columns(chains, self.polynomial_order)
+        if columns.width + 2 > distinct * 0.9:
+            raise InputError(
+                f"polynomial_order={self.polynomial_order} makes {columns.width:,} controls, which "
+                f"is too many for {distinct:,} distinct draws. Lower it, or use method='auto'."
+            )
+        return columns.take
+
+    def _kernel(
+        self, chains: Chains, targets: Targets, polynomials: Callable[[Any], Array], distinct: Array
+    ) -> tuple[SteinKernel, dict[str, float]]:
+        def scaled(draws: Array, scores: Array, length: float) -> SteinKernel:
+            return SteinKernel(self.kernel, self.stein_order, draws / length, scores * length)
+
+        if self.length_scale is not None:
+            x, s = chains.support.unconstrained(chains.draws, chains.scores, chains.centre)
+            given = float(self.length_scale)
+            return scaled(x - x.mean(axis=0), s, given), {"length_scale": given}
+        from scipy.spatial.distance import pdist
+
+        frame = unbounded_frame(chains).whitened()
+        rows = _spaced(distinct, max(_TUNING_DRAWS, 2 * polynomials(distinct[:2]).shape[1]))
+        x, s, columns = frame.u.T[rows], frame.scores.T[rows], polynomials(rows)
+        edges = Folds.of(np.full(len(rows), 1 / len(rows))).edges
+
+        def loss(length: float) -> float:
+            fit = cubature(
+                scaled(x, s, length), columns, targets.table[rows], edges, _TUNING_NUGGET
+            )
+            variances = (fit.residuals**2).mean(axis=0) * (fit.weights @ fit.weights)
+            return float(np.log(np.maximum(variances[targets.varies], EPS)).sum())
+
+        best = min(float(np.median(pdist(x))) * np.array(_MULTIPLES), key=loss)
+        return scaled(frame.u.T, frame.scores.T, best), {"whitened_length_scale": float(best)}
+
+
+def _exact(kernel: SteinKernel, polynomials: Array, targets: Targets, rows: Array) -> Estimate:
+    table, folds = targets.table[rows], Folds.of(np.full(len(rows), 1 / len(rows)))
+    fit = cubature(kernel, polynomials, table, folds.edges)
+    deviations = folds.block_sums(fit.weights, fit.residuals) * targets.scale
+    # Bias dominates, and Quenouille's estimate of it is B − 1 times the mean deviation.
+    bias = (len(deviations) - 1) * deviations.mean(axis=0, keepdims=True)
+    error = folds.error(deviations).plus(bias)
+    result = targets.estimate(fit.weights @ table, error, (fit.residuals**2).mean(axis=0))
+    details = {"nugget": fit.nugget}
+    return replace(result, fit="kernel interpolation", fitted_on="from these rows", details=details)
+
+
+def _low_rank(
+    kernel: SteinKernel,
+    polynomials: Callable[[Any], Array],
+    targets: Targets,
+    centres: Array,
+    chains: Chains,
+) -> Estimate:
+    k, positions = polynomials(centres[:1]).shape[1], np.arange(chains.n)
+    step = max(_TILE_SIZE // len(centres), 64)
+
+    def columns(rows: slice | Array) -> Array:
+        chosen = positions[rows]
+        table = np.empty((len(chosen), k + len(centres)))
+        table[:, :k] = polynomials(rows)
+        for start in range(0, len(chosen), step):
+            table[start : start + step, k:] = kernel.between(chosen[start : start + step], centres)
+        return table
+
+    average = Average(targets, Folds.of(chains.shares))
+    average.add(Family("kernel", columns, [k, k + len(centres)] if k else [len(centres)]))
+    return replace(average.estimate(), details={"rank": len(centres)})
+
+
+def _on(kernel: SteinKernel, rows: Array) -> SteinKernel:
+    return replace(kernel, draws=kernel.draws[rows], scores=kernel.scores[rows])
+
+
+def _spaced(rows: Array, most: int) -> Array:
+    count = min(most, len(rows))
+    return rows[np.arange(count) * len(rows) // count]
