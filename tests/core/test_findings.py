@@ -95,6 +95,14 @@ def test_rows_too_correlated_for_their_number(rng):
     assert "correlated-rows" in codes(cvmc.estimate(problems.autoregression(rng, 1_024, 0.999)))
 
 
+def test_a_chain_worth_few_rows(rng):
+    def is_flagged(n):
+        return "correlated-rows" in codes(cvmc.estimate(problems.autoregression(rng, n, 0.9)))
+
+    assert_rate_at_least([is_flagged(600) for _ in range(50)], 0.99)
+    assert_rate_at_least([not is_flagged(20_000) for _ in range(50)], 0.99)
+
+
 def test_sorted_rows_are_noticed_and_can_be_declared(rng):
     u = np.sort(rng.random(20_000))
     assert "sorted-rows" in codes(cvmc.estimate(u**2, u, 0.5))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array, column_norms, covariance_factor, diagonal
-from cvmc.core.checks.controls import check_columns, check_gain, check_order
+from cvmc.core.checks.controls import check_columns, check_gain
 from cvmc.core.checks.interval import check_replicates, guard_vanishing_error
 from cvmc.core.checks.means import check_means, untested
+from cvmc.core.checks.rows import check_effective_rows, check_order
 from cvmc.core.findings import Finding
 from cvmc.core.fits.fixed import fit_fixed
 from cvmc.core.fits.least_squares import fit_auto, fit_least_squares
@@ -16,6 +17,7 @@ from cvmc.core.fits.long_run import fit_long_run
 from cvmc.core.fits.regression import Fit, Problem
 from cvmc.core.fits.ridge import fit_ridge
 from cvmc.core.fits.unbiased import fit_unbiased
+from cvmc.core.gains import gains_of, spread_of
 from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients
 from cvmc.core.inputs.options import Options
 from cvmc.core.mean_noise import effective_coefficients, overlap
@@ -56,9 +58,10 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
     summary, names, k = evidence.summary, evidence.names, len(declared.names)
     geometry, basis = summary.geometry, summary.geometry.basis
     problem = Problem.of(summary, declared.values, declared.noise)
-    test = untested(k)
     if k and options.check_means:
         test = check_means(problem, declared.names, declared.values, evidence.shape_of)
+    else:
+        test = untested(k)
     plain = _plain_estimate(problem, evidence, options)
     order = check_order(summary, declared.names + names)
     if not k:
@@ -77,9 +80,9 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
     coefficients = fit.coefficients * basis.scale[:k, None] * unit
 
     error = _error(problem, fit, products, evidence, options)
-    spread = _spread(problem, fit, products, evidence)
+    spread = spread_of(problem, fit, products) if evidence.groups is None else None
     is_exact = squares <= np.maximum(geometry.rounding_squares, _EXACT * total)
-    shakiness = check_replicates(error, names, ~is_exact)
+    shakiness = _shakiness(error, evidence, ~is_exact, spread)
     error = error.plus_independent(
         EPS * (np.abs(values) + np.abs(declared.values) @ np.abs(coefficients))
     )
@@ -91,7 +94,7 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
         )
         degrees = min((s.extra.degrees_of_freedom for s in declared.sources), default=np.inf)
         error, noise = error.plus(factor, degrees), column_norms(factor)
-    gains = _gains(spread, error, plain.uncertainty, noise)
+    gains = gains_of(spread, error, plain.uncertainty, noise)
     findings = [*test.findings, *repeats, *order, *vanished, *shakiness]
     if fit.name != "fixed":
         findings += check_columns(problem, declared.names, declared.values)
@@ -135,11 +138,11 @@ def _plain_estimate(problem: Problem, evidence: Evidence, options: Options) -> E
     error, spread = summary.mean_error.select(slice(k, None)), None
     if options.error == "textbook" or not k:
         fit = fit_fixed(problem, np.zeros((k, len(evidence.names))))
-        products = geometry.residual_products(fit.coefficients)
-        spread = _spread(problem, fit, products, evidence)
+        products = geometry.value_products
+        spread = spread_of(problem, fit, products) if evidence.groups is None else None
         error = _error(problem, fit, products, evidence, options)
     is_constant = ~geometry.varies[k:]
-    shakiness = [] if k else check_replicates(error, evidence.names, ~is_constant)
+    shakiness = [] if k else _shakiness(error, evidence, ~is_constant, spread)
     error, vanished = _guarded(
         error.plus_independent(EPS * np.abs(means[k:])), problem, evidence, is_constant
     )
@@ -187,7 +190,7 @@ def _error(
         blocks = fit.batches or summary
         return blocks.error_of(fit.deviations * unit, blocks.rows - 1 - fit.parameters.max())
     spare = np.maximum(summary.effective_rows - 1 - fit.parameters, 1)
-    residuals = fit_fixed(problem, fit.coefficients).deviations * np.sqrt(summary.factors)[:, None]
+    residuals = problem.residual_deviations(fit.coefficients) * np.sqrt(summary.factors)[:, None]
     if evidence.groups is not None:  # the textbook's cluster-robust error
         return from_factor(residuals * unit, len(residuals) - 1)
     if products.ndim == 2:
@@ -199,39 +202,13 @@ def _error(
     return from_factor(factor / np.sqrt(summary.geometry.weight * spare) * unit, float(spare.min()))
 
 
-def _spread(problem: Problem, fit: Fit, products: Array, evidence: Evidence) -> Spread | None:
-    """The covariances that independent rows give, or None if the blocks show them to be wrong."""
-    summary, k = problem.summary, problem.controls
-    geometry, rows = summary.geometry, summary.effective_rows
-    if evidence.groups is not None or fit.batches is not None or rows - fit.parameters.max() < 3:
-        return None
-    per_row = 1 / (geometry.weight * (rows - 1))
-    unadjusted = geometry.residual_products(np.zeros_like(fit.coefficients)) * per_row
-    by_rows = np.concatenate([diagonal(unadjusted), diagonal(products) * per_row])
-    residuals = fit_fixed(problem, fit.coefficients).deviations
-    by_blocks = summary.variance_of(np.concatenate([problem.plain_deviations, residuals], axis=1))
-    is_real = by_rows > np.tile(geometry.rounding_squares * per_row, 2)
-    ratios = np.log(np.maximum(by_blocks[is_real] / by_rows[is_real], TINY))
-    # For independent rows a ratio is about χ²/B; the largest of many strays further.
-    limit = (3 + np.log(len(by_rows)) / 2) * (2 / len(residuals)) ** 0.5
-    if ratios.max(initial=0) > 0.8 * limit or ratios.min(initial=0) < -1.3 * limit:
-        return None
-    # Fitted coefficients flatter the residuals, and add noise of their own.
-    cost = (rows - 1) / (rows - 1 - fit.parameters) * (rows - 2) / (rows - 2 - fit.parameters)
-    cost = cost if products.ndim == 1 else np.sqrt(cost * cost[:, None])
-    return Spread(unadjusted, products * cost * per_row, 1 / geometry.basis.scale[k:])
-
-
-def _gains(
-    spread: Spread | None, error: Uncertainty, plain: Uncertainty, noise: Array | None
-) -> Array:
-    with np.errstate(all="ignore"):
-        if spread is None:
-            return (plain.standard_error / error.standard_error) ** 2
-        variance = np.maximum(diagonal(spread.adjusted), 0)
-        if noise is not None:
-            variance = variance + (noise / spread.unit) ** 2
-        return np.where(plain.standard_error > 0, diagonal(spread.plain) / variance, np.nan)
+def _shakiness(
+    error: Uncertainty, evidence: Evidence, is_checked: Array, spread: Spread | None
+) -> list[Finding]:
+    findings = check_replicates(error, evidence.names, is_checked)
+    if spread is None and is_checked.any() and all(f.code != "correlated-rows" for f in findings):
+        findings += check_effective_rows(evidence.summary, evidence.names)
+    return findings
 
 
 def _guarded(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array, covariance_factor
-from cvmc.core.checks.controls import check_order
+from cvmc.core.checks.rows import check_order
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.columns import Columns

@@ -25,7 +25,7 @@ class Source:
 
 def joint_noise(errors: Array, sources: Sequence[Source]) -> Array | None:
     """A factor of the means' covariance, given each one's error; None if all are exact."""
-    if not errors.any():
+    if not np.count_nonzero(errors):
         return None
     is_alone, parts = errors > 0, []
     for _, equal in groupby(sorted(sources, key=_size), key=_size):

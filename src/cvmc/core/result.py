@@ -10,6 +10,7 @@ import numpy as np
 from cvmc.core.arrays import TINY, Array, diagonal
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
+from cvmc.core.gains import gains_of
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.records import Control, RowTable, Spread
 from cvmc.core.transform import jacobian, vector_function
@@ -241,12 +242,8 @@ class Estimate:
             return self.gains
         if self.unadjusted is None:
             return np.ones(len(self.values))
-        with np.errstate(all="ignore"):
-            if self.spread is not None and self.mean_noise is None:
-                return diagonal(self.spread.plain) / np.maximum(diagonal(self.spread.adjusted), 0)
-            return (
-                self.unadjusted.uncertainty.standard_error / self.uncertainty.standard_error
-            ) ** 2
+        spread = self.spread if self.mean_noise is None else None
+        return gains_of(spread, self.uncertainty, self.unadjusted.uncertainty, None)
 
     def _columns(self, confidence_level: float) -> dict[str, Any]:
         low, high = self._limits(confidence_level)

@@ -10,6 +10,8 @@ from cvmc.core.arrays import EPS, TINY, Array, column_norms
 # Lag-one correlation of the replicates, above which neighbouring blocks count as dependent.
 _CORRELATED = 0.25
 _MOST_CORRELATION = 0.97
+# The samples that miss are those that have seen least of the tail, and so understate its skew.
+_SKEW_ALLOWANCE = 1.5
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Uncertainty:
             return self.interval.margins(confidence_level)
         quantile = stdtrit(self.degrees_of_freedom, 0.5 + confidence_level / 2)
         # Hall's first Edgeworth term, applied only outward so that the interval never shrinks.
-        lean = self.skew * (2 * quantile**2 + 1) / 6
+        lean = _SKEW_ALLOWANCE * self.skew * (2 * quantile**2 + 1) / 6
         least = self.unseen * -np.log1p(-confidence_level)
         below = self.standard_error * (quantile + np.maximum(-lean, 0))
         above = self.standard_error * (quantile + np.maximum(lean, 0))
@@ -180,25 +182,26 @@ class Uncertainty:
 def jackknife(replicates: Replicates) -> Uncertainty:
     """The error that delete-one-block replicates imply."""
     count, width = replicates.deviations.shape
-    largest = np.abs(replicates.deviations).max(axis=0, initial=TINY)
-    scaled = replicates.deviations / largest
-    variance = replicates.factors @ (scaled * scaled)
-    unit = scaled - scaled.sum(axis=0) / count
-    unit /= np.sqrt(np.maximum((unit * unit).sum(axis=0), TINY))
+    largest = np.maximum.reduce(np.abs(replicates.deviations), initial=TINY)
+    # One row an estimate, so that each sum runs along contiguous memory.
+    unit = np.divide(replicates.deviations.T, largest[:, None], order="C")
+    variance = (unit * unit) @ replicates.factors
+    unit -= np.add.reduce(unit, 1, keepdims=True) / count
+    unit /= np.sqrt(np.vecdot(unit, unit) + TINY)[:, None]
     squares = unit * unit
     # The variance of a sum of squares follows from the kurtosis; match it to a chi-square's.
-    tail_degrees = 2 / np.maximum((squares * squares).sum(axis=0) - 1 / count, EPS)
+    tail_degrees = 2 / np.maximum(np.vecdot(squares, squares) - 1 / count, EPS)
     degrees = np.minimum(tail_degrees, min(count - 1, replicates.most_degrees))
     zeros = np.zeros(width)
-    correlation = (unit[1:] * unit[:-1]).sum(axis=0) if replicates.serial else zeros
-    if (correlation > _CORRELATED).any():
+    correlation = np.vecdot(unit[:, 1:], unit[:, :-1]) if replicates.serial else zeros
+    if np.count_nonzero(correlation > _CORRELATED):
         inflation = _serial_inflation(correlation, count)
         variance *= inflation
         degrees = np.minimum(degrees, count / inflation - 1)
     return Uncertainty(
         standard_error=largest * np.sqrt(variance),
         degrees_of_freedom=np.maximum(degrees, 1.0),
-        skew=(squares * unit).sum(axis=0),
+        skew=np.vecdot(squares, unit),
         lag_correlation=correlation,
         tail_degrees=tail_degrees,
         independent=zeros,

@@ -1,4 +1,4 @@
-"""Findings about the controls and the order of the rows."""
+"""Findings about the controls."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,9 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding, listing
 from cvmc.core.fits.regression import Fit, Problem
-from cvmc.core.moments.summary import Summary
 
 _LEAST_GAIN = 1.05
 _ROWS_PER_CONTROL = 3
-# Independent blocks fall in order this many times running with a chance of 1 in 10 million.
-_SORTED_STEPS = 10
 
 
 def check_columns(problem: Problem, names: Sequence[str], means: Array) -> list[Finding]:
@@ -76,24 +73,6 @@ def check_gain(
         )
         findings.append(Finding("no-gain", message))
     return findings
-
-
-def check_order(summary: Summary, names: Sequence[str]) -> list[Finding]:
-    """Rows that were sorted by one of the columns, which `names` lists with the controls first."""
-    if not summary.mean_error.lag_correlation.max() > 0.1:
-        return []
-    steps = summary.block_offsets[1:] - summary.block_offsets[:-1]
-    rounding = 1e-9 * np.abs(steps).max(axis=0)
-    rises, falls = (steps > rounding).sum(axis=0), (steps < -rounding).sum(axis=0)
-    is_sorted = (rises + falls >= _SORTED_STEPS) & (rises * falls == 0)
-    if not is_sorted.any():
-        return []
-    message = (
-        f"The rows are sorted by {listing(names, is_sorted.nonzero()[0])}. That makes the interval "
-        "too wide, and can hide a wrong mean. If the rows are independent draws, set "
-        "row_order='arbitrary'."
-    )
-    return [Finding("sorted-rows", message, doubt=True)]
 
 
 def _constant(names: str, is_unseen: bool) -> Finding:

@@ -7,6 +7,5 @@ from cvmc.core.fits.regression import Fit, Problem
 
 
 def fit_fixed(problem: Problem, coefficients: Array, name: str = "fixed") -> Fit:
-    control_deviations = problem.summary.mean_deviations[:, : problem.controls]
-    deviations = problem.plain_deviations - control_deviations @ coefficients
+    deviations = problem.residual_deviations(coefficients)
     return Fit(name, coefficients, deviations, np.zeros(coefficients.shape[1]))

@@ -44,6 +44,11 @@ class Problem:
     def plain_deviations(self) -> Array:
         return self.summary.mean_deviations[:, self.controls :]
 
+    def residual_deviations(self, coefficients: Array) -> Array:
+        """What deleting each block does to the estimate while the coefficients stay fixed."""
+        moved: Array = self.summary.mean_deviations[:, : self.controls] @ coefficients
+        return self.plain_deviations - moved
+
     def require_spare_rows(self, fit: str) -> None:
         if self.rank + 2 > self.summary.rows:
             raise InputError(

@@ -1,5 +1,6 @@
 """Match declared means and fixed coefficients to the controls, by name where there are names."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -148,7 +149,7 @@ def _finite(entries: Sequence[Any], names: Sequence[str], role: str) -> Array:
             numbers[j] = np.nan if isinstance(entry, str) else np.asarray(entry).item()
         except (ValueError, TypeError):
             numbers[j] = np.nan
-        if not np.isfinite(numbers[j]):
+        if not math.isfinite(numbers[j]):
             raise InputError(
                 f"{role} is {entry!r} for the control {names[j]!r}. Give one finite number."
             )

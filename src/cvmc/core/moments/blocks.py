@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -47,7 +47,7 @@ class ProductBlocks:
         """See `deletion_effects`; this also says which blocks are too influential to solve."""
         xx, size = self.products.xx, len(normal)
         scale = np.sqrt(normal.diagonal())
-        nudged = normal + np.diag(_NUDGE * normal.diagonal())
+        nudged = normal * (1 + _NUDGE * np.eye(size))
         right = np.empty((len(xx), size, 2))
         right[..., 0], right[..., 1] = probes, scale * _generic_vector(size)
         step = max(_SOLVE_SIZE // size**2, 1)
@@ -148,6 +148,7 @@ def deletion_effects(
     return effects
 
 
+@lru_cache(maxsize=16)
 def _generic_vector(size: int) -> Array:
     """A fixed vector with no pattern, which a nearly singular solve magnifies."""
     vector: Array = np.cos(np.arange(size) * 2.399963 + 0.5)

@@ -63,6 +63,13 @@ class Geometry:
     is_centred: bool
     is_separated: bool
 
+    @property
+    def value_products(self) -> Array:
+        """Centred products of the values, in scaled units."""
+        if self.basis.rotation is None:
+            return self.yy
+        return self.residual_products(np.zeros((self.basis.controls, len(self.y_mean))))
+
     def residual_products(self, coefficients: Array) -> Array:
         """Centred products of (values − controls·coefficients), in scaled units."""
         rotation = self.basis.rotation
