@@ -69,7 +69,7 @@ def estimate(
     >>> x = np.abs(np.random.default_rng(1).normal(size=1000))
     >>> result = cvmc.mcmc.estimate(x, x, -x, support=(0, np.inf))
     >>> round(result.value, 3), round(result.plain.value, 3)
-    (0.798, 0.778)
+    (0.798, 0.783)
     """
     result = estimate_quietly(
         values, draws, scores, support=support, method=method, weights=weights

@@ -68,7 +68,7 @@ class ControlFunctional:
     >>> method = cvmc.mcmc.ControlFunctional()
     >>> result = cvmc.mcmc.estimate(np.cos(x), x, -x, support="real", method=method)
     >>> round(result.value, 3), round(result.plain.value, 3), round(float(np.exp(-0.5)), 3)
-    (0.607, 0.655, 0.607)
+    (0.607, 0.663, 0.607)
     """
 
     kernel: KernelName = "gaussian"

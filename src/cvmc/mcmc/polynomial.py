@@ -1,7 +1,7 @@
 """Zero-variance control variates: regression on the Stein controls of polynomials."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -13,6 +13,7 @@ from cvmc.controls.stein_gradients import (
     monomial_names,
     require_order,
 )
+from cvmc.controls.stein_support import Support
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -77,11 +78,15 @@ class Polynomial:
 
 @dataclass(frozen=True)
 class _GradientColumns(Columns):
-    """Columns made a tile at a time, so they stay in cache and take no memory. `data` is unused."""
+    """Columns made a tile at a time, so that they stay in cache. `data` holds the draws."""
 
-    chains: Chains = field(kw_only=True)
-    chosen: Array = field(kw_only=True)
-    order: int = field(kw_only=True)
+    data: Array
+    _: KW_ONLY
+    scores: Array
+    support: Support
+    centre: Array
+    order: int
+    spacing: float
 
     @property
     def width(self) -> int:
@@ -89,14 +94,16 @@ class _GradientColumns(Columns):
 
     @property
     def precision(self) -> Array:
-        return np.full(self.width, self.chains.precision)
+        return np.full(self.width, self.spacing)
 
     def take(self, rows: slice | Array) -> Array:
-        chains, chosen = self.chains, self.chosen
-        x, s = chains.draws[rows].T[chosen].T, chains.scores[rows].T[chosen].T
-        centre = chains.centre[chosen]
-        taper, drift = chains.support.select(chosen).tapered(x, s, centre)
-        return gradient_columns(x - centre, drift, taper, self.order)
+        x = self.data[rows]
+        taper, drift = self.support.tapered(x, self.scores[rows], self.centre)
+        centred = np.subtract(x.T, self.centre[:, None], order="C").T
+        return gradient_columns(centred, drift, taper, self.order)
+
+    def sliced(self, rows: slice) -> Columns:
+        return replace(self, data=self.data[rows], scores=self.scores[rows])
 
 
 def polynomial_columns(
@@ -104,9 +111,16 @@ def polynomial_columns(
 ) -> Columns:
     """The controls of the monomials about the draws' centre, which span the same as any others."""
     chosen = chosen_coordinates(coordinates, chains.names)
-    names = monomial_names([chains.names[j] for j in chosen], order)
+    own = slice(None) if coordinates is None else chosen
     return _GradientColumns(
-        "controls", chains.draws, names, chains=chains, chosen=chosen, order=order
+        "controls",
+        chains.draws[:, own],
+        monomial_names([chains.names[j] for j in chosen], order),
+        scores=chains.scores[:, own],
+        support=chains.support.select(chosen),
+        centre=chains.centre[chosen],
+        order=order,
+        spacing=chains.precision,
     )
 
 
