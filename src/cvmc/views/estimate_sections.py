@@ -1,0 +1,184 @@
+"""The sections of a report on an `Estimate`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from cvmc.core.records import Control
+from cvmc.core.result import Estimate
+from cvmc.core.text import describe_run, estimate_cells, to_precision
+from cvmc.views import plot
+from cvmc.views.page import Highlight, Picture, Section
+
+_MOST_PLOTTED_TARGETS, _MOST_COEFFICIENT_COLUMNS, _MOST_ENTRIES = 3, 8, 12
+_SHOWN_ELSEWHERE = ("seed", "seconds", "pilot_draws")
+
+
+def highlights(result: Estimate, level: float) -> list[Highlight]:
+    if len(result.names) > 1:
+        return []
+
+    def of(label: str, each: Estimate) -> Highlight:
+        _, value, _, interval, *_ = estimate_cells(each, level, None)[1]
+        note = "interval withheld" if interval == "-" else f"{100 * level:g}% interval {interval}"
+        return Highlight(label, value, note)
+
+    if result.plain is result:
+        return [of("Estimate", result)]
+    gain = estimate_cells(result, level, None)[1][-1]
+    return [
+        of("Estimate", result),
+        of("Plain, without controls", result.plain),
+        Highlight("Gain", gain, "the plain variance over this one's"),
+    ]
+
+
+def method(result: Estimate, more: Mapping[str, Any] | None = None) -> list[Section]:
+    """How the estimate was made. `more` adds to the facts in its `details`."""
+    return [_controls(result), _coefficients(result), _budget(result, more or {})]
+
+
+def _controls(result: Estimate) -> Section:
+    if not result.controls:
+        own = "The method makes its own controls, so no means were declared."
+        return Section("Controls", ["None." if result.plain is result else own])
+    is_doubted = any(finding.code == "doubtful-mean" for finding in result.findings)
+    table = [["control", "declared mean", "reason given", "sample mean", "check"]]
+    for control in result.controls:
+        error, step = control.mean_standard_error, control.detectable_offset / 3
+        declared = to_precision(control.mean, error)
+        table.append(
+            [
+                control.name,
+                declared + (f" ± {to_precision(error, error)}" if error else ""),
+                control.reason or "none given",
+                to_precision(control.sample_mean, step)
+                if step > 0
+                else f"{control.sample_mean:.6g}",
+                _check(control, is_doubted),
+            ]
+        )
+    text = (
+        "The estimate is only as right as these means: a wrong one shifts it, and more draws do not "
+        "repair that. Passing the check does not prove a mean right."
+    )
+    return Section("Controls", [text], table, prose=(2, 4))
+
+
+def _coefficients(result: Estimate) -> Section:
+    if result.fit == "none":
+        return Section("Coefficients", ["All are zero."] if result.controls else [])
+    names = result.names[:_MOST_COEFFICIENT_COLUMNS]
+    text = [describe_run(result)]
+    if "pilot" in result.fitted_on:
+        text.append("A pilot's coefficients go stale when the settings change.")
+    rows = [
+        [control.name, *(f"{slope:.5g}" for slope in slopes[: len(names)])]
+        for control, slopes in zip(result.controls, result.coefficient_matrix)
+    ]
+    if rows and len(names) < len(result.names):
+        text.append(f"These are for the first {len(names)} of {len(result.names):,} targets.")
+    return Section("Coefficients", text, [["control", *names], *rows] if rows else ())
+
+
+def _budget(result: Estimate, more: Mapping[str, Any]) -> Section:
+    details, groups = {**more, **result.details}, result.n_groups
+    facts = {
+        "Rows": f"{result.n:,}",
+        "Independent groups": "none declared" if groups is None else f"{groups:,}",
+        "Pilot draws": f"{details['pilot_draws']:,}" if details.get("pilot_draws") else "none",
+    }
+    if "pilot" in result.fitted_on and "pilot_draws" not in details:
+        facts["Pilot draws"] = "a separate run; see Coefficients"
+    if result.converged is not None:
+        facts["Tolerance"] = "met" if result.converged else "NOT met"
+    return Section("Budget and method", facts=facts | run_facts(details))
+
+
+def run_facts(details: Mapping[str, Any]) -> dict[str, str]:
+    facts = {"Time": f"{details['seconds']:,.3f} s" if "seconds" in details else "not recorded"}
+    for key, entry in details.items():
+        if key not in _SHOWN_ELSEWHERE and entry is not None:
+            facts[key.replace("_", " ").capitalize()] = _in_words(entry)
+    return facts
+
+
+def overview(result: Any, level: float) -> Iterator[Picture]:
+    """Pictures of all the targets of an estimate or an MCMC summary."""
+    yield Picture(
+        "Intervals",
+        "They describe the noise of the draws, and not whether the model describes the world.",
+        partial(plot.intervals, result, confidence_level=level),
+    )
+    if not isinstance(result, Estimate) or (len(result.names) > 1 and result.plain is not result):
+        caption = "How many plain draws each draw is worth. Below 1x, the controls did harm."
+        yield Picture("Gains", caption, partial(plot.gains, result))
+
+
+def target_plots(result: Estimate, level: float) -> Iterator[Section]:
+    for target, name in enumerate(result.names[:_MOST_PLOTTED_TARGETS]):
+        title = f"Plots of {name}"
+        if len(result.names) > _MOST_PLOTTED_TARGETS:
+            title += f" (target {target + 1} of {len(result.names):,})"
+        pictures = [
+            Picture(heading, caption, partial(draw, result, target=target))
+            for heading, caption, draw in _plots(result, level)
+        ]
+        yield Section(title, pictures=pictures)
+
+
+def _plots(result: Estimate, level: float) -> Iterator[tuple[str, str, Any]]:
+    yield (
+        "The mechanism",
+        "The estimate is the fitted line, read off at the known mean. Dots are some of the rows.",
+        plot.mechanism,
+    )
+    yield (
+        "Residuals",
+        "The noise that remains. A curve here means that one more control could help.",
+        plot.residuals,
+    )
+    yield (
+        "The running estimate",
+        f"Blocks of rows are added in turn. Each {100 * level:g}% band is scaled from the last.",
+        partial(plot.running, confidence_level=level),
+    )
+    if result.trace is not None and len(result.names) == 1:
+        yield (
+            "Error against draws",
+            "The dots are this run. The dashed lines extend it by the square-root law.",
+            plot.convergence,
+        )
+    if len(result.controls) > 1:
+        yield "Moves", "How far each control moved the estimate.", plot.contributions
+        yield (
+            "Variance removed",
+            "Each control's share, on the rows kept for plots.",
+            partial(plot.contributions, to="variance"),
+        )
+
+
+def _check(control: Control, is_doubted: bool) -> str:
+    unused = "" if control.used else "; not used"
+    if math.isnan(control.t_statistic):
+        return f"not tested{unused}"
+    is_far = abs(control.sample_mean - control.mean) > control.detectable_offset
+    verdict = ("DOUBTFUL" if is_doubted else "inconclusive") if is_far else "passed"
+    return (
+        f"{verdict}: {abs(control.t_statistic):.1f} standard errors away; an offset of "
+        f"{control.detectable_offset:.2g} would show{unused}"
+    )
+
+
+def _in_words(entry: Any, is_inner: bool = False) -> str:
+    """A number, a text, or the first entries of nested containers."""
+    entry = entry.tolist() if hasattr(entry, "tolist") else entry
+    if isinstance(entry, Mapping):
+        parts = [f"{key}: {_in_words(entry[key], True)}" for key in list(entry)[:_MOST_ENTRIES]]
+    elif isinstance(entry, list | tuple):
+        parts = [_in_words(each, True) for each in entry[:_MOST_ENTRIES]]
+    else:
+        return f"{entry:.6g}" if isinstance(entry, float) else str(entry)
+    more = [f"{len(entry) - len(parts):,} more"] * (len(entry) > len(parts))
+    return f"({', '.join(parts + more)})" if is_inner else "; ".join(parts + more)
