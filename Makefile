@@ -6,6 +6,8 @@ UV := $(BIN)/uv --quiet
 SAMPLER_PYTHON ?= $(shell $(BIN)/uv python find --no-project --system '>=3.12' 2>/dev/null)
 # Trust the system's certificates, as pip does behind a proxy.
 export UV_SYSTEM_CERTS := 1
+# uv compiles no bytecode, so Python must be free to cache it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint site installs samplers bench calibration
 

@@ -70,6 +70,20 @@ def test_groups_are_the_units(rng):
     assert_rate_at_least([run() for _ in range(400)], 0.93)
 
 
+def test_antithetic_pairs_gain_as_much_as_their_means_would(rng):
+    def run():
+        pairs = np.abs([0, 1] - rng.random((500, 1)))
+        grouped = cvmc.estimate(
+            pairs.ravel() ** 8, pairs.ravel() ** 3, 0.25, groups=np.arange(1_000) // 2
+        )
+        averaged = cvmc.estimate((pairs**8).mean(axis=1), (pairs**3).mean(axis=1), 0.25)
+        return covers(grouped, 1 / 9), grouped.standard_error / averaged.standard_error
+
+    covered, ratios = np.transpose([run() for _ in range(200)])
+    assert_rate_at_least(covered, 0.93)
+    assert np.median(ratios) < 1.1  # the rows' own fit gives 1.7
+
+
 def test_ratio_of_adjusted_means(rng):
     def run():
         u = rng.random(200)

@@ -82,6 +82,14 @@ def test_unhelpful_controls_and_the_wrong_sign(rng):
     assert "wrong-sign" not in codes(cvmc.estimate(y, u, 0.5, coefficients=3))
 
 
+def test_shares_that_do_not_sum_to_one_are_doubted(rng):
+    labels = rng.integers(3, size=1_000)
+    problem = labels + rng.random(1_000), np.eye(3)[labels]
+    assert not any(finding.doubt for finding in cvmc.estimate(*problem, 0.3333).findings)
+    with pytest.warns(cvmc.EstimateWarning, match="not in the same relation"):
+        cvmc.estimate(*problem, 0.34)
+
+
 def test_too_many_controls(rng):
     assert "many-controls" in codes(cvmc.estimate(*problems.linear(rng, 50, 30)))
 

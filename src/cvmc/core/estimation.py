@@ -13,7 +13,7 @@ from cvmc.core.checks.rows import check_effective_rows, check_order
 from cvmc.core.findings import Finding
 from cvmc.core.fits.fixed import fit_fixed
 from cvmc.core.fits.least_squares import fit_auto, fit_least_squares
-from cvmc.core.fits.long_run import fit_long_run
+from cvmc.core.fits.long_run import fit_groups, fit_long_run
 from cvmc.core.fits.regression import Fit, Problem
 from cvmc.core.fits.ridge import fit_ridge
 from cvmc.core.fits.unbiased import fit_unbiased
@@ -167,6 +167,8 @@ def _fit(problem: Problem, evidence: Evidence, declared: DeclaredMeans, options:
         scale, k = problem.summary.geometry.basis.scale, problem.controls
         given = declare_coefficients(options.coefficients, declared.names, evidence.names)
         return fit_fixed(problem, given / scale[:k, None] * scale[k:])
+    if options.fit == "auto" and evidence.groups is not None:
+        return fit_groups(problem)
     if options.fit != "long-run":
         return _FITS[options.fit](problem)
     if evidence.batches is None and evidence.groups is None:

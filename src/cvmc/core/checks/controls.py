@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, column_norms
 from cvmc.core.findings import Finding, listing
 from cvmc.core.fits.regression import Fit, Problem
 
@@ -25,11 +25,7 @@ def check_columns(problem: Problem, names: Sequence[str], means: Array) -> list[
         if geometry.basis.width == k and problem.rank + 1 < summary.rows:
             redundant = np.setdiff1d((~is_constant).nonzero()[0], geometry.kept)
             if redundant.size:
-                message = (
-                    f"Dropped {listing(names, redundant)}: on these rows it is a combination of "
-                    "earlier controls, and adds nothing. Leave it out to save time."
-                )
-                findings.append(Finding("redundant-control", message))
+                findings.append(_redundant(problem, names, means, redundant))
     if problem.rank > 1 and _ROWS_PER_CONTROL * problem.rank > summary.effective_rows:
         message = (
             f"There are {k:,} controls for {summary.effective_rows:,.0f} rows. Fitting so many "
@@ -73,6 +69,29 @@ def check_gain(
         )
         findings.append(Finding("no-gain", message))
     return findings
+
+
+def _redundant(problem: Problem, names: Sequence[str], means: Array, columns: Array) -> Finding:
+    """A relation that holds on every row should hold among the declared means too."""
+    summary, k = problem.summary, problem.controls
+    basis = summary.geometry.basis
+    relations = basis.matrices.mix[:, columns]
+    rounding = 4 * summary.precision[:k] * np.abs(means) * basis.scale[:k]
+    allowed = (rounding + 0.1 * np.sqrt(summary.row_variance[:k])) @ np.abs(relations)
+    if problem.noise is not None:
+        allowed += 4 * column_norms(problem.noise @ relations)
+    is_broken = bool((np.abs(problem.gap @ relations) > allowed).any())
+    advice = (
+        "But the declared means are not in the same relation, so either one of them is wrong or "
+        "the rows have missed a rare event. Check the means, and draw more rows."
+        if is_broken
+        else "Leave it out to save time."
+    )
+    message = (
+        f"Dropped {listing(names, columns)}: on these rows it is a combination of earlier "
+        f"controls, and adds nothing. {advice}"
+    )
+    return Finding("redundant-control", message, doubt=is_broken)
 
 
 def _constant(names: str, is_unseen: bool) -> Finding:

@@ -13,6 +13,23 @@ from cvmc.core.moments.batches import Batches
 from cvmc.core.moments.layout import Consecutive, Dealt
 from cvmc.core.moments.summary import summarise_rows
 
+# The blocks' own regression is tried only with this many blocks for each of its terms.
+_BLOCKS_PER_TERM = 8
+
+
+def fit_groups(problem: Problem) -> Fit:
+    """The rows' fit, unless fitting the groups' means at least halves the variance.
+
+    It does when groups cancel part of the noise themselves, as antithetic pairs do: the rows' fit
+    then spends its coefficients on noise that never reaches the estimate.
+    """
+    summary, by_rows = problem.summary, fit_auto(problem)
+    if not 0 < problem.rank < len(summary.factors) // _BLOCKS_PER_TERM or problem.noise is not None:
+        return by_rows
+    by_groups = fit_long_run(problem, None)
+    old, new = summary.variance_of(by_rows.deviations), summary.variance_of(by_groups.deviations)
+    return by_groups if (2 * new < old).any() and (new <= 1.25 * old).all() else by_rows
+
 
 def fit_long_run(problem: Problem, batches: Batches | None) -> Fit:
     """Without `batches` the rows are in groups, and the blocks' own means are regressed."""

@@ -11,6 +11,8 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.inputs.labels import as_labels
 
+_HEAVIEST = 1e295
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -82,12 +84,13 @@ def read_weights(weights: Any, first_row: int = 0) -> Array:
     if columns.width != 1:
         raise InputError(f"weights has {columns.width} columns. Give one weight a row.")
     vector = columns.take(slice(None))[:, 0]
-    if not (vector.min(initial=0.0) >= 0 and vector.max(initial=0.0) < np.inf):
+    if not (vector.min(initial=0.0) >= 0 and vector.max(initial=0.0) < _HEAVIEST):
         columns.require_finite(first_row)
-        row = int(np.argmax(vector < 0))
+        row = int(np.argmax((vector < 0) | (vector >= _HEAVIEST)))
+        fault = "negative" if vector[row] < 0 else "too large to sum"
         raise InputError(
-            f"weights is negative ({vector[row]:g}) at row {first_row + row}. "
-            "If these are log weights, pass exp(log_weights - log_weights.max())."
+            f"weights is {fault} ({vector[row]:g}) at row {first_row + row}. "
+            "From log weights, pass exp(log_weights - log_weights.max())."
         )
     return vector
 
