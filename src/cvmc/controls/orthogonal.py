@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations_with_replacement, groupby
 from math import comb
 
@@ -10,6 +11,8 @@ import numpy as np
 from cvmc.core.arrays import Array
 
 MOST_ORDER = 10
+# Known recurrences go further, so that their Gauss rules integrate exponentials to rounding.
+_CLASSICAL_DEGREES = np.arange(1, 25)
 # A control's mean must hold to about the rounding of the sums that it enters.
 _MEAN_ERROR = 1e-13
 # A moment exists, for our purpose, if the far tail carries less than this share of it.
@@ -24,7 +27,7 @@ class Recurrence:
     """Polynomials with mean 0 and variance 1: b[k]·P[k+1] = (x − a[k])·P[k] − b[k−1]·P[k−1].
 
     It reaches only as far as the moments do. So a[0] and b[0], if they are there, are the mean and
-    the standard deviation. `kurtoses` has each polynomial's fourth moment, which may be infinite.
+    the standard deviation. `kurtoses` has the first polynomials' fourth moments, perhaps infinite.
     """
 
     a: Array
@@ -51,12 +54,12 @@ class Recurrence:
             terms.append(term)
         return terms
 
-    def standard_moments(self) -> Array:
-        """E P[1]^k for k from 0 to `order`: the corner entries of the Jacobi matrix's powers."""
+    @cached_property
+    def gauss_rule(self) -> tuple[Array, Array]:
+        """Nodes and weights for P[1], exact to degree 2·order − 1 (Golub and Welsch)."""
         jacobi = np.diag(self.a - self.a[0]) + np.diag(self.b[:-1], 1) + np.diag(self.b[:-1], -1)
         nodes, vectors = np.linalg.eigh(jacobi / self.b[0])
-        moments: Array = vectors[0] ** 2 @ np.vander(nodes, self.order + 1, increasing=True)
-        return moments
+        return nodes, vectors[0] ** 2
 
     @classmethod
     def of_measure(cls, nodes: Array, weights: Array, rough: Array, edges: Array) -> "Recurrence":
@@ -82,23 +85,21 @@ class Recurrence:
         return cls(*np.reshape(found, (-1, 3)).T)
 
 
-def _classical(centre: float, b: Array, nodes: Array, weights: Array) -> Recurrence:
-    a = np.full(len(b), centre)
-    fourths = np.array(Recurrence(a, b, b).at(nodes, len(b))) ** 4
-    return Recurrence(a, b, fourths @ weights / weights.sum())
-
-
 def hermite() -> Recurrence:
     """For the standard normal."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(2 * MOST_ORDER + 1)
-    return _classical(0.0, np.sqrt(np.arange(1, MOST_ORDER + 1)), nodes, weights)
+    return _classical(0.0, np.sqrt(_CLASSICAL_DEGREES))
 
 
 def legendre() -> Recurrence:
     """For the uniform on (0, 1)."""
-    nodes, weights = np.polynomial.legendre.leggauss(2 * MOST_ORDER + 1)
-    k = np.arange(1, MOST_ORDER + 1)
-    return _classical(0.5, k / np.sqrt(4 * k**2 - 1) / 2, (nodes + 1) / 2, weights)
+    return _classical(0.5, _CLASSICAL_DEGREES / np.sqrt(4 * _CLASSICAL_DEGREES**2 - 1) / 2)
+
+
+def _classical(centre: float, b: Array) -> Recurrence:
+    bare = Recurrence(np.full(len(b), centre), b, np.empty(0))
+    nodes, weights = bare.gauss_rule
+    fourths = np.array(bare.at(centre + b[0] * nodes, MOST_ORDER)) ** 4
+    return Recurrence(bare.a, b, fourths @ weights)
 
 
 def count_terms(dimension: int, order: int, interactions: bool) -> int:

@@ -16,6 +16,9 @@ from cvmc.simulation.expectation.regression import adjusted
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.tally import Design
 
+# An exact fit is not believed sooner, as in `cvmc.simulate`.
+LEAST_EXACT_DRAWS = 1 << 15
+
 
 def assess(
     design: Design, means: Means, errors: Array | None, n: int, options: Options
@@ -58,15 +61,21 @@ def _guarded(
         design.integrand.origin[: len(names)] + fitted.values
     )
     step = hidden_step(errors, count) if isinstance(rule, Sobol) else 0 * own
-    step = np.maximum(step, 1.5 * design.controls.jumps / n)
     is_exact = np.maximum(own, step) <= floor
-    if is_exact.any() and isinstance(rule, Sobol) and not rule.is_mirrored:
+    if (
+        is_exact.any()
+        and isinstance(rule, Sobol)
+        and not rule.is_mirrored
+        and n >= LEAST_EXACT_DRAWS
+    ):
         # Sobol points do reach rounding on smooth functions, but then no two residuals tie.
         is_exact &= (spread == 0) | _has_ties(design, fitted.coefficient_matrix)
-    if (own <= 2 * step).any():
-        # Such an error may rest on a few replicates, since the floor does not.
-        error = replace(error, tail_degrees=np.where(own <= 2 * step, np.inf, error.tail_degrees))
+    unseen = design.unseen_error(n)
+    if (is_covered := own <= 2 * np.maximum(step, unseen)).any():
+        # Such an error may rest on a few replicates, since its floor does not.
+        error = replace(error, tail_degrees=np.where(is_covered, np.inf, error.tail_degrees))
         floor += step * np.sqrt(1 - (own / np.maximum(step, own + TINY)) ** 2)
+    floor = np.hypot(floor, unseen)
     findings = check_replicates(error, names, ~is_exact)
     error, vanished = guard_vanishing_error(
         error.plus_independent(floor * (floor > error.standard_error / 100)),

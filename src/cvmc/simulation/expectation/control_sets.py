@@ -24,7 +24,8 @@ class ControlSet:
 
     `coefficients` is (controls, outputs) once they are settled, as `fitted_on` describes.
     `draws` counts the evaluations of the function that went into the set. `jumps` is, for each
-    output, the size of any step that the controls cancel everywhere but on a thin sliver.
+    output, the size of any step that the controls cancel everywhere but on a thin sliver, and
+    `tails` is what they leave in the tails; see `exposure`.
     """
 
     kind: str
@@ -37,6 +38,7 @@ class ControlSet:
     needs_uniforms: bool = False
     draws: int = 0
     jumps: Array | float = 0.0
+    tails: Array | None = None
 
     @property
     def means(self) -> Mean:

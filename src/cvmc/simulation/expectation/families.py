@@ -41,9 +41,10 @@ class Family:
     def is_bounded(self) -> bool:
         return -np.inf < self.support[0] and self.support[1] < np.inf
 
-    @property
+    @cached_property
     def has_quick_quantile(self) -> bool:
-        return self.quantile_cost <= 10 * self.sample_cost
+        is_listed = self.is_discrete and self._atoms[1].sum() > 1 - 1e-9
+        return bool(is_listed or self.quantile_cost <= 10 * self.sample_cost)
 
     @cached_property
     def bulk_quantile(self) -> Quantile:
@@ -52,8 +53,8 @@ class Family:
             return self.quantile
         if not self.is_discrete:
             return PolynomialTable.of(self.quantile)
-        atoms, _ = self._atoms
-        steps = self.cdf(np.r_[atoms[0] - 1, atoms])
+        atoms, masses = self._atoms
+        steps = np.cumsum(np.r_[self.cdf(atoms[:1] - 1), masses])
         return StepTable(self.quantile, np.r_[np.nan, atoms, np.nan], steps)
 
     @cached_property

@@ -21,9 +21,9 @@ from cvmc.simulation.expectation.surrogates import index_set, product_set
 MOST_COLUMNS = 70
 # Controls that are made for each output apart are tried for this many outputs at most.
 _FEW_OUTPUTS = 4
-# A candidate that leaves more than this share of the variance is not tried further; one that
-# leaves less than the second ends the search.
-_WEAK, _DECISIVE = 0.8, 1e-6
+# A candidate that leaves more than this share of the variance is not tried further.
+_WEAK = 0.8
+_FINALISTS = 2
 
 
 @dataclass
@@ -78,10 +78,10 @@ class Sample:
                 controls = self.frozen(controls, slopes / scale[:, None])
             left = (column_norms(values - columns @ controls.coefficients) / norms) ** 2
             if left.min() < _WEAK:
-                found.append(controls)
-            if left.max() < _DECISIVE and not controls.needs_uniforms:
+                found.append((float(np.log(left + TINY).sum()), controls))
+            if left.max() < (budget / 50) ** -2:  # enough for a run of the size ahead
                 break
-        return found
+        return [controls for _, controls in sorted(found, key=lambda pair: pair[0])[:_FINALISTS]]
 
     def _makers(self, budget: int, operations: float) -> Iterator[Callable[[], ControlSet]]:
         """The cheapest first."""
@@ -93,7 +93,10 @@ class Sample:
                 yield lambda: product_set(integrand, cells)
             # Differences would call the function between a discrete distribution's atoms.
             if law.is_continuous and min(law.own_orders) >= 1 and 4 * d < budget:
-                yield lambda: index_set(integrand)
+                is_signed = (self.table > 0).all() or (self.table < 0).all()
+                if is_signed and all(family.classical for family in law.rows_of):
+                    yield lambda: index_set(integrand, is_tilted=True)
+                yield lambda: index_set(integrand, is_tilted=False)
             is_light = all(f.polynomials.light_order(MOST_KURTOSIS) >= 2 for f in law.rows_of)
             if law.is_continuous and is_light and 10 < d * d < budget / 2:
                 yield lambda: taylor_set(integrand, Taylor(2))

@@ -14,15 +14,13 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
 from cvmc.points.sobol import MOST_LEVELS
-from cvmc.simulation.expectation.assessment import assess
+from cvmc.simulation.expectation.assessment import LEAST_EXACT_DRAWS, assess
 from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.tally import Design, Tally, fill
 from cvmc.simulation.stopping import Stopping, is_shaky
 
 REPLICATES = 32
-# An exact fit is not believed sooner, as in `cvmc.simulate`.
-LEAST_EXACT_DRAWS = 1 << 15
 _MOST_REPLICATES = 256
 # Up to this shortfall in variance, adding replicates costs less than doubling their size.
 _NEAR = 1.5
@@ -56,7 +54,8 @@ class Look:
             if self.errors is not None:
                 # The interval is at least this wide, which usually settles the matter.
                 quantile = NormalDist().inv_cdf(0.5 + stopping.confidence_level / 2)
-                least = quantile * self.errors[-1] / self.tally.replicates**0.5
+                own = self.errors[-1] / self.tally.replicates**0.5
+                least = quantile * np.hypot(own, self.design.unseen_error(self.n))
                 residuals = self.means.residuals(self.design.controls.coefficients)
                 values = self.design.integrand.origin + residuals.mean(axis=(0, 1))
                 if (excess := (least / stopping.tolerance(values)).max() ** 2) > _NEAR:

@@ -19,7 +19,7 @@ from cvmc.simulation.expectation.growth import REPLICATES, Growth, Look
 from cvmc.simulation.expectation.independent import drive_independent
 from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError
 from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.pilot import Choice, Pilot
+from cvmc.simulation.expectation.pilot import LEAST_DRAWS, Choice, Pilot
 from cvmc.simulation.expectation.resuming import Journal, open_checkpoint
 from cvmc.simulation.expectation.rules import Independent, Rule
 from cvmc.simulation.expectation.settings import Settings
@@ -123,11 +123,12 @@ class _Job:
                         stopping.tolerance(look.result.values) if stopping.has_tolerance else None
                     )
                     choice = self._piloted(design, rules, budget, look.forecast, limit, look.n)
-                    if choice.design is not design:
-                        break
-            design, tally = (
-                choice.design,
-                self.growth.first_tally(choice.design, choice.forecast / 4),
+                    break
+            is_kept, design = choice.design.key == design.key, choice.design
+            tally = (
+                look.tally
+                if is_kept
+                else self.growth.first_tally(design, max(choice.forecast / 4, LEAST_DRAWS))
             )
 
     def _settled(self, design: Design) -> Design:
@@ -185,7 +186,7 @@ class _Job:
         pilot = Pilot(design, self.settings.options, budget, forecast, tolerance)
         choice = pilot.choose(rules, self.settings.controls == "auto")
         self.journal.pilots.append((budget, forecast, tolerance, drawn))
-        self.spent += choice.spent + drawn * (choice.design is not design)
+        self.spent += choice.spent + drawn * (choice.design.key != design.key)
         return choice
 
     def _on_task(self, design: Design, tally: Tally, done: float, goal: float | None) -> None:

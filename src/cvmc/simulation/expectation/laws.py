@@ -85,7 +85,9 @@ class Law:
     def quantiles(self, points: int) -> Callable[[Array], Array]:
         """The map from uniforms to z, in the form that is quickest for this many points."""
         chosen = {
-            family: family.bulk_quantile if points * len(rows) > 2 * TABLE_COST else family.quantile
+            family: family.bulk_quantile
+            if family.is_discrete or points * len(rows) > 2 * TABLE_COST
+            else family.quantile
             for family, rows in self.rows_of.items()
         }
         return lambda u: self._by_family(lambda family, rows, count: chosen[family](u[rows]))

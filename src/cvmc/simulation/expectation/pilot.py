@@ -8,18 +8,24 @@ import numpy as np
 
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.options import Options
+from cvmc.core.rng import stream
+from cvmc.simulation.expectation.assessment import LEAST_EXACT_DRAWS
 from cvmc.simulation.expectation.control_sets import NO_CONTROLS, ControlSet
+from cvmc.simulation.expectation.exposure import TailProbe
 from cvmc.simulation.expectation.fitting import Sample
-from cvmc.simulation.expectation.growth import LEAST_EXACT_DRAWS, REPLICATES
+from cvmc.simulation.expectation.growth import REPLICATES
 from cvmc.simulation.expectation.integrand import NotFiniteError
 from cvmc.simulation.expectation.readings import ROUNDING, Means, decay_rate, part_errors
 from cvmc.simulation.expectation.rules import Rule, Sobol
 from cvmc.simulation.expectation.tally import Design, Tally, filled
 
 _TRIAL_REPLICATES = 8
+# What controls leave has heavy tails, which a shorter run would not show.
+LEAST_DRAWS = 4096
 # A pilot is noisy, and overstates what controls add to larger Sobol sets, so a change of points or
 # of controls must win by this factor.
 _HANDICAP = 1.3
+_MOST_PROBED_DIMENSIONS = 1000
 
 
 class Choice(NamedTuple):
@@ -65,6 +71,14 @@ class Pilot:
             if not base.is_frozen:
                 own = sample.coefficients(base.controls, self.options)
             spent = sample.spent
+            if (
+                finds_controls
+                and base.integrand.law.has_quick_quantiles
+                and base.integrand.law.dimension <= _MOST_PROBED_DIMENSIONS
+            ):
+                probe = TailProbe.of(base.integrand, stream(*base.key, 0, 2, 0))
+                sets = [probe.applied_to(each, sample) for each in sets]
+                base, spent = replace(base, controls=sets[0]), spent + probe.draws
         trials = self._trials(base.rule, sets, own, 0)
         spent += _TRIAL_REPLICATES * trials[0].points
         for number, rule in enumerate(rules, 1):
@@ -75,7 +89,7 @@ class Pilot:
             trials += found
             spent += _TRIAL_REPLICATES * found[0].points if found else 0
         draws = self._draws_needed(trials)
-        costs = [trial.design.cost * _HANDICAP ** self._changes(trial.design) for trial in trials]
+        costs = [trial.design.cost * _HANDICAP ** _changes(trial.design, base) for trial in trials]
         best = int(np.argmin(np.where(np.isnan(draws), np.inf, draws * costs)))
         key = (*base.key[:-1], base.key[-1] + 1)
         return Choice(replace(trials[best].design, key=key) if best else base, draws[best], spent)
@@ -102,7 +116,7 @@ class Pilot:
         means, first, trials = Means.of(design, filled(design, tally, None)), 0, []
         for each in usable:
             coefficients, residuals = (
-                own if each is base.controls else each.coefficients,
+                own if each is sets[0] else each.coefficients,
                 means.values,
             )
             if coefficients is not None:
@@ -131,13 +145,19 @@ class Pilot:
         for j, trial in enumerate(trials[1:], 1):
             if ((trial.spread == 0) & (first.spread > 0)).any():
                 draws[j] = np.inf  # these points missed a rare event
-            elif tolerance is not None:
-                # The rule of three limits an exact fit, and a control with jumps.
-                is_exact = trial.errors[0] <= ROUNDING * trial.spread
-                unseen = np.where(is_exact, trial.spread, trial.design.controls.jumps)
-                fewest = max((3 * unseen / scale).max(), LEAST_EXACT_DRAWS * is_exact.any())
-                draws[j] = max(draws[j], fewest)
+            elif (
+                tolerance is not None
+                and (is_exact := trial.errors[0] <= ROUNDING * trial.spread).any()
+            ):
+                by_rule_of_three = (3 * trial.spread / scale)[is_exact].max()
+                draws[j] = max(draws[j], by_rule_of_three, LEAST_EXACT_DRAWS)
+        if tolerance is not None:
+            for j, trial in enumerate(trials):
+                draws[j] = max(draws[j], LEAST_DRAWS)
+                while draws[j] < 1e12 and (2.5 * trial.design.unseen_error(draws[j]) > scale).any():
+                    draws[j] *= 2
         return draws
 
-    def _changes(self, design: Design) -> int:
-        return (design.rule != self.base.rule) + (design.controls is not self.base.controls)
+
+def _changes(design: Design, base: Design) -> int:
+    return (design.rule != base.rule) + (design.controls is not base.controls)

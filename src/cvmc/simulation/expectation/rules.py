@@ -12,6 +12,8 @@ from cvmc.points.sobol import ScrambledSobol, random_shifts, shifted, span, word
 from cvmc.points.spherical import spherical_radial
 from cvmc.simulation.expectation.laws import Law
 
+_TABLE_LOOKUP = 25
+
 
 class Points(NamedTuple):
     """Standard coordinates (dimension, points), the uniforms behind them, and weights of mean 1."""
@@ -69,7 +71,9 @@ class Sobol:
         return 1 + self.is_mirrored
 
     def cost(self, law: Law) -> float:
-        each = law.total(lambda family: family.quantile_cost) + 5 * len(self.stretched)
+        each = law.total(lambda family: min(family.quantile_cost, _TABLE_LOOKUP)) + 5 * len(
+            self.stretched
+        )
         return law.dimension + each / (2 if self.is_mirrored and law.is_normal else 1)
 
     def sampler(self, law: Law, key: tuple[int, ...], extent: Extent) -> Sampler:

@@ -9,7 +9,7 @@ from math import factorial
 import numpy as np
 
 from cvmc.controls.requests import Taylor
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import TINY, Array, column_norms
 from cvmc.simulation.expectation.control_sets import MOST_KURTOSIS, ControlSet
 from cvmc.simulation.expectation.expansions import derivatives
 from cvmc.simulation.expectation.integrand import Integrand
@@ -17,35 +17,50 @@ from cvmc.simulation.expectation.laws import Law
 from cvmc.simulation.expectation.rules import Points
 
 _INDEX_ORDER = 6
+# Up to this tilt in one standardised coordinate, the classical Gauss rules are exact to rounding.
+_MOST_TILT = 1.5
 
 
-def index_set(integrand: Integrand) -> ControlSet:
-    """Powers of the linear Taylor term t, for functions that depend mostly on one direction."""
-    law = integrand.law
+def index_set(integrand: Integrand, is_tilted: bool) -> ControlSet:
+    """Powers of the linear Taylor term t, for functions that depend mostly on one direction.
+
+    If `is_tilted`, each is multiplied by the exponential of t that has the function's own relative
+    slope. That suits skewed, positive functions; it needs normal or uniform coordinates.
+    """
+    law, m = integrand.law, len(integrand.names)
     order = min(_INDEX_ORDER, *(f.polynomials.light_order(MOST_KURTOSIS) for f in law.rows_of))
-    gradients, _, draws = derivatives(integrand, Taylor(1))
-    gradients = gradients / np.abs(gradients).max(axis=1, initial=TINY, keepdims=True)
-    directions = gradients / np.maximum(np.linalg.norm(gradients, axis=1, keepdims=True), 1)
-    means = np.transpose([_moments_of_sum(law, direction, order) for direction in directions])
-    centre, spread = law.standardisers
-    slopes = directions / spread
+    (centre, spread), (gradients, _, draws) = law.standardisers, derivatives(integrand, Taylor(1))
+    lengths = np.maximum(column_norms(gradients.T), TINY)
+    directions, rates = gradients / lengths[:, None], np.zeros(m)
+    if is_tilted:
+        with np.errstate(all="ignore"):
+            rates = np.nan_to_num(lengths / integrand.table(centre[:, None].copy())[0])
+        most = _MOST_TILT / np.abs(directions).max(axis=1, initial=_MOST_TILT / 8)
+        rates = np.clip(rates, -most, most)
+    means = np.transpose([_moments_of_sum(law, *each, order) for each in zip(directions, rates)])
+    slopes, first = directions / spread, 1 - is_tilted
     offsets = slopes @ centre[:, None]
 
     def rows(points: Points) -> Array:
-        powers = np.empty((order, len(slopes), points.z.shape[1]))
-        np.subtract(slopes @ points.z, offsets, out=powers[0])
-        for k in range(1, order):
-            np.multiply(powers[k - 1], powers[0], out=powers[k])
-        powers -= means[1:, :, None]
-        return powers.reshape(-1, points.z.shape[1])
+        t = slopes @ points.z - offsets
+        powers = np.empty((order + 1, *t.shape))
+        powers[0] = np.exp(rates[:, None] * t) if is_tilted else 1
+        for k in range(order):
+            np.multiply(powers[k], t, out=powers[k + 1])
+        powers -= means[..., None]
+        return powers[first:].reshape(-1, t.shape[1])
 
     return ControlSet(
         "index",
-        tuple(f"index({name})^{k + 1}" for k in range(order) for name in integrand.names),
-        "a power of a sum of independent terms, less its moment",
+        tuple(
+            "tilted " * is_tilted + f"index({name})^{k}"
+            for k in range(first, order + 1)
+            for name in integrand.names
+        ),
+        "a function of a sum of independent terms, less its moment",
         rows,
-        len(slopes) * (0.3 * law.dimension + 2 * order),
-        draws=draws,
+        m * (0.3 * law.dimension + 2 * order + 5 * is_tilted),
+        draws=draws + is_tilted,
     )
 
 
@@ -67,7 +82,11 @@ def product_set(integrand: Integrand, cells: int) -> ControlSet:
         means = slices.mean(axis=2).prod(axis=1)
         # High differences vanish on a smooth slice, but are as large as a step in it.
         jumps = np.abs(np.diff(slices, 3)).max(axis=2) / 2 / np.abs(slices).mean(axis=2)
-        jumps = jumps.max(axis=1) * np.abs(height) * np.abs(slices).mean(axis=2).prod(axis=1)
+        jumps = (
+            np.linalg.norm(jumps, axis=1)
+            * np.abs(height)
+            * np.abs(slices).mean(axis=2).prod(axis=1)
+        )
     starts = cells * np.arange(d)[:, None]
 
     def rows(points: Points) -> Array:
@@ -94,14 +113,15 @@ def product_set(integrand: Integrand, cells: int) -> ControlSet:
     )
 
 
-def _moments_of_sum(law: Law, weights: Array, order: int) -> Array:
-    """E (Σ w·t)^k for standardised t, by multiplying the moment generating functions' series."""
+def _moments_of_sum(law: Law, weights: Array, rate: float, order: int) -> Array:
+    """E t^k·exp(rate·t) for t = Σ w·(standardised z), as a product of the terms' power series."""
     powers = np.arange(order + 1)
     factorials = np.array([factorial(k) for k in powers])
     series = (powers == 0).astype(float)
     for family, rows in law.rows_of.items():
-        own = family.polynomials.standard_moments()[: order + 1] / factorials
-        for terms in weights[rows, None] ** powers * own:
+        nodes, masses = family.polynomials.gauss_rule
+        tilted = masses * np.exp(rate * np.outer(weights[rows], nodes))
+        for terms in tilted @ nodes[:, None] ** powers * weights[rows, None] ** powers / factorials:
             series = np.convolve(series, terms)[: order + 1]
     moments: Array = series * factorials
     return moments

@@ -10,8 +10,9 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.simulation.executors import map_in_order
 from cvmc.simulation.expectation.control_sets import ControlSet
+from cvmc.simulation.expectation.exposure import unseen_error
 from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError, require_finite
-from cvmc.simulation.expectation.rules import Extent, Rule
+from cvmc.simulation.expectation.rules import Extent, Rule, Sobol
 
 # A replicate is summed in quarters, which show how its error falls with its size.
 PARTS = 4
@@ -45,6 +46,11 @@ class Design:
     @property
     def control_means(self) -> Array:
         return np.concatenate([self.integrand.declared.values, np.zeros(len(self.controls.names))])
+
+    def unseen_error(self, n: float) -> Array | float:
+        """Stretched points search the tails themselves."""
+        is_stretched = isinstance(self.rule, Sobol) and bool(self.rule.stretched)
+        return unseen_error(self.controls.jumps, None if is_stretched else self.controls.tails, n)
 
     @property
     def cost(self) -> float:
