@@ -73,11 +73,17 @@ class Drawer:
         if total.state is None:
             return self
         blank, (schema, rows) = copy.copy(total), total.state
+        if any(source.extra.includes_sample for source in schema.declared.sources):
+            raise InputError(
+                "A mean was given with includes_sample=True, but its rows cannot include draws "
+                "that are yet to be made. Leave includes_sample out."
+            )
         blank.state = schema, Stream(schema.recipe, rows.precision)
         return replace(self, blank=blank)
 
     def _step(self) -> int:
-        width = 1 if self.blank.state is None else len(self.blank.state[1].precision)
+        state = self.blank.state
+        width = 1 if state is None else len(state[0].names) + len(state[0].declared.names)
         return self.call_size or min(_MOST_CALL_DRAWS, 2 * max(_PASS_SIZE // width, 1))
 
 

@@ -1,5 +1,6 @@
 """`simulate`: from a simulator and an accuracy to an estimate."""
 
+import copy
 import os
 import time
 from concurrent.futures import Executor
@@ -11,13 +12,18 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
 from cvmc.core.result import Estimate
-from cvmc.core.rng import Seed, seed_of
+from cvmc.core.rng import Seed
 from cvmc.simulation.batches import Drawer, Simulator
+from cvmc.simulation.checkpoint import Checkpoint
 from cvmc.simulation.executors import require_executor
 from cvmc.simulation.progress import ProgressOption, reporting
+from cvmc.simulation.resuming import Journal
 from cvmc.simulation.run import Run
 from cvmc.simulation.schedule import Position
 from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, whole_number
+
+# Each stage has random streams of its own, which its place here numbers.
+_STAGES = ("main", "pilot")
 
 
 def simulate(
@@ -43,20 +49,77 @@ def simulate(
     error: ErrorName = "jackknife",
     check_means: bool = True,
 ) -> Estimate:
-    """Run a simulator to a number of draws, an accuracy or a time budget, in constant memory."""
-    stopping = Stopping(n, atol, rtol, seconds, max_n, confidence_level, min_n)
-    blank = Accumulator(
-        means,
-        fit=fit,
-        coefficients=coefficients,
-        row_order=row_order,
-        error=error,
-        check_means=check_means,
-    )
+    """Run a simulator to a number of draws, an accuracy or a time budget, in constant memory.
+
+    Without `seconds`, one seed gives one answer on any executor, interrupted or not. For a function
+    of a known distribution, `expect` finds the controls itself.
+
+    Parameters
+    ----------
+    simulator : callable
+        ``simulator(rng, size)`` returns ``(values, controls)`` for `size` independent draws, one a
+        row, in any form that `estimate` takes; or the values alone; or ``(values, controls,
+        weights, groups)``, where `size` may count the groups. Weights must be on one scale in all
+        calls. Take all randomness from `rng`.
+    means : float, sequence, mapping or Mean, optional
+        The controls' true means.
+    n : int, optional
+        Stop after this many draws, besides the pilot's.
+    atol, rtol : float or one for each target, optional
+        Stop when the longer side of every interval is within ``max(atol, rtol·|value|)``, and rests
+        on enough draws to be trusted.
+    seconds : float, optional
+        Stop after this much time, the pilot's included, unless `n` or the tolerance comes first.
+    max_n : int, optional
+        The most draws, the pilot's included: by default 100 million, or no limit with `seconds`.
+    min_n : int
+        The fewest draws that can meet a tolerance. Raise it to several times 1/p if an event of
+        chance p could hide behind ordinary noise.
+    confidence_level : float
+        The level of the interval that must meet the tolerance.
+    pilot : int, optional
+        Fit the coefficients on this many separate draws and freeze them, for an unbiased estimate.
+    rng : int, Generator or None
+    executor : concurrent.futures.Executor, optional
+        Threads, processes, or ``client.get_executor()`` on Dask. It is left running.
+    batch_size : int, optional
+        A fixed size for every call and task. By default batches start small and grow, to about 24
+        in a run; set this to keep more workers than that busy.
+    checkpoint : path, optional
+        Save the run in this file as it goes, and resume from it if it exists.
+    progress : bool or callable, optional
+        A bar on standard error, or ``progress(done, total)``. By default, long runs at a terminal
+        show a bar.
+    fit, coefficients, row_order, error, check_means
+        As in `estimate`.
+
+    Returns
+    -------
+    Estimate
+        With a tolerance, `converged` says whether it was met, and a finding says why not. `details`
+        holds the ``seed``, the ``seconds`` and any ``pilot_draws``.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> def square(rng, size):
+    ...     u = rng.random(size)
+    ...     return u**2, u
+    >>> result = cvmc.simulate(square, 0.5, atol=0.001, rng=1)
+    >>> round(result.value, 2), result.converged
+    (0.33, True)
+    """
     result = drive(
         simulator,
-        blank,
-        stopping,
+        Accumulator(
+            means,
+            fit=fit,
+            coefficients=coefficients,
+            row_order=row_order,
+            error=error,
+            check_means=check_means,
+        ),
+        Stopping(n, atol, rtol, seconds, max_n, confidence_level, min_n),
         pilot=pilot,
         rng=rng,
         executor=executor,
@@ -81,15 +144,51 @@ def drive(
     progress: ProgressOption = None,
 ) -> Estimate:
     """`simulate` into the empty accumulator `blank`, with findings recorded but not warned of."""
+    if not callable(simulator):
+        raise InputError(
+            f"simulator is {simulator!r:.60}. Give a function of (rng, size); for draws that you "
+            "already have, use cvmc.estimate."
+        )
     require_executor(executor)
-    seed, began = seed_of(rng), time.perf_counter()
-    with reporting(progress) as report:
-        result = Run(
-            Drawer(simulator, blank, seed, 0, batch_size),
-            stopping,
-            executor,
-            began,
-            lambda p: report(p.draws, p.goal),
-            Position(blank),
-        ).finish()
-    return replace(result, details={"seed": seed, "seconds": time.perf_counter() - began})
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, least=1)
+    pilot = None if pilot is None else _pilot_draws(pilot, blank, stopping)
+    settings = {"run": "simulate", **vars(stopping), "pilot": pilot, "batch_size": batch_size}
+    settings |= {**vars(blank.options), "coefficients": blank.options.coefficients is not None}
+    with Checkpoint(checkpoint, settings, rng) as saved, reporting(progress) as report:
+        journal, spent = Journal(saved), 0
+
+        def stage(name: str, blank: Accumulator, stopping: Stopping) -> Run:
+            def on_batch(position: Position) -> None:
+                journal.note(name, position)
+                report(spent + position.draws, position.goal and spent + position.goal)
+
+            drawer = Drawer(simulator, blank, saved.seed, _STAGES.index(name), batch_size)
+            position = journal.position(name, drawer, executor, stopping.most_draws)
+            return Run(drawer, stopping, executor, saved.began, on_batch, position)
+
+        details: dict[str, Any] = {"seed": saved.seed}
+        if pilot is not None:
+            half_the_time = stopping.seconds and stopping.seconds / 2
+            run = stage("pilot", blank, Stopping(pilot, seconds=half_the_time))
+            fitted = (
+                run.position.total.estimate(warn=False) if journal.has("main") else run.finish()
+            )
+            blank = copy.copy(blank)
+            blank.options = replace(blank.options, fit="auto", coefficients=fitted)
+            spent = details["pilot_draws"] = run.position.draws
+            stopping = replace(stopping, max_n=stopping.max_n and stopping.max_n - spent)
+        result = stage("main", blank, stopping).finish()
+    return replace(result, details={**details, "seconds": time.perf_counter() - saved.began})
+
+
+def _pilot_draws(pilot: Any, blank: Accumulator, stopping: Stopping) -> int:
+    draws = whole_number("pilot", pilot, least=2)
+    if blank.means is None or blank.options.coefficients is not None:
+        cause = "there are no means" if blank.means is None else "coefficients already fixes them"
+        raise InputError(f"pilot would fit the controls' coefficients, but {cause}. Leave it out.")
+    if stopping.max_n is not None and draws + (stopping.n or 2) > stopping.max_n:
+        raise InputError(
+            f"pilot={draws:,} leaves too few of max_n={stopping.max_n:,} draws for the run itself. "
+            "Raise max_n, or shorten the pilot."
+        )
+    return draws

@@ -2,14 +2,11 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from cvmc.core.errors import EstimateWarning
-from cvmc.core.findings import Finding
 from cvmc.core.result import Estimate
 from cvmc.simulation.batches import Drawer
 from cvmc.simulation.executors import map_in_order
@@ -18,6 +15,7 @@ from cvmc.simulation.stopping import Stopping
 
 # A run without a tolerance is first looked at here, so that a wrong mean ends it early.
 _FIRST_CHECK = 4096
+_DRAWS_PER_CONTROL = 5
 # A leg is planned to use this share of the time that is left.
 _TIME_SHARE = 0.9
 
@@ -36,33 +34,36 @@ class Run:
     began: float
     on_batch: Callable[[Position], None]
     position: Position
-    draws_per_second: float = 0.0
-    noise: Finding | None = None
 
     def finish(self) -> Estimate:
         """Draw until the goal or a limit is reached. The findings are not yet warned of."""
         stopping = self.stopping
         while True:
             self._draw_leg()
-            draws, limit, goal = self.position.draws, self._limit_reached(), stopping.most_draws
-            is_due = draws >= (stopping.min_n if stopping.has_tolerance else _FIRST_CHECK)
-            if limit or is_due:
+            draws, limit = self.position.draws, self._limit_reached()
+            first_look = self._first_look()
+            goal = first_look if stopping.has_tolerance else math.inf
+            if limit or draws >= first_look:
                 result = self.position.total.estimate(warn=False)
-            if stopping.has_tolerance and not (limit or is_due):
-                goal = stopping.min_n
-            elif stopping.has_tolerance:
-                growth = stopping.growth_needed(result)
-                if growth <= 1:
-                    return stopping.concluded(self._noted(result), True, "")
-                if self._is_unreachable(result):
-                    return replace(self._noted(result), converged=False)
-                goal = growth * draws
-            if limit:
-                return stopping.concluded(self._noted(result), False, limit)
+                if stopping.has_tolerance:
+                    goal = draws * stopping.growth_needed(result)
+                    if goal <= draws:
+                        return replace(result, converged=True)
+                    if obstacle := stopping.noise_finding(result):
+                        findings = (*result.findings, obstacle)
+                        return replace(result, converged=False, findings=findings)
+                if limit:
+                    return stopping.concluded(result, False, limit)
             goal = min(goal, stopping.most_draws, draws + self._affordable_draws())
             self.position = self.position.heading_for(
                 goal, stopping.most_draws, self.drawer.call_size
             )
+
+    def _first_look(self) -> int:
+        state = self.position.total.state
+        controls = 0 if state is None else len(state[0].declared.names)
+        least = self.stopping.min_n if self.stopping.has_tolerance else _FIRST_CHECK
+        return max(least, _DRAWS_PER_CONTROL * controls)
 
     def _draw_leg(self) -> None:
         start, started = self.position, time.perf_counter()
@@ -71,12 +72,12 @@ class Run:
             for batch in start.rest_of_leg():
                 if self._seconds_left() <= 0 and self.position.draws >= 2:
                     break
-                self.position = self.position.after(batch, next(summaries))
+                total, draws = self.position.total + next(summaries), batch.start + batch.size
+                pace = (draws - start.draws) / max(time.perf_counter() - started, 1e-9)
+                self.position = replace(
+                    start, total=total, batches=batch.number + 1, draws=draws, draws_per_second=pace
+                )
                 self.on_batch(self.position)
-        if self.position is not start:
-            self.draws_per_second = (self.position.draws - start.draws) / max(
-                time.perf_counter() - started, 1e-9
-            )
 
     def _seconds_left(self) -> float:
         return (self.stopping.seconds or math.inf) - (time.perf_counter() - self.began)
@@ -84,30 +85,16 @@ class Run:
     def _affordable_draws(self) -> float:
         if self.stopping.seconds is None:
             return math.inf
-        if not self.draws_per_second:
-            return 2  # the first leg also measures the cost of a draw
-        return max(_TIME_SHARE * self._seconds_left() * self.draws_per_second, 1)
+        # The first leg is as short as can be, and measures the cost of a draw.
+        return max(_TIME_SHARE * self._seconds_left() * self.position.draws_per_second, 2)
 
     def _limit_reached(self) -> str | None:
-        draws = self.position.draws
+        draws, seconds = self.position.draws, self.stopping.seconds
         if draws >= self.stopping.most_draws:
-            return f"its limit of draws (max_n), after {draws:,}"
-        left, least = self._seconds_left(), max(self.drawer.call_size or 2, draws / 50)
-        if draws >= 2 and (left <= 0 or 0 < left * self.draws_per_second < least):
-            return f"its limit of {self.stopping.seconds:g} seconds, after {draws:,} draws"
+            return f"its limit (max_n), after {draws:,} draws"
+        if seconds is None or draws < 2:
+            return None
+        affordable = self._seconds_left() * self.position.draws_per_second
+        if affordable < max(self.drawer.call_size or 2, draws / 50):
+            return f"its limit of {seconds:g} seconds, after {draws:,} draws"
         return None
-
-    def _is_unreachable(self, result: Estimate) -> bool:
-        finding = self.stopping.noise_finding(result)
-        if finding is None or self.position.draws < self.stopping.min_n:
-            return False
-        if self.noise is None and not finding.doubt:
-            # The run goes on, perhaps for long, so this cannot wait for its end.
-            warnings.warn(f"[{finding.code}] {finding.message}", EstimateWarning, stacklevel=4)
-        self.noise = finding
-        return finding.doubt
-
-    def _noted(self, result: Estimate) -> Estimate:
-        if self.noise is None:
-            return result
-        return replace(result, findings=(*result.findings, self.noise))

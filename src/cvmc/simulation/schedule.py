@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from cvmc.core.accumulator import Accumulator
 from cvmc.simulation.batches import Batch
 
-_FIRST_LEG = 16
+# The first leg is one batch, which fixes the columns and shows a faulty simulator at once.
+_FIRST_LEG, _SECOND_LEG = 8, 128
 # A forecast is not trusted further ahead than this.
 _MOST_GROWTH = 8
 # A whole run has about this many batches: enough for a machine's cores, and few enough that
@@ -34,33 +35,32 @@ class Position:
     leg_end: int = 0
     batch_size: int = 0
     goal: int | None = None
+    draws_per_second: float = 0.0
 
     def rest_of_leg(self) -> Iterator[Batch]:
-        number, start = self.batches, self.draws
-        while start < self.leg_end:
-            left = self.leg_end - start
-            # A call for a single draw trips simulators that squeeze their arrays.
-            size = left if left <= self.batch_size + 1 and self.batch_size > 1 else self.batch_size
-            yield Batch(number, start, size)
-            number, start = number + 1, start + size
-
-    def after(self, batch: Batch, summary: Accumulator) -> "Position":
-        return replace(
-            self,
-            total=self.total + summary,
-            batches=batch.number + 1,
-            draws=batch.start + batch.size,
-        )
+        for number, start in enumerate(range(self.draws, self.leg_end, self.batch_size or 1)):
+            yield Batch(self.batches + number, start, min(self.batch_size, self.leg_end - start))
 
     def heading_for(self, goal: float, limit: float, batch_size: int | None) -> "Position":
-        """The next leg towards `goal` draws. Sizes are even, unless `limit` cuts one short."""
-        unit = batch_size or 2
-        end = min(goal, max(_MOST_GROWTH * self.draws, _FIRST_LEG))
-        if batch_size and goal == limit < math.inf and self.draws:
-            end = goal  # nothing to learn on the way, so every worker can start
+        """The next leg towards `goal` draws, in whole batches or pairs, but not past `limit`."""
+        unit, end = batch_size or 2, max(_MOST_GROWTH * self.draws, _SECOND_LEG)
+        if batch_size:
+            end = max(end, _MOST_GROWTH * _BATCHES * batch_size) if self.draws else batch_size
+        elif not self.draws:
+            end = 3 if goal == 3 else math.ceil(min(goal / _BATCHES, _FIRST_LEG))
+        if self.draws and goal < 1.25 * end:  # too little would be left for a leg of its own
+            end = math.ceil(goal)
         end = int(min(math.ceil(end / unit) * unit, limit))
-        length = end - self.draws
-        pairs = math.ceil(max(_BATCHES * length / max(goal, end), length / _MOST_BATCH_DRAWS) / 2)
-        size = batch_size or 2 * math.ceil(length / max(pairs, 1) / 4)
+        size = batch_size or (batch_size_for(end - self.draws, goal) if self.draws else end)
         forecast = None if goal == math.inf else int(min(max(goal, end), limit))
         return replace(self, leg_end=end, batch_size=size, goal=forecast)
+
+
+def batch_size_for(length: int, goal: float) -> int:
+    """An even size that cuts `length` draws, out of a run of `goal`, into nearly equal batches."""
+    batches = max(_BATCHES * length / max(goal, length), length / _MOST_BATCH_DRAWS, 1)
+    size = 2 * math.ceil(length / math.ceil(batches / 2) / 4)
+    # A call for a single draw trips simulators that squeeze their arrays.
+    while length > 1 and length % size == 1:
+        size += 2
+    return size

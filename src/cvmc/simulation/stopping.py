@@ -21,6 +21,8 @@ DEFAULT_MIN_N = 128
 _LEAST_DEGREES = 10
 # A residual that is non-zero once in 5,000 draws stays hidden this long in 0.14% of runs.
 _LEAST_EXACT_DRAWS = 1 << 15
+# Unless `max_n` asks for it, no longer run is begun whose controls would be of no use.
+_MOST_UNAIDED_DRAWS = 1_000_000
 # Aiming a little past the forecast saves looks, each of which is a chance to stop by luck.
 _MARGIN = 1.06
 
@@ -44,9 +46,8 @@ class Stopping:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least=2))
         for name in ("atol", "rtol", "seconds"):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, positive(name, getattr(self, name)))
-        if np.ndim(self.seconds):
-            raise InputError(f"seconds is {self.seconds}. Give one number.")
+                number = positive(name, getattr(self, name), is_scalar=name == "seconds")
+                object.__setattr__(self, name, number)
         if self.n is None and self.seconds is None and not self.has_tolerance:
             raise InputError("Say when to stop: give n, atol, rtol or seconds.")
         if self.n is not None and self.has_tolerance:
@@ -92,41 +93,40 @@ class Stopping:
             excess = (self.half_width(result) / tolerance) ** 2
         # The forecast is the steadier guide; the interval itself must fit as well.
         growth = np.maximum(forecast, np.minimum(excess, 1.25))
-        growth = np.where(is_shaky(result), np.maximum(growth, 1.5), growth)
+        is_doubted = any(finding.code == "few-rows" for finding in result.findings)
+        growth = np.where(is_shaky(result) | is_doubted, np.maximum(growth, 1.5), growth)
         least = np.where(result.uncertainty.unseen > 0, _LEAST_EXACT_DRAWS, 0).max()
         most = float(np.where(np.isnan(growth), np.inf, growth).max())
         return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / draws)
 
     def noise_finding(self, result: Estimate) -> Finding | None:
-        """A finding if the noise of estimated means alone is wider than the tolerance."""
+        """A finding if the noise of estimated means puts the tolerance out of reach.
+
+        Fitted coefficients shrink as the draws grow, so in the end plain draws would get there.
+        """
         if result.mean_noise is None:
             return None
         floor = result.mean_noise * NormalDist().inv_cdf(0.5 + self.confidence_level / 2)
-        tolerance = self.tolerance(np.abs(result.values) + self.half_width(result))
-        blocked = np.flatnonzero(floor > tolerance)
+        ratios = floor / self.tolerance(np.abs(result.values) + self.half_width(result))
+        blocked = np.flatnonzero(ratios > 1)
         if not blocked.size:
             return None
-        worst = blocked[np.argmax((floor / tolerance)[blocked])]
-        plain_draws = self._forecast(result.plain)[blocked].max() * result.n
-        text = (
-            f"The noise of the estimated means alone gives {listing(result.names, blocked)} a "
-            f"half-width of {floor[worst]:.2g}, and the tolerance is {tolerance[worst]:.2g}."
-        )
-        remedy = f"Estimate the means from {(floor / tolerance)[worst] ** 2 * 2:,.0f} times as many draws"
+        plain_draws = self._forecast(result.plain)[blocked].max() * (result.n_groups or result.n)
         if result.fit == "fixed":
-            text += f" With fixed coefficients no number of draws meets it. {remedy}."
-        elif plain_draws > (self.max_n or DEFAULT_MAX_N):
-            text += (
-                f" Only about {plain_draws:.1e} draws, which need no controls, would meet it. "
-                f"{remedy}, or raise max_n."
+            other_way = "With fixed coefficients, no number of draws can meet it"
+        elif plain_draws > (self.max_n or _MOST_UNAIDED_DRAWS):
+            other_way = (
+                f"Only some {plain_draws:.1e} draws, all but unaided by the controls, can meet it; "
+                "a larger max_n allows them"
             )
         else:
-            text += (
-                f" The controls will help little, and the run may need {plain_draws:.1e} draws. "
-                f"{remedy} to shorten it."
-            )
-            return Finding("noisy-mean", text)
-        return Finding("unreachable-tolerance", text, doubt=True)
+            return None
+        message = (
+            f"The noise of the estimated means alone gives {listing(result.names, blocked)} a "
+            f"half-width of {ratios[blocked].max():,.3g} times the tolerance. {other_way}. Loosen "
+            "the tolerance, or cut the means' standard errors by more than that factor."
+        )
+        return Finding("unreachable-tolerance", message, doubt=True)
 
     def concluded(self, result: Estimate, converged: bool, limit: str) -> Estimate:
         """`result` with `converged` set. If it is False, a finding says why and names `limit`."""
@@ -188,10 +188,10 @@ def whole_number(name: str, given: Any, least: int) -> int:
     return int(given)
 
 
-def positive(name: str, given: Any) -> Any:
+def positive(name: str, given: Any, *, is_scalar: bool = False) -> Any:
     """`given` as a float or a vector of floats, all finite and above zero."""
     numbers = np.asarray(given)
-    is_numeric = numbers.dtype.kind in "fiu" and numbers.ndim < 2 and numbers.size
+    is_numeric = numbers.dtype.kind in "fiu" and numbers.ndim <= (not is_scalar) and numbers.size
     if not (is_numeric and ((numbers > 0) & (numbers < np.inf)).all()):
         raise InputError(f"{name} is {given!r}. Give a positive, finite number.")
     return numbers.astype(float) if numbers.ndim else float(numbers)

@@ -1,0 +1,178 @@
+"""An Asian option's terms, checked, and reduced to an option on the fixings still to come."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import require_choice
+from cvmc.simulation.stopping import positive
+
+PRICE = "price"
+# Past this standard deviation of the log price, no feasible number of paths finds the mean.
+_MOST_SPREAD = 5.0
+_MOST_GROWTH = 100.0
+_MOST_NEWTON_STEPS = 100
+_NODES, _REACH = 128, 8.0
+
+
+@dataclass(frozen=True)
+class Contract:
+    """Pays ``max(sign·(average − strike), 0)``, where the average is of `known` and later prices.
+
+    The prices at `times`, which are positive and ascending, have the means `forwards`.
+    """
+
+    sign: int
+    strike: float
+    known: Array
+    times: Array
+    forwards: Array
+    volatility: float
+    discount: float
+
+    @classmethod
+    def of(
+        cls,
+        spot: float,
+        strike: float,
+        rate: float,
+        volatility: float,
+        fixing_times: Any,
+        kind: str,
+        dividend: float,
+        payment_time: float | None,
+        past: Any,
+    ) -> "Contract":
+        require_choice("kind", kind, ("call", "put"))
+        spot = positive("spot", spot, is_scalar=True)
+        rate, dividend = _number("rate", rate), _number("dividend", dividend)
+        strike, volatility = _number("strike", strike, 0), _number("volatility", volatility, 0)
+        times = np.sort(
+            _vector("fixing_times", fixing_times, "times in years; for m fixings up to time T, "
+            "[T * i / m for i in range(1, m + 1)]")
+        )  # fmt: skip
+        past = _vector("past", past, "the prices already fixed")
+        if times.min(initial=0) < 0:
+            raise InputError(
+                f"fixing_times holds {times[0]:g}, which is before today. Put that fixing's price "
+                "in past, and leave its time out."
+            )
+        if past.min(initial=1) <= 0:
+            raise InputError(f"past holds {past.min():g}. Give the fixed prices, all positive.")
+        if not times.size and (not past.size or payment_time is None):
+            raise InputError(
+                "fixing_times is empty. Give the times still to come; if all fixings are in past, "
+                "give payment_time."
+            )
+        last = float(times.max(initial=0))
+        paid = last if payment_time is None else _number("payment_time", payment_time)
+        if paid < last * (1 - 1e-12):
+            raise InputError(
+                f"payment_time is {paid:g}, before the last fixing or today ({last:g}). Give the "
+                "time from today, not the delay after the last fixing."
+            )
+        growth = max(abs(rate), abs(dividend)) * paid
+        if volatility * last**0.5 > _MOST_SPREAD or growth > _MOST_GROWTH:
+            raise InputError(
+                f"volatility={volatility:g}, rate={rate:g} and dividend={dividend:g} over {paid:g} "
+                f"years are past the limits (volatility·√time ≤ {_MOST_SPREAD:g}, rate·time ≤ "
+                f"{_MOST_GROWTH:g}). Give fractions, as 0.2 for 20%, and times in years."
+            )
+        known = np.concatenate([past, np.full(np.count_nonzero(times == 0), spot)])
+        times = times[times > 0]
+        forwards = spot * np.exp((rate - dividend) * times)
+        sign = 1 if kind == "call" else -1
+        return cls(sign, strike, known, times, forwards, volatility, math.exp(-rate * paid))
+
+    @property
+    def fixings(self) -> int:
+        return len(self.known) + len(self.times)
+
+    @property
+    def shares(self) -> Array:
+        """What each later fixing adds to the average's present value, in the mean."""
+        return self.forwards * (self.discount / self.fixings)
+
+    @property
+    def hurdle(self) -> float:
+        """The sum of those shares at which the option is at the money."""
+        return self.discount * (self.strike - float(self.known.sum()) / self.fixings)
+
+    @cached_property
+    def step_variances(self) -> Array:
+        """Of the log price's independent steps from one fixing to the next."""
+        return self.volatility**2 * np.diff(self.times, prepend=0)
+
+    def exposures(self, weights: Array) -> Array:
+        """Each log price's covariance with their weighted sum, once that is standardised."""
+        weights = weights / weights.max()
+        later = weights[::-1].cumsum()[::-1]
+        covariances = (self.step_variances * later).cumsum()
+        exposures: Array = covariances / (weights @ covariances) ** 0.5
+        return exposures
+
+    def boundary(self, exposures: Array, factors: Array | None = None, start: float = 0.0) -> Array:
+        """For each column of `factors`, the z at which the average meets the strike.
+
+        That is, Σ share·factor·exp(exposure·z − exposure²/2) = hurdle. The logarithm of the sum is
+        convex and nearly straight, so Newton's method takes two or three steps.
+        """
+        log_terms = np.log(self.shares / self.hurdle) - exposures**2 / 2
+        factors = np.ones((len(exposures), 1)) if factors is None else factors
+        powers, z = np.array([np.ones(len(exposures)), exposures]), np.array([start])
+        for _ in range(_MOST_NEWTON_STEPS):
+            terms = np.multiply.outer(exposures, z)
+            terms += log_terms[:, None]
+            total, slope = powers @ (np.exp(terms, out=terms) * factors)
+            step = np.log(total) * total / slope
+            z = z - step
+            # The error of z is then about step², and a price is stationary in it.
+            if np.abs(step).max() < 1e-4:
+                break
+        return z
+
+    def plain_deviation(self) -> float:
+        """About the standard deviation of one path's payoff, by quadrature in its main direction."""
+        exposures = self.exposures(self.shares)
+        low = max(self.sign * float(self.boundary(exposures)[0]), -_REACH)
+        high = max(low, 2 * exposures[-1]) + _REACH / (1 + max(low, 0) / 4)
+        z = self.sign * (low + (high - low) * (np.arange(_NODES) + 0.5) / _NODES)
+        gaps = np.exp((z[:, None] - exposures / 2) * exposures) @ (self.shares / self.hurdle) - 1
+        chances = np.exp(-z * z / 2) * (high - low) / _NODES / math.tau**0.5
+        mean = chances @ gaps
+        unpaid = math.erfc(-low / 2**0.5) / 2
+        return self.hurdle * math.sqrt(chances @ (gaps - mean) ** 2 + unpaid * mean**2)
+
+
+def as_price(values: Array) -> Columns:
+    """`values` as the one target, named for results and messages."""
+    return Columns("values", values[:, None], (PRICE,), is_vector=True)
+
+
+def lognormal_option(forward: float, strike: float, deviation: float, sign: int) -> float:
+    """Black's formula, undiscounted, where the logarithm has this standard deviation."""
+    if deviation == 0 or strike <= 0:
+        return max(sign * (forward - strike), 0.0)
+    upper = math.log(forward / strike) / deviation + deviation / 2
+    above, below = (math.erfc(-sign * z / 2**0.5) / 2 for z in (upper, upper - deviation))
+    return sign * (forward * above - strike * below)
+
+
+def _number(name: str, given: Any, least: float = -math.inf) -> float:
+    number = np.asarray(given)
+    if number.ndim or number.dtype.kind not in "fiu" or not np.isfinite(number) or number < least:
+        raise InputError(f"{name} is {given!r}. Give a finite number{', 0 or more' * (not least)}.")
+    return float(number)
+
+
+def _vector(name: str, given: Any, meaning: str) -> Array:
+    numbers = np.asarray(given)
+    if numbers.ndim != 1 or numbers.dtype.kind not in "fiu" or not np.isfinite(numbers).all():
+        raise InputError(f"{name} is {given!r:.60}. Give a sequence of finite numbers: {meaning}.")
+    return numbers.astype(float)

@@ -1,0 +1,155 @@
+"""The checkpoint file: a header with a version and a checksum, then JSON. Never pickle."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from cvmc.core.errors import InputError
+from cvmc.core.result import strict_json
+from cvmc.core.rng import Seed, seed_of
+from cvmc.files import replacing
+
+VERSION = 1
+_HEADER = re.compile(rb"cvmc checkpoint (\d{1,9}) sha256:([0-9a-f]{64})\n")
+_TYPES = ("<f8", "<i8", "<u8")
+# After each write, the run goes on for this many times as long as the write took.
+_WORK_PER_WRITE = 50
+
+
+class Checkpoint:
+    """A run's seed, time and saved state. With `path` None, nothing is read or written.
+
+    An existing file is read at once, and refused if it is damaged or its `settings` differ.
+    Leaving the ``with`` block, for any reason, writes the last state given to `keep`.
+
+    Attributes
+    ----------
+    state : dict or None
+        What an earlier run saved: JSON values and arrays of float64, int64 or uint64.
+    seed : int
+        From `rng`, or the earlier run's if `rng` is None.
+    began : float
+        The `time.perf_counter` reading at which the run would have begun without interruptions.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None, settings: Mapping[str, Any], rng: Seed
+    ) -> None:
+        if not (path is None or isinstance(path, str | os.PathLike)):
+            raise InputError(f"checkpoint is {path!r}. Give the path of a file.")
+        self.path = None if path is None else Path(path)
+        self.seed, self.began = seed_of(rng), time.perf_counter()
+        self.state: dict[str, Any] | None = None
+        self._settings = settings
+        self._unsaved: Callable[[], Mapping[str, Any]] | None = None
+        self._next_write = 0.0
+        if self.path is not None and self.path.exists():
+            self._resume(self.path, adopts_seed=rng is None)
+
+    def keep(self, state: Callable[[], Mapping[str, Any]]) -> None:
+        """Note the newest state. `state()` is called, and written, only when a write is due."""
+        self._unsaved = state
+        if time.perf_counter() >= self._next_write:
+            self._write()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Refuse the file if its contents make the enclosed code fail."""
+        try:
+            yield
+        except Exception as error:
+            raise self.refusal(f"is damaged: its contents make no sense ({error})") from error
+
+    def refusal(self, reason: str) -> InputError:
+        return InputError(
+            f"The checkpoint {os.fspath(self.path or '')!r} {reason}. It was left as it is. To "
+            "start afresh, delete it or give another path."
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._write()
+
+    def _resume(self, path: Path, adopts_seed: bool) -> None:
+        body = self._checked_body(path)
+        with self.reading():
+            record = json.loads(body, object_hook=_decoded)
+            saved = {**strict_json(record["settings"]), "rng": seed_of(int(record["seed"]))}
+            self.began -= timedelta(seconds=record["seconds"]).total_seconds()
+            self.state = dict(record["state"])
+        if adopts_seed:
+            self.seed = saved["rng"]
+        ours = {**strict_json(self._settings), "rng": self.seed}
+        changes = [
+            f"{name}={saved.get(name)!r} there and {ours.get(name)!r} here"
+            for name in {**ours, **saved}
+            if ours.get(name) != saved.get(name)
+        ]
+        if changes:
+            raise self.refusal(f"comes from other settings: {'; '.join(changes)}")
+
+    def _checked_body(self, path: Path) -> bytes:
+        if not path.is_file():
+            raise InputError(f"checkpoint is {os.fspath(path)!r}, which is not a regular file.")
+        with path.open("rb") as file:
+            header = _HEADER.fullmatch(file.readline(128))
+            if header is None:
+                raise self.refusal("is damaged, or is some other kind of file")
+            if int(header[1]) != VERSION:
+                raise self.refusal(
+                    f"has format version {int(header[1])}, and this release reads version "
+                    f"{VERSION}: upgrade cvmc to resume it"
+                )
+            body = file.read()
+        if hashlib.sha256(body).hexdigest().encode() != header[2]:
+            raise self.refusal("is damaged: its checksum does not match")
+        return body
+
+    def _write(self) -> None:
+        if self.path is None or self._unsaved is None:
+            return
+        started = time.perf_counter()
+        record = {
+            "settings": strict_json(self._settings),
+            "seed": self.seed,
+            "seconds": started - self.began,
+            "state": self._unsaved(),
+        }
+        body = json.dumps(record, default=_encoded).encode()
+        with replacing(self.path) as file:
+            checksum = hashlib.sha256(body).hexdigest()
+            file.write(f"cvmc checkpoint {VERSION} sha256:{checksum}\n".encode())
+            file.write(body)
+        self._unsaved, ended = None, time.perf_counter()
+        self._next_write = ended + _WORK_PER_WRITE * (ended - started)
+
+
+def _encoded(array: Any) -> Any:
+    if isinstance(array, np.generic):
+        return array.item()
+    # BLAS rounds differently for each order, so a resumed run needs the same one.
+    order = "F" if np.isfortran(array) else "C"
+    stored = array.astype(f"<{array.dtype.kind}8", copy=False)
+    data = base64.b64encode(stored.tobytes(order)).decode()
+    return {"dtype": stored.dtype.str, "shape": array.shape, "order": order, "base64": data}
+
+
+def _decoded(record: dict[str, Any]) -> Any:
+    if "base64" not in record:
+        return record
+    if record["dtype"] not in _TYPES:
+        raise ValueError(f"an array has the type {record['dtype']!r}")
+    numbers = np.frombuffer(base64.b64decode(record["base64"], validate=True), record["dtype"])
+    return numbers.reshape(record["shape"], order=record["order"]).astype(numbers.dtype.type)

@@ -1,0 +1,202 @@
+import errno
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cvmc
+from tests.assertions import assert_near
+from tests.simulation.simulators import Counted, answer, square
+
+pytestmark = pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
+HERE = Path(__file__).parent
+
+
+def awkward(rng, size):
+    """An offset, nearly collinear and single-precision columns, names and weights."""
+    u, v = rng.random((2, size))
+    values = {"square": 1e6 + u**2, "sum": (u + v * v).astype(np.float32)}
+    return values, {"u": u, "near": u + 1e-5 * (v - 0.5)}, 1 + rng.random(size)
+
+
+def grouped(rng, size):
+    return *square(rng, size), None, np.arange(size) // 2
+
+
+# The runs behind the files in version_1/: simulator, options, and the draws before the failure.
+STORED = {
+    "pilot": (square, {"atol": 0.004, "pilot": 600}, 900),
+    "awkward": (awkward, {"n": 1500, "fit": "long-run"}, 700),
+    "grouped": (grouped, {"n": 1500}, 700),
+}
+
+
+def interrupt(path, simulator=square, after=1500, error=RuntimeError, **options):
+    with pytest.raises(error):
+        cvmc.simulate(Counted(simulator, after, error), 0.5, checkpoint=path, **options)
+    return path.read_bytes()
+
+
+def signed(body):
+    return b"cvmc checkpoint 1 sha256:%s\n%s" % (hashlib.sha256(body).hexdigest().encode(), body)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.checkpoint"
+
+
+@pytest.mark.parametrize(
+    ("simulator", "options"),
+    [
+        (square, {"n": 30_000}),
+        (square, {"atol": 0.001, "pilot": 1000}),
+        (square, {"n": 30_000, "row_order": "arbitrary", "batch_size": 100}),
+        (awkward, {"n": 30_000, "fit": "long-run"}),
+        (grouped, {"atol": 0.001}),
+    ],
+)
+def test_a_run_that_fails_again_and_again_gives_the_uninterrupted_answer(simulator, options, path):
+    whole = cvmc.simulate(simulator, 0.5, rng=3, **options)
+    for after, error in ((110, RuntimeError), (1200, KeyboardInterrupt), (15_000, MemoryError)):
+        interrupt(path, simulator, after, error, rng=3, **options)
+    for most in (whole.n - 4000, 100):
+        counted = Counted(simulator)
+        with ThreadPoolExecutor(2) as pool:
+            resumed = cvmc.simulate(counted, 0.5, checkpoint=path, executor=pool, **options)
+        assert answer(resumed) == answer(whole)
+        assert sum(counted.sizes) <= most
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_spent_time_budget_is_not_spent_again(path):
+    first = cvmc.simulate(square, 0.5, seconds=0.05, checkpoint=path)
+    assert answer(cvmc.simulate(square, 0.5, seconds=0.05, checkpoint=path)) == answer(first)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_a_real_signal(name, path):
+    script = f"""
+import os, signal, sys, cvmc
+from tests.simulation.simulators import square
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def simulator(rng, size):
+    if size > 3000:
+        os.kill(os.getpid(), signal.{name})
+    return square(rng, size)
+cvmc.simulate(simulator, 0.5, n=100_000, rng=3, checkpoint=sys.argv[1])
+"""
+    command = [sys.executable, "-c", script, path]
+    child = subprocess.run(command, cwd=HERE.parents[1], capture_output=True)
+    assert child.returncode == -getattr(signal, name)
+    assert list(path.parent.iterdir()) == [path]
+    resumed = cvmc.simulate(square, 0.5, n=100_000, rng=3, checkpoint=path)
+    assert answer(resumed) == answer(cvmc.simulate(square, 0.5, n=100_000, rng=3))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = interrupt(path, n=5000, rng=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(OSError, match=r"No space.*run\.checkpoint"):
+            cvmc.simulate(square, 0.5, n=5000, checkpoint=path)
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == before
+
+
+def test_a_path_that_cannot_be_written_fails_at_the_start(tmp_path):
+    simulator = Counted()
+    with pytest.raises(OSError, match="missing"):
+        cvmc.simulate(simulator, 0.5, n=10**6, checkpoint=tmp_path / "missing" / "run")
+    assert len(simulator.sizes) == 1
+    with pytest.raises(cvmc.InputError, match="not a regular file"):
+        cvmc.simulate(square, 0.5, n=100, checkpoint=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rng": 4}, "rng=3 there and 4 here"),
+        ({"n": 6000}, "n=5000 there and 6000 here"),
+        ({"check_means": False}, "check_means"),
+        ({"batch_size": 10}, "batch_size"),
+        ({"means": 0.5000001}, "other means"),
+        ({"means": cvmc.Mean(0.5, standard_error=0.01)}, "other means"),
+        ({"coefficients": 0.9}, "other coefficients"),
+        ({"simulator": grouped}, "other columns"),
+        ({"simulator": lambda rng, size: square(rng, size)[::-1]}, "another simulator"),
+    ],
+)
+def test_other_settings_are_refused(change, message, path):
+    options = {"n": 5000, "rng": 3, "coefficients": 1}
+    before = interrupt(path, **options)
+    with pytest.raises(cvmc.InputError, match=message):
+        cvmc.simulate(**{"simulator": square, "means": 0.5, **options, **change}, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_damage_anywhere_is_refused(path, rng):
+    good = interrupt(path, n=5000, rng=3)
+    damaged = [b"", good + b"\n", b"my notes", rng.bytes(999), signed(b"[" * 10**5), signed(b"7")]
+    for place in [*range(100), *rng.integers(len(good), size=100)]:
+        flipped = bytes([good[place] ^ 1 << rng.integers(8)])
+        damaged += [good[:place], good[:place] + flipped + good[place + 1 :]]
+    for contents in damaged:
+        path.write_bytes(contents)
+        with pytest.raises(cvmc.InputError, match="left as it is"):
+            cvmc.simulate(square, 0.5, n=5000, checkpoint=path)
+        assert path.read_bytes() == contents
+    path.write_bytes(good.replace(b"checkpoint 1", b"checkpoint 2"))
+    with pytest.raises(cvmc.InputError, match="upgrade"):
+        cvmc.simulate(square, 0.5, n=5000, checkpoint=path)
+
+
+def entries(record):
+    for key, entry in record.items():
+        yield record, key
+        if isinstance(entry, dict) and "base64" not in entry:
+            yield from entries(entry)
+
+
+def test_wrong_contents_under_a_right_checksum_give_the_answer_or_an_input_error(path, rng):
+    record = json.loads(interrupt(path, n=2000, rng=3).partition(b"\n")[2])
+    arrays = [part[key] for part, key in entries(record) if str(part[key]).startswith("{'dtype'")]
+    oddities = [None, "text", -1, 0, 10**30, float("nan"), [], {}, {"base64": "AA"}]
+    for part, key in list(entries(record)):
+        original = part[key]
+        for odd in (*oddities, arrays[rng.integers(len(arrays))]):
+            part[key] = odd
+            path.write_bytes(contents := signed(json.dumps(record).encode()))
+            try:
+                result = cvmc.simulate(square, 0.5, n=2000, rng=3, checkpoint=path)
+            except cvmc.InputError:
+                assert path.read_bytes() == contents, (key, odd)
+            else:
+                assert result.n == 2000, (key, odd)
+                assert_near(result, 1 / 3)
+        part[key] = original
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_files_of_version_1_still_resume(name, path):
+    """Never rewrite these files: they stand for what users have stored."""
+    simulator, options, after = STORED[name]
+    shutil.copy(HERE / "version_1" / f"{name}.checkpoint", path)
+    resumed, whole = Counted(simulator), Counted(simulator)
+    result = cvmc.simulate(resumed, 0.5, checkpoint=path, **options)
+    expected = cvmc.simulate(whole, 0.5, rng=1, **options)
+    assert sum(resumed.sizes) < sum(whole.sizes) - after / 2
+    assert result.n == expected.n
+    assert np.all(np.abs(result.value - expected.value) < 1e-5 * expected.standard_error)
+    assert result.standard_error == pytest.approx(expected.standard_error, rel=1e-5)
