@@ -16,7 +16,7 @@ from cvmc.survey.stages import Stage
 from cvmc.survey.statistics import Statistic
 
 # An error with fewer degrees of freedom than this, and far fewer than the design's, is in doubt.
-_FEW_DEGREES = 6
+_FEW_DEGREES = 4
 
 
 def estimate_statistic(

@@ -1,0 +1,64 @@
+"""What the cheaper models' many runs show about the fewer ones."""
+
+
+from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.findings import Finding, listing
+from cvmc.multifidelity.moments import Runs, centred
+
+# Standard errors between a set's mean of a model and that model's mean on all its draws.
+_UNLIKE = 6.0
+_LEAST_COMPARED = 10
+# The chance that the target's draws of Gaussian models are called too narrow.
+_FALSE_ALARM = 0.01
+
+
+def check_alike(runs: Runs) -> list[Finding]:
+    """Every set's inputs must come from one distribution, so a model's means must agree."""
+    overall = [runs.summary(model) for model in range(len(runs.names))]
+    for members, blocks in runs.products.items():
+        count, means, products = centred(blocks.sum(axis=0))
+        for model, mean, square in zip(members, means, products.diagonal()):
+            total, grand_mean, grand_square = overall[model]
+            others, gap = total - count, mean - grand_mean
+            if min(count, others) < _LEAST_COMPARED:
+                continue
+            # The larger variance keeps a rare value in a small set from raising the alarm.
+            rest = grand_square - square - gap**2 * count * total / others
+            variance = max(square / count, rest / others, EPS * grand_square / total, TINY)
+            distance = abs(gap) / (variance * (1 / count - 1 / total)) ** 0.5
+            if distance > _UNLIKE:
+                message = (
+                    f"Where {listing(runs.names, members)} ran, the mean of {runs.names[model]!r} "
+                    f"is {distance:.2g} standard errors from its mean on all its runs. The "
+                    "estimate needs the inputs of all runs to be random draws from one "
+                    "distribution; runs that were picked, or that failed for some inputs, can "
+                    "bias it."
+                )
+                return [Finding("unlike-runs", message, doubt=True)]
+    return []
+
+
+def check_reach(runs: Runs, predictors: Array) -> tuple[float, list[Finding]]:
+    """Whether the target's draws missed a tail that its predictors have, and how to widen for it.
+
+    Its residuals are then too small in the same measure, and no jackknife of them can tell.
+    """
+    from scipy.special import chdtri
+
+    widening, findings = 1.0, []
+    for model in predictors.tolist():
+        total, _, whole = runs.summary(model)
+        count, _, seen = runs.summary(model, beside=0)
+        variance = whole / (total - 1)
+        if seen < variance * chdtri(count - 1, 1 - _FALSE_ALARM / len(predictors)):
+            shortfall = (variance * (count - 1) / seen) ** 0.5
+            if shortfall > widening:
+                widening = shortfall
+                message = (
+                    f"{runs.names[model]!r} varies {shortfall:.2g} times as widely on all its runs "
+                    f"as on the {count:,.0f} that it shares with the target, so these have missed "
+                    "part of the range. The error is widened by that factor, but may still be too "
+                    "small. Run the target more often."
+                )
+                findings = [Finding("missed-tail", message, doubt=shortfall > 1.25)]
+    return widening, findings

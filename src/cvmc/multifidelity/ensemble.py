@@ -1,0 +1,137 @@
+"""The models' covariance and costs, and what a draw of any set of them tells about their means."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.solver import solve_normal
+from cvmc.simulation.stopping import positive
+
+ModelSet: TypeAlias = tuple[int, ...]
+
+# The search looks at every set of models: a million at this limit.
+MOST_MODELS = 20
+# Each model gets this much noise of its own, so that a singular covariance needs no special case.
+JITTER = 1e-10
+# A covariance that was stored in single precision may be indefinite by this much.
+_ROUNDING = 1e-6
+_UNIDENTIFIED = 1e-15
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Models of unit variance, the target first. Any draw also costs `overhead`."""
+
+    correlation: Array
+    costs: Array
+    overhead: float = 0.0
+
+    @classmethod
+    def of(cls, covariance: Array, costs: Array, overhead: float = 0.0) -> "Ensemble":
+        scale = np.sqrt(covariance.diagonal())
+        correlation = covariance / scale / scale[:, None]
+        jitter = JITTER + 2 * max(-np.linalg.eigvalsh(correlation)[0], 0)
+        return cls(correlation + jitter * np.eye(len(scale)), costs, overhead)
+
+    def membership(self, sets: list[ModelSet]) -> Array:
+        is_member = np.zeros((len(sets), len(self.costs)), bool)
+        for row, models in zip(is_member, sets):
+            row[list(models)] = True
+        return is_member
+
+    def costs_of(self, sets: list[ModelSet]) -> Array:
+        costs: Array = self.membership(sets) @ self.costs + self.overhead
+        return costs
+
+    def information(self, sets: list[ModelSet]) -> Array:
+        """Each set's inverse correlation matrix, with zeros for the models that it leaves out."""
+        is_member = self.membership(sets)
+        is_inside = is_member[:, :, None] & is_member[:, None, :]
+        padded = np.where(is_inside, self.correlation, np.eye(len(self.costs)))
+        roots = np.linalg.inv(np.linalg.cholesky(padded)) * is_inside
+        information: Array = roots.mT @ roots
+        return information
+
+    def merits(self, multipliers: Array) -> Array:
+        """yᵀ·C⁻¹·y over the cost, for every set of models. Bit j of the index is model j."""
+        squares, costs, residuals = np.zeros(1), np.full(1, self.overhead), multipliers[None]
+        for (pivots, slopes), cost in zip(self._eliminations, self.costs):
+            leading, rest = residuals[:, 0], residuals[:, 1:]
+            squares = np.concatenate([squares, squares + leading**2 / pivots])
+            costs = np.concatenate([costs, costs + cost])
+            residuals = np.concatenate([rest, rest - slopes * leading[:, None]])
+        costs[0] = np.inf
+        return squares / costs
+
+    @cached_property
+    def _eliminations(self) -> list[tuple[Array, Array]]:
+        """Cholesky's steps for all sets at once: each model doubles the sets, out and then in."""
+        steps, left = [], self.correlation[None]
+        for _ in self.costs:
+            pivots, rest = left[:, 0, 0], left[:, 1:, 1:]
+            slopes = left[:, 1:, 0] / pivots[:, None]
+            steps.append((pivots, slopes))
+            left = np.concatenate([rest, rest - slopes[:, :, None] * left[:, None, 0, 1:]])
+        return steps
+
+
+def multipliers_of(information: Array) -> Array:
+    """The y with information·y = e₀. Its first entry is the best estimator's variance."""
+    # With the target last, it is the one passed over if the draws do not determine its mean.
+    backward = information[::-1, ::-1]
+    wanted = np.eye(len(information))[-1]
+    multipliers = solve_normal(backward, wanted, tolerance=_UNIDENTIFIED)[::-1]
+    return multipliers if multipliers[0] > 0 else np.full(len(wanted), np.inf)
+
+
+def require_few_models(count: int) -> None:
+    if count > MOST_MODELS:
+        raise InputError(
+            f"{count:,} models are past the limit of {MOST_MODELS}: they form 2^{count} sets to "
+            "choose from. Keep the best correlated model at each level of cost; the best "
+            "allocation seldom uses more than a few."
+        )
+
+
+def read_costs(costs: Any, count: int) -> Array:
+    numbers = np.atleast_1d(positive("costs", costs))
+    if len(numbers) != count:
+        raise InputError(f"costs has {len(numbers)} entries for {count} models. Give one each.")
+    return numbers
+
+
+def read_budget(budget: Any) -> float:
+    if np.ndim(budget):
+        raise InputError(f"budget is {budget!r}. Give one number.")
+    return float(positive("budget", budget))
+
+
+def read_covariance(covariance: Any) -> Array:
+    try:
+        matrix = np.array(covariance, np.float64, ndmin=2)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"covariance is not a matrix of numbers: {error}") from error
+    if matrix.shape != (len(matrix),) * 2 or not np.isfinite(matrix).all():
+        raise InputError(
+            f"covariance has shape {matrix.shape} and {(~np.isfinite(matrix)).sum()} entries that "
+            "are not finite. Give a square matrix of numbers, with the target model first."
+        )
+    require_few_models(len(matrix))
+    scale = np.sqrt(np.abs(matrix.diagonal()))
+    scale[scale == 0] = scale.max() or 1
+    correlation = matrix / scale / scale[:, None]
+    if np.abs(correlation - correlation.T).max() > _ROUNDING:
+        raise InputError("covariance is not symmetric. Give the whole matrix, not one triangle.")
+    least = np.linalg.eigvalsh(correlation)[0]
+    if least < -_ROUNDING:
+        raise InputError(
+            f"covariance is not positive semi-definite: as correlations, it has an eigenvalue of "
+            f"{least:.2g}. Rounded entries, or entries from different draws, do that. Compute it "
+            "from one set of draws, and keep every digit."
+        )
+    symmetric: Array = matrix / 2 + matrix.T / 2
+    return symmetric

@@ -1,0 +1,101 @@
+"""From the runs to an `Estimate`: solve, jackknife, check."""
+
+import numpy as np
+
+from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.checks.interval import check_replicates, guard_vanishing_error
+from cvmc.core.findings import Finding
+from cvmc.core.records import ControlTable
+from cvmc.core.result import Estimate
+from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.multifidelity.allocation import runs_per_model
+from cvmc.multifidelity.checks import check_alike, check_reach
+from cvmc.multifidelity.equations import Solution, solve_means
+from cvmc.multifidelity.moments import BLOCKS, Runs
+
+
+def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Estimate:
+    """The target's mean, with findings recorded but not warned of.
+
+    The gain is over `plain_draws` draws of the target alone; by default, over those that it had.
+    """
+    shift, scale, name = runs.units.shift, runs.units.scale, runs.names[:1]
+    count, _, square = runs.summary(0)
+    n, variance = round(count), square / (count - 1)
+    solution = solve_means(runs)
+    equation, means = solution.target_equation, solution.means[:, :1]
+    value, coefficients = means[0] * scale[0] + shift[0], 0.0 - equation.rows[0, 1:]
+    widening, unreached = check_reach(runs, np.flatnonzero(coefficients) + 1)
+    deviations = (means[0] - means[1:]) * scale[0] * widening
+    error = jackknife(Replicates(deviations, np.full(BLOCKS, 1 - 1 / BLOCKS), False, n - 1))
+    # Blocks without a draw of the target are not expected to carry as much of the error.
+    is_judged = (error.tail_degrees < min(n, BLOCKS) / 4) & (not equation.is_exact)
+    shakiness = check_replicates(error, name, is_judged)
+    error, vanished = _guarded(runs, error, value, equation.is_exact)
+    gain = variance / (plain_draws or n) / max(solution.variances[0], TINY) / widening**2
+    draws = runs.draws
+    return Estimate(
+        value,
+        error,
+        name,
+        n,
+        is_scalar=True,
+        unadjusted=_plain(runs),
+        gains=np.array([gain if variance else np.nan]),
+        explained=np.array([1 - equation.variances[0] / variance if variance else np.nan]),
+        controls=_controls(runs, solution, coefficients != 0),
+        coefficient_matrix=(coefficients * scale[0] / scale[1:])[:, None],
+        fit="best linear unbiased",
+        findings=(*check_alike(runs), *unreached, *vanished, *shakiness),
+        details={
+            "draws": dict(zip(runs.names, runs_per_model(draws, len(runs.names)).tolist())),
+            "model_sets": [
+                {"models": [runs.names[model] for model in models], "draws": count}
+                for models, count in sorted(draws.items())
+            ],
+        },
+    )
+
+
+def _plain(runs: Runs) -> Estimate:
+    shift, scale = runs.units.shift[:1], runs.units.scale[:1]
+    count, mean, square = runs.summary(0)
+    blocks = runs.pooled((0,))[:, 0]
+    sizes, sums = blocks[blocks[:, 0] > 0].T
+    deviations = ((sums - sizes * mean) / (count - sizes))[:, None] * scale
+    error = jackknife(Replicates(deviations, 1 - sizes / count, False, count - 1))
+    value = mean * scale + shift
+    error, _ = _guarded(runs, error, value, is_exact=square == 0)
+    return Estimate(value, error, runs.names[:1], round(count), is_scalar=True)
+
+
+def _guarded(
+    runs: Runs, error: Uncertainty, value: Array, is_exact: bool
+) -> tuple[Uncertainty, list[Finding]]:
+    count, _, square = runs.summary(0)
+    return guard_vanishing_error(
+        error.plus_independent(EPS * np.abs(value)),
+        runs.names[:1],
+        is_exact=np.array([is_exact]),
+        is_constant=np.array([square == 0]),
+        spread=(square / count) ** 0.5 * runs.units.scale[:1],
+        units=count,
+    )
+
+
+def _controls(runs: Runs, solution: Solution, is_used: Array) -> ControlTable:
+    """The other models, as controls whose means were estimated along with the target's."""
+    shift, scale = runs.units.shift[1:], runs.units.scale[1:]
+    others, variances = range(1, len(runs.names)), solution.variances[1:]
+    shared = np.array([runs.summary(model, beside=0) for model in others]).reshape(-1, 3)
+    untested = np.full(len(others), np.nan)
+    return ControlTable(
+        runs.names[1:],
+        np.where(variances > 0, solution.means[0, 1:] * scale + shift, np.nan),
+        np.sqrt(variances) * scale,
+        [f"estimated from {runs.summary(model)[0]:,.0f} runs" for model in others],
+        np.where(shared[:, 0] > 0, shared[:, 1] * scale + shift, np.nan),
+        untested,
+        untested,
+        is_used,
+    )

@@ -1,0 +1,107 @@
+"""Run sets of models on fresh inputs, in batches that any executor can take."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import as_columns
+from cvmc.core.rng import stream
+from cvmc.multifidelity.ensemble import ModelSet
+from cvmc.multifidelity.moments import Units
+
+# The models' own arrays stay small, and mostly in cache, at this many draws a call.
+_MOST_CALL_DRAWS = 1 << 14
+_MOST_BATCH_DRAWS = 1 << 20
+
+
+class Batch(NamedTuple):
+    """`size` draws of `models`, after `start` others that have the same first model."""
+
+    number: int
+    models: ModelSet
+    start: int
+    size: int
+
+
+class Outcome(NamedTuple):
+    """A batch's values or block products, the seconds in each of its models, and those in all."""
+
+    batch: Batch
+    data: Array
+    model_seconds: Array
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Runner:
+    """All that a worker needs. Until a pilot has set `units`, it returns the values themselves."""
+
+    models: Sequence[Callable[[Any], Any]]
+    names: tuple[str, ...]
+    sampler: Callable[[np.random.Generator, int], Any]
+    seed: int
+    units: Units | None = None
+
+    def __call__(self, batch: Batch) -> Outcome:
+        began, rng = time.perf_counter(), stream(self.seed, 0, batch.number)
+        seconds, parts, start = np.zeros(len(batch.models)), [], batch.start
+        for size in _split(batch.size, math.ceil(batch.size / _MOST_CALL_DRAWS)):
+            inputs, values = self.sampler(rng, size), np.empty((len(batch.models), size))
+            for place, model in enumerate(batch.models):
+                # A model that works in place must not change what the next one sees.
+                is_shared = isinstance(inputs, np.ndarray) and model != batch.models[-1]
+                own, called = inputs.copy() if is_shared else inputs, time.perf_counter()
+                output = self.models[model](own)
+                seconds[place] += time.perf_counter() - called
+                values[place] = self._checked(output, model, size)
+            if self.units is None:
+                parts.append(values)
+            else:
+                parts = [sum(parts, self.units.block_products(batch.models, values, start))]
+            start += size
+        return Outcome(batch, np.concatenate(parts, axis=1), seconds, time.perf_counter() - began)
+
+    def _checked(self, output: Any, model: int, size: int) -> Array:
+        role = f"The output of {self.names[model]!r}"
+        columns = as_columns(output if np.ndim(output) else [output], role)
+        if (columns.n, columns.width) != (size, 1):
+            raise InputError(
+                f"{role} has shape {np.shape(output)} for the inputs of size={size:,}. The sampler "
+                "must give that many draws, and each model one number for each of them."
+            )
+        values = columns.take(slice(None))[:, 0]
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"{role} holds {values[~np.isfinite(values)][0]}, in the run with rng={self.seed}. "
+                "Find out why: leaving out the inputs where a model fails can bias the mean."
+            )
+        return values
+
+
+class Batcher:
+    """Cuts draws into batches. Their sizes and random streams do not depend on the executor."""
+
+    def __init__(self) -> None:
+        self.batches, self.dealt = 0, Counter[int]()
+
+    def cut(self, draws: Mapping[ModelSet, int], costs: Array, pieces: int) -> Iterator[Batch]:
+        """About `pieces` batches of equal cost, the target's first."""
+        prices = {models: count * costs[list(models)].sum() for models, count in draws.items()}
+        for models, count in sorted(draws.items()):
+            # A call for a single draw trips models that squeeze their arrays.
+            wanted = min(math.ceil(pieces * prices[models] / sum(prices.values())), count // 2)
+            for size in _split(count, max(wanted, math.ceil(count / _MOST_BATCH_DRAWS))):
+                yield Batch(self.batches, models, self.dealt[models[0]], size)
+                self.batches += 1
+                self.dealt[models[0]] += size
+
+
+def _split(total: int, parts: int) -> Iterator[int]:
+    return (total // parts + (part < total % parts) for part in range(parts))

@@ -1,0 +1,99 @@
+"""Estimate from runs that already exist."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing, warn_of
+from cvmc.core.inputs.columns import as_columns
+from cvmc.core.result import Estimate
+from cvmc.core.rng import stream
+from cvmc.multifidelity.ensemble import require_few_models
+from cvmc.multifidelity.estimation import estimate_runs
+from cvmc.multifidelity.moments import Runs, Units
+
+# Each pattern of gaps has its own regressions.
+MOST_MODEL_SETS = 256
+_UNIT_ROWS = 1024
+
+
+def estimate(table: Any, *, target: str | None = None) -> Estimate:
+    """Estimate one model's mean from a table of runs, with gaps where a model was not run.
+
+    The rows must be independent draws from one distribution of inputs, in any order, and which
+    models were run must not depend on the input. No row needs to have every model.
+
+    Parameters
+    ----------
+    table : (n, m) array, dataframe or mapping of columns
+        One row an input and one column a model. A gap is NaN, None or null.
+    target : str, optional
+        The column whose mean is wanted; by default, the first.
+
+    Returns
+    -------
+    Estimate
+        Its `plain` is the mean of the target's own runs, and its `controls` are the other models.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> x = np.random.default_rng(1).random(10_000)
+    >>> fine = np.where(np.arange(10_000) < 50, np.exp(x), np.nan)
+    >>> result = cvmc.multifidelity.estimate({"fine": fine, "coarse": 1 + x + x**2 / 2})
+    >>> result.n, round(result.value, 1), result.variance_reduction_factor > 50
+    (50, 1.7, True)
+    """
+    columns = as_columns(table, "models")
+    require_few_models(columns.width)
+    names = list(columns.names)
+    if target is not None and target not in names:
+        raise InputError(f"target is {target!r}, but the table has {listing(names, most=20)}.")
+    first = 0 if target is None else names.index(target)
+    order = [first, *(j for j in range(len(names)) if j != first)]
+    everything = columns.take(slice(None))
+    values, names = [everything[:, j] for j in order], [names[j] for j in order]
+    patterns, examples = _patterns(values, names)
+    units, products, dealt = Units.of(examples), {}, Counter[int]()
+    # The shuffle makes the blocks alike however the table was sorted.
+    shuffler = stream(0)
+    present = np.flatnonzero(np.bincount(patterns)[1:]) + 1
+    if len(present) > MOST_MODEL_SETS:
+        raise InputError(
+            f"The rows have {len(present):,} different patterns of gaps, past the limit of "
+            f"{MOST_MODEL_SETS}. Leave out the models that follow the target least."
+        )
+    for pattern in present.tolist():
+        models = tuple(j for j in range(len(names)) if pattern >> j & 1)
+        rows = np.flatnonzero(patterns == pattern)
+        shuffler.shuffle(rows)
+        block = np.array([values[j][rows] for j in models])
+        products[models] = units.block_products(models, block, dealt[models[0]])
+        dealt[models[0]] += len(rows)
+    result = estimate_runs(Runs(tuple(names), units, products))
+    warn_of(result.findings)
+    return result
+
+
+def _patterns(values: list[Array], names: list[str]) -> tuple[Array, list[Array]]:
+    """For each row, a bit for each model that was run; and some values of each model."""
+    patterns, examples = np.zeros(len(values[0]), np.int32), []
+    for model, (column, name) in enumerate(zip(values, names)):
+        if np.isinf(column).any():
+            raise InputError(
+                f"The model {name!r} is infinite at row {np.isinf(column).argmax()}. Find out why: "
+                "making a failed run a gap can bias the mean."
+            )
+        was_run = column == column
+        patterns |= was_run.astype(np.int32) << model
+        rows = np.flatnonzero(was_run)
+        if model == 0 and len(rows) < 3:
+            raise InputError(
+                f"The target {name!r} has {len(rows)} runs, and an error bar needs at least 3. If "
+                "another column is the target, name it with target=."
+            )
+        examples.append(column[rows[:: len(rows) // _UNIT_ROWS + 1]] if len(rows) else np.zeros(1))
+    return patterns, examples
