@@ -1,31 +1,36 @@
 """The page for each kind of result."""
 
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 from cvmc.core.errors import InputError
 from cvmc.core.result import Estimate
-from cvmc.core.text import estimate_cells
+from cvmc.core.text import as_factor, estimate_cells
 from cvmc.mcmc import Summary
+from cvmc.multifidelity import Allocation
+from cvmc.simulation import Comparison
 from cvmc.views import estimate_sections as parts
-from cvmc.views.page import Page, Section
+from cvmc.views import plot
+from cvmc.views.page import Highlight, Page, Picture, Section
 
 
 @singledispatch
 def page_of(result: Any, level: float) -> Page:
     """What a report says of `result`, with intervals at this level."""
     raise InputError(
-        f"result is a {type(result).__name__}. Give one of cvmc's results, such as an Estimate; "
+        f"result has type {type(result).__name__}. Give one of cvmc's results, such as an Estimate; "
         "an Accumulator makes one with .estimate()."
     )
 
 
 @page_of.register
 def _estimate(result: Estimate, level: float) -> Page:
-    count = len(result.names)
+    count, table = len(result.names), estimate_cells(result, level, None)
+    if result.plain is not result:  # a phone shows each cell apart from its neighbours
+        table[0][-2] = "plain std. error"
     answer = Section(
         "Result",
-        table=estimate_cells(result, level, None),
+        table=table,
         pictures=list(parts.overview(result, level)),
     )
     return Page(
@@ -53,3 +58,37 @@ def _summary(result: Summary, level: float) -> Page:
     run = {"sampler": result.sampler, "chains": result.chains, "divergences": result.divergences}
     sections = [*parts.method(result.estimate, run), *parts.target_plots(result.estimate, level)]
     return Page("Posterior summary", answer, result.findings, sections, result.estimate.details)
+
+
+@page_of.register
+def _comparison(result: Comparison, level: float) -> Page:
+    pictures = [
+        Picture(
+            "Efficiency" if result.is_scalar else f"Efficiency for {name}",
+            "The baseline's mean squared error × time over each estimator's.",
+            partial(plot.comparison, result, target=target, confidence_level=level),
+        )
+        for target, name in enumerate(result.names[: parts.MOST_PLOTTED_TARGETS])
+    ]
+    answer = Section("Result", [result.describe_run()], result.cells(level), pictures=pictures)
+    reference = {"reference": dict(zip(result.names, result.reference.values))}
+    budget = Section("Budget and method", facts=parts.run_facts(result.details | reference))
+    return Page("Estimators at equal time", answer, result.findings, [budget], result.details)
+
+
+@page_of.register
+def _allocation(result: Allocation, level: float) -> Page:
+    note = "This is a plan: its variance holds only if the covariance that it was given is right."
+    text = [result.describe_run(), note]
+    answer = Section("Plan", text, result.cells(level), pictures=[parts.plan(result)])
+    models = [
+        [f"model {j}", f"{cost:.4g}", f"{draws:,}", f"{cost * draws / result.cost:.1%}"]
+        for j, (cost, draws) in enumerate(zip(result.costs, result.draws))
+    ]
+    section = Section("Models", table=[["", "cost of a run", "runs", "share of cost"], *models])
+    highlights = [
+        Highlight("Variance", f"{result.variance:.3g}", f"for a cost of {result.cost:.6g}"),
+        Highlight("Plain variance", f"{result.plain_variance:.3g}", "with the target alone"),
+        Highlight("Gain", as_factor(result.variance_reduction_factor), "for the same budget"),
+    ]
+    return Page("Multifidelity allocation", answer, (), [section], {}, highlights)

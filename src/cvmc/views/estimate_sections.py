@@ -11,7 +11,8 @@ from cvmc.core.text import describe_run, estimate_cells, to_precision
 from cvmc.views import plot
 from cvmc.views.page import Highlight, Picture, Section
 
-_MOST_PLOTTED_TARGETS, _MOST_COEFFICIENT_COLUMNS, _MOST_ENTRIES = 3, 8, 12
+MOST_PLOTTED_TARGETS = 3
+_MOST_COEFFICIENT_COLUMNS, _MOST_ENTRIES = 8, 12
 _SHOWN_ELSEWHERE = ("seed", "seconds", "pilot_draws")
 
 
@@ -30,7 +31,7 @@ def highlights(result: Estimate, level: float) -> list[Highlight]:
     return [
         of("Estimate", result),
         of("Plain, without controls", result.plain),
-        Highlight("Gain", gain, "the plain variance over this one's"),
+        Highlight("Gain", gain, "less variance than without controls"),
     ]
 
 
@@ -60,8 +61,8 @@ def _controls(result: Estimate) -> Section:
             ]
         )
     text = (
-        "The estimate is only as right as these means: a wrong one shifts it, and more draws do not "
-        "repair that. Passing the check does not prove a mean right."
+        "The estimate is only as right as these means: a wrong one shifts it, and more draws do "
+        "not repair that. Passing the check does not prove a mean right."
     )
     return Section("Controls", [text], table, prose=(2, 4))
 
@@ -114,12 +115,18 @@ def overview(result: Any, level: float) -> Iterator[Picture]:
     if not isinstance(result, Estimate) or (len(result.names) > 1 and result.plain is not result):
         caption = "How many plain draws each draw is worth. Below 1x, the controls did harm."
         yield Picture("Gains", caption, partial(plot.gains, result))
+    yield plan(result)
+
+
+def plan(result: Any) -> Picture:
+    caption = "Each column is a set of models run on the same inputs. Larger dots cost more."
+    return Picture("The allocation", caption, partial(plot.allocation, result))
 
 
 def target_plots(result: Estimate, level: float) -> Iterator[Section]:
-    for target, name in enumerate(result.names[:_MOST_PLOTTED_TARGETS]):
+    for target, name in enumerate(result.names[:MOST_PLOTTED_TARGETS]):
         title = f"Plots of {name}"
-        if len(result.names) > _MOST_PLOTTED_TARGETS:
+        if len(result.names) > MOST_PLOTTED_TARGETS:
             title += f" (target {target + 1} of {len(result.names):,})"
         pictures = [
             Picture(heading, caption, partial(draw, result, target=target))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Text stays text, for the browser to set in its own fonts; and the same plot gives the same bytes.
-_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "cvmc"}
+_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "cvmc", "font.size": 11}
 # matplotlib's settings belong to the whole process.
 _TURN = threading.Lock()
 
@@ -27,7 +27,7 @@ def as_svg(picture: Picture) -> bytes:
         picture.draw(ax)
         has_rows = ax.yaxis_inverted()  # as `label_rows` leaves it
         figure.set_size_inches(size_for(len(ax.get_yticks()) if has_rows else 0))
-        figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+        figure.savefig(image := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
     return image.getvalue()
 
 
@@ -45,7 +45,9 @@ def as_png(pictures: Sequence[Picture]) -> bytes:
 
 @contextmanager
 def _figure() -> Iterator["Figure"]:
-    with _TURN, require("matplotlib.style", "plot").context(["default", _SETTINGS]):
-        from matplotlib.figure import Figure
+    require("matplotlib", "plot")
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
+    with _TURN, style.context(["default", _SETTINGS]):
         yield Figure(layout="constrained")

@@ -56,6 +56,7 @@ def report(result: Any, path: str | os.PathLike[str], *, confidence_level: float
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"path is {path!r:.60}. Give a file name, such as 'report.html'.")
     page = page_of(result, confidence_level)
+    require("matplotlib", "plot")
     jinja2 = require("jinja2", "plot")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -79,7 +80,7 @@ def _drawn(pictures: Sequence[Picture]) -> Iterator[tuple[Picture, str]]:
 def _provenance(page: Page) -> Section:
     seed = page.details.get("seed")
     facts = {
-        "Seed": "none: cvmc drew no random numbers" if seed is None else str(seed),
+        "Seed": "not recorded" if seed is None else str(seed),
         "cvmc": __version__,
         "Python": platform.python_version(),
         **{name: version(name) for name in ("NumPy", "SciPy", "Matplotlib")},

@@ -1,10 +1,13 @@
-"""Plots of results. Each takes a result and, optionally, matplotlib `Axes`, and returns the axes."""
+"""Plots of results. Each takes a result and optional matplotlib `Axes`, and returns the axes."""
 
 from cvmc.views.plot.progress import convergence, running
 from cvmc.views.plot.regression import contributions, mechanism, residuals
+from cvmc.views.plot.studies import allocation, comparison
 from cvmc.views.plot.targets import gains, intervals
 
 __all__ = [
+    "allocation",
+    "comparison",
     "contributions",
     "convergence",
     "gains",

@@ -18,6 +18,8 @@ MARKERS = "so^Dv<>PX"
 GREY = "#6E6E6E"
 # Beyond this many rows, labels can no longer be read.
 MOST_ROWS = 40
+# An exact fit's gain is rounding noise, and would squeeze all the others against the axis.
+LARGEST_GAIN = 1e8
 _LONGEST_NAME = 28
 
 
@@ -36,13 +38,15 @@ def size_for(rows: int) -> tuple[float, float]:
 
 def axes_for(ax: "Axes | None", rows: int = 0) -> "Axes":
     """The user's axes, or those of a new figure."""
+    require("matplotlib", "plot")
+    from matplotlib.axes import Axes
+
     if ax is None:
-        require("matplotlib", "plot")
         from matplotlib import pyplot
 
         ax = pyplot.subplots(figsize=size_for(rows), layout="constrained")[1]
-    elif not isinstance(ax, require("matplotlib.axes", "plot").Axes):
-        raise InputError(f"ax is a {type(ax).__name__}. Give one matplotlib Axes, or None.")
+    elif not isinstance(ax, Axes):
+        raise InputError(f"ax has type {type(ax).__name__}. Give one matplotlib Axes, or None.")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -68,6 +72,13 @@ def label_rows(ax: "Axes", names: Sequence[str], *, has_legend: bool = False) ->
     ax.set_axisbelow(True)
 
 
+def note_rows(ax: "Axes", notes: Sequence[str]) -> None:
+    """A few words to the right of each row."""
+    for row, note in enumerate(notes):
+        at = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
+        ax.annotate(note, (1, row), (5, 0), va="center", fontsize="small", **at)
+
+
 def intervals(
     ax: "Axes", centres: Array, low: Array, high: Array, rows: Array, style: dict[str, Any]
 ) -> tuple[Any, ...]:
@@ -86,13 +97,14 @@ def legend(ax: "Axes", entries: Sequence[tuple[Any, str]], **placement: Any) -> 
 
 def log_axis(ax: "Axes", which: Literal["x", "y"], unit: str = "") -> None:
     """A logarithmic axis with plain numbers, for data that are already drawn."""
-    from matplotlib.ticker import LogLocator, NullFormatter
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     ax.set(**{f"{which}scale": "log"})
     axis = ax.xaxis if which == "x" else ax.yaxis
     low, high = axis.get_view_interval()
     steps = (1,) if high > 100 * low else (1, 3) if high > 20 * low else (1, 2, 5)
-    axis.set_major_locator(LogLocator(subs=steps, numticks=7))
+    is_narrow = high < 5 * low
+    axis.set_major_locator(MaxNLocator(4) if is_narrow else LogLocator(subs=steps, numticks=6))
     axis.set_major_formatter(lambda x, _: (f"{x:,g}" if x < 1e6 else f"{x:.3g}") + unit)
     axis.set_minor_formatter(NullFormatter())
 

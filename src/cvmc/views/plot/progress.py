@@ -114,13 +114,17 @@ def convergence(
         result |= {} if estimate.plain is estimate else {"with controls": estimate}
     curves = {name: _errors(name, runs, target, reference) for name, runs in result.items()}
     if not any(len(errors) for _, errors in curves.values()):
-        raise NothingToPlot("There is no positive error to plot: each is withheld, or zero.")
+        raise NothingToPlot(
+            "There is no positive error to plot: each is withheld, or the fit exact."
+        )
     ax, entries = canvas.axes_for(ax), []
     for order, (name, (rows, errors)) in enumerate(curves.items()):
         style, run = canvas.series(order), result[name]
+        if not len(errors):
+            continue
         (curve,) = ax.plot(rows, errors, **style, markersize=5)
         entries.append((curve, short(str(name))))
-        if isinstance(run, Estimate) and reference is None and len(errors):
+        if isinstance(run, Estimate) and reference is None:
             rows = np.geomspace(max(run.n / 100, 2), run.n * 100, 25)
             ratio = _error_ratio(run, position("target", target, run.names), rows)
             ax.plot(rows, errors * ratio, color=style["color"], linestyle="--", linewidth=1)
@@ -145,7 +149,7 @@ def _running_mean(shown: Estimate, whole: Estimate, index: int) -> tuple[Array, 
         sums = shares * offsets
     elif replicates is not None:  # a block's pseudo-value stands for its mean
         shares = 1 - replicates.factors
-        rows = np.round(whole.n * shares.cumsum() / shares.sum())
+        rows = whole.n * shares.cumsum() / shares.sum()
         sums = replicates.deviations[:, index] * replicates.factors
     else:
         raise NothingToPlot(
@@ -171,7 +175,9 @@ def _errors(name: str, runs: Any, target: int | str, reference: float | None) ->
         found = defaultdict(list)
         for run in runs:
             j = position("target", target, run.names)
+            # The standard error of an exact fit is rounding, and says nothing of its accuracy.
             claimed = run.uncertainty.standard_error[j]
+            claimed = claimed if claimed > run.uncertainty.unseen[j] else np.nan
             found[run.n].append(claimed if reference is None else run.values[j] - reference)
         runs = {n: column_norms(np.c_[e])[0] / len(e) ** 0.5 for n, e in found.items()}
     try:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # A move across less of the plot than this is shown again, enlarged.
 _VISIBLE_MOVE = 0.07
 _MOST_BARS = 15
+_ARROW = {"arrowstyle": "-|>", "color": "black", "shrinkA": 4, "shrinkB": 4, "linewidth": 1.6}
+_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 
 
 def mechanism(
@@ -72,8 +74,6 @@ def mechanism(
         known = ax.axvline(end_x, color=ADJUSTED["color"], linestyle=":", linewidth=1)
         dot: dict[str, Any] = {"markersize": 8, "markeredgecolor": "white", "linestyle": ""}
         (plain,), (adjusted,) = ax.plot(*start, **PLAIN, **dot), ax.plot(*end, **ADJUSTED, **dot)
-        arrow = {"arrowstyle": "-|>", "color": "black", "shrinkA": 4, "shrinkB": 4, "lw": 1.6}
-        ax.annotate("", end, start, arrowprops=arrow)
         labels = "fitted line", "known mean", start_name, "estimate"
         return list(zip((fitted, known, plain, adjusted), labels))
 
@@ -84,12 +84,15 @@ def mechanism(
     # Closer than this, the two points differ by rounding alone.
     least = 1e-12 * np.abs([start, end]).max(axis=0)
     move = np.abs(np.subtract(end, start))
-    if (move > least).all() and move[0] < _VISIBLE_MOVE * np.ptp(ends):
+    if move[0] > _VISIBLE_MOVE * np.ptp(ends):
+        ax.annotate("", end, start, arrowprops=_ARROW)
+    elif (move > least).all():
         inset = ax.inset_axes((0.04 if slope >= 0 else 0.68, 0.7, 0.28, 0.28))
         draw(inset)
+        inset.annotate("", end, start, arrowprops=_ARROW)
         (left, bottom), (right, top) = np.add(start, end) / 2 + np.outer((-1, 1), move)
         inset.set(xlim=(left, right), ylim=(bottom, top), xticks=[], yticks=[])
-        inset.set_xlabel("the move, enlarged", fontsize="small", labelpad=2)
+        inset.set_xlabel("the move, enlarged", fontsize="small", labelpad=3, bbox=_BACKING)
     return ax
 
 
@@ -165,8 +168,8 @@ def contributions(
     ax.axvline(0, color=GREY, linewidth=1)
     ax.locator_params(axis="x", nbins=4)
     canvas.label_rows(ax, names)
-    what = "move of {}" if to == "estimate" else "variance of {} removed, %"
-    canvas.label_axes(ax, what.format(short(line.name)))
+    what = "move of the estimate" if to == "estimate" else "variance removed, %"
+    canvas.label_axes(ax, what + f"\n{short(line.name)}" * (len(line.result.names) > 1))
     return ax
 
 
@@ -204,6 +207,7 @@ def _scatter(ax: "Axes", x: Array, y: Array, rows: RowTable) -> None:
     """Dots whose areas follow the weights."""
     assert rows.weights is not None
     area = np.clip(rows.weights * (18 if len(x) < 200 else 8), 0.5, 200)
-    # One size lets a vector format define the dot once.
-    ax.scatter(x, y, s=area if np.ptp(area) else area[0], color=GREY, alpha=0.4, linewidths=0)
+    # A vector format defines a dot of one size once, but would spell out each of many sizes.
+    size: dict[str, Any] = {"s": area, "rasterized": True} if np.ptp(area) else {"s": area[0]}
+    ax.scatter(x, y, **size, color=GREY, alpha=0.4, linewidths=0)
     ax.locator_params(nbins=6)

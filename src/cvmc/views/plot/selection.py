@@ -23,7 +23,7 @@ class NothingToPlot(InputError):
 
 def require_result(result: Any, kind: type[_Result], source: str) -> _Result:
     if not isinstance(result, kind):
-        raise InputError(f"result is a {type(result).__name__}. Give the result of {source}.")
+        raise InputError(f"result has type {type(result).__name__}. Give the result of {source}.")
     return result
 
 
@@ -83,8 +83,7 @@ class Line:
     @property
     def shifts(self) -> Array:
         """How far each control moved the estimate from the plain mean."""
-        shifts: Array = self.slopes * (self.means - self.sample_means)
-        return shifts
+        return np.where(self.slopes != 0, self.slopes * (self.means - self.sample_means), 0)
 
     def terms(self, controls: Array) -> Array:
         """What each control predicts of each row's distance from the mean."""

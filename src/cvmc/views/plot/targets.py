@@ -6,14 +6,11 @@ import numpy as np
 
 from cvmc.mcmc import Summary
 from cvmc.views.plot import canvas
-from cvmc.views.plot.canvas import ADJUSTED, GREY, MOST_ROWS, PLAIN
+from cvmc.views.plot.canvas import ADJUSTED, GREY, LARGEST_GAIN, MOST_ROWS, PLAIN
 from cvmc.views.plot.selection import NothingToPlot, estimate_in
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-# An exact fit's gain is rounding noise, and would squeeze all the others against the axis.
-_LARGEST_GAIN = 1e8
 
 
 def intervals(
@@ -99,7 +96,7 @@ def gains(result: Any, ax: "Axes | None" = None) -> "Axes":
     else:
         estimate = estimate_in(result)
         names, kinds = estimate.names, {"": np.atleast_1d(estimate.variance_reduction_factor)}
-    table = np.minimum(np.array(list(kinds.values())), _LARGEST_GAIN)
+    table = np.minimum(np.array(list(kinds.values())), LARGEST_GAIN)
     if not (table > 0).any():
         raise NothingToPlot("No target has a gain: each is constant, or its error is withheld.")
     table[~(table > 0)] = np.nan
@@ -115,7 +112,7 @@ def gains(result: Any, ax: "Axes | None" = None) -> "Axes":
             ranked = -np.sort(-factors)
             (dots,) = ax.plot(rows + 1, ranked, **style, markersize=5, markevery=0.1)
         entries.append((dots, kind))
-    label = "gain" + " (1e8 or more at the limit)" * bool((table == _LARGEST_GAIN).any())
+    label = "gain" + " (1e8 or more at the limit)" * bool((table == LARGEST_GAIN).any())
     if is_named:
         ax.plot([1, 1], [-0.6, len(names) - 0.4], color=GREY, linewidth=1)
         canvas.log_axis(ax, "x", "x")
