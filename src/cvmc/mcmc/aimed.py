@@ -4,104 +4,100 @@ Regressing a coordinate on the scores gives u_j ≈ b_j·s. The field b_j·φ(u)
 coordinate alone, however the others are correlated with it, and its control is (b_j·s)·φ + b_j·∇φ.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
-from itertools import combinations_with_replacement
+from dataclasses import dataclass
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import Array
 from cvmc.mcmc.crossfit import Family, cross_fit
-from cvmc.mcmc.fields import Factors, Hermite, count_fields
+from cvmc.mcmc.fields import Hermite, count_fields, polynomials_to
 from cvmc.mcmc.folds import Folds
 from cvmc.mcmc.frames import Frame
+from cvmc.mcmc.screening import group_by_coordinates
 
-# The fields' degree for one, two and three coordinates.
-_DEGREES = (4, 3, 2)
-_EXPLAINED = 1e-3
+# For one, two and three coordinates: the fields' degree, and that of those times the radius.
+_DEGREES = ((4, 1), (3, 1), (2, 1))
+_PENALTIES = (1e-12, 1e-2)
 MOST_SCORES = 1500
+
+
+@dataclass(frozen=True)
+class _Aim:
+    """The directions e_j and then b_j, for a few coordinates `u`. Each fold has its own b_j.
+
+    Attributes
+    ----------
+    scores, radial : (directions, n) arrays
+        The derivatives along each direction of the log density, and of `radius`.
+    mixing : (coordinates, directions, folds) array
+        Each direction's component along each coordinate.
+    radius : (n,) array
+        The squared distance from the centre, on which a posterior's spread often depends.
+    outward : (2, n) array
+        The controls of the fields u and u·radius, which every aim shares.
+    """
+
+    u: Array
+    scores: Array
+    radial: Array
+    mixing: Array
+    radius: Array
+    outward: Array
+    fold_of_row: Array
+
+    def family(self) -> Family:
+        degree, radial_degree = _DEGREES[len(self.u) - 1]
+        widths = [2 * count_fields(len(self.u), g) for g in (0, degree - 1, degree)]
+        widths.append(widths[-1] + 2 * count_fields(len(self.u), radial_degree) + len(self.outward))
+        return Family("aimed fields", self.columns, widths, _PENALTIES)
+
+    def columns(self, rows: slice | Array) -> Array:
+        hermite, scores = Hermite(self.u[:, rows]), self.scores[:, rows]
+        mixing = self.mixing[:, :, self.fold_of_row[rows]]
+        plain, radial = (polynomials_to(len(self.u), g) for g in _DEGREES[len(self.u) - 1])
+        blocks = [
+            scores * hermite.value(p) + sum(mixing[j] * hermite.derivative(p, j) for j in set(p))
+            for p in plain
+        ]
+        radius, slopes = self.radius[rows], self.radial[:, rows]
+        blocks += [radius * block + slopes * hermite.value(p) for p, block in zip(radial, blocks)]
+        return np.concatenate([*blocks, self.outward[:, rows]])
+
+
+def score_family(frame: Frame, first: list[int]) -> tuple[Family, list[int]]:
+    """The scores themselves, as many as are affordable, and their coordinates."""
+    chosen = list(dict.fromkeys([*first, *range(len(frame.u))]))[:MOST_SCORES]
+    scores = frame.scores[chosen]
+    return Family("scores", lambda rows: scores[:, rows], [len(chosen)]), chosen
 
 
 def aimed_families(frame: Frame, targets: Array, folds: Folds) -> Iterator[tuple[Array, Family]]:
     """Groups of targets that depend on the same few coordinates, and the controls of each."""
-    groups = _group_targets(frame.u[:, frame.sample], targets[frame.sample])
+    u = frame.u
+    groups = group_by_coordinates(u[:, frame.sample], targets[:, frame.sample], len(_DEGREES))
     aims = sorted({j for coordinates in groups for j in coordinates})
     if not aims:
         return
-    regressors = list(dict.fromkeys([*aims, *range(len(frame.u))]))[:MOST_SCORES]
-    scores = frame.scores[regressors].T
-    first = cross_fit(
-        Family("scores", scores.__getitem__, [len(regressors)]), frame.u[aims].T, folds
-    )
-    # Coordinates past the limit were not regressed on, so they read a last row of zeros.
-    directions = np.pad(first.coefficients, ((0, 0), (0, 1), (0, 0)))
-    along = np.ascontiguousarray(first.held_out.T)
+    family, regressors = score_family(frame, aims)
+    fit = cross_fit(family, u[aims], folds)
+    # Coordinates past the limit were not regressed on, so they read a last entry of zero.
+    directions = np.pad(fit.coefficients, ((0, 0), (0, 0), (0, 1)))
+    along = np.hstack([b @ u[regressors, rows] for b, rows in zip(fit.coefficients, folds.slices)])
+    square, swell = np.einsum("ji,ji->i", u, u), len(u) + np.einsum("ji,ji->i", u, frame.scores)
+    radius = (square - np.median(square)) / 2
+    outward = np.array([swell, radius * swell + square])
     for coordinates, members in groups.items():
         own, places = list(coordinates), np.searchsorted(aims, coordinates)
-        local = Frame(frame.u[own], frame.scores[own])
-        mixing = directions[:, np.minimum(places, len(regressors))[:, None], places]
-        degrees = range(_DEGREES[len(own) - 1] + 1)
-        widths = [2 * count_fields(len(own), degree) for degree in degrees]
-        columns = partial(_columns, local, along[places], mixing, folds)
-        yield np.array(members), Family("aimed fields", columns, widths)
-
-
-def _columns(frame: Frame, along: Array, mixing: Array, folds: Folds, rows: slice | Array) -> Array:
-    """For each polynomial φ, the controls of the fields e_j·φ and b_j·φ. Each fold has its own b."""
-    hermite, size = Hermite(frame.u[:, rows]), len(frame.u)
-    scores = np.concatenate([frame.scores[:, rows], along[:, rows]])
-    directions = mixing.transpose(1, 2, 0)[:, :, folds.fold_of_row[rows]]
-    polynomials = _polynomials(size, _DEGREES[size - 1])
-    columns = np.empty((len(polynomials), *scores.shape))
-    for block, factors in zip(columns, polynomials):
-        np.multiply(scores, hermite.value(factors), out=block)
-        for axis in set(factors):
-            derivative = hermite.derivative(factors, axis)
-            block[axis] += derivative
-            block[size:] += directions[axis] * derivative
-    return columns.reshape(-1, scores.shape[1]).T
-
-
-def _polynomials(size: int, degree: int) -> list[Factors]:
-    return [f for g in range(degree + 1) for f in combinations_with_replacement(range(size), g)]
-
-
-def _group_targets(u: Array, targets: Array) -> dict[tuple[int, ...], list[int]]:
-    """Add to each target's coordinates, one at a time, the one that best explains what is left."""
-    (d, n), m = u.shape, targets.shape[1]
-    features = _levels_and_sizes(u)
-    # Chance alone takes n times the score to about 2·log(d), or further along a chain.
-    least_score = (16 + 4 * np.log(d)) / n
-    residuals, active = targets.T.copy(), np.arange(m)
-    chosen: list[list[int]] = [[] for _ in range(m)]
-    for _ in _DEGREES:
-        squares = (_levels_and_sizes(residuals[active]) @ features.T) ** 2
-        unexplained = []
-        for target, scores in zip(active, squares.reshape(2, len(active), 2, d).sum(axis=(0, 2))):
-            scores[chosen[target]] = 0
-            if not scores.max() > least_score:
-                continue
-            chosen[target].append(int(scores.argmax()))
-            hermite, values = Hermite(u[chosen[target]]), targets[:, target]
-            basis = np.array(
-                [*map(hermite.value, _polynomials(len(chosen[target]), 3)[1:]), np.ones(n)]
-            )
-            residuals[target] = values - np.linalg.lstsq(basis @ basis.T, basis @ values)[0] @ basis
-            if residuals[target].var() > _EXPLAINED * values.var():
-                unexplained.append(target)
-        active = np.array(unexplained, int)
-    groups = defaultdict(list)
-    for target, coordinates in enumerate(chosen):
-        if coordinates:
-            groups[tuple(sorted(coordinates))].append(target)
-    return groups
-
-
-def _levels_and_sizes(rows: Array) -> Array:
-    """The rows, then their distances from the mean; centred, of unit norm and in single precision."""
-    centred = rows - rows.mean(axis=1, keepdims=True)
-    both = np.concatenate([centred, np.abs(centred)])
-    both -= both.mean(axis=1, keepdims=True)
-    both /= np.sqrt(np.maximum(np.einsum("ij,ij->i", both, both), TINY))[:, None]
-    return both.astype(np.float32)
+        fitted = directions[:, places[:, None], np.minimum(places, len(regressors))].T
+        axes = np.broadcast_to(np.eye(len(own))[..., None], fitted.shape)
+        aim = _Aim(
+            u[own],
+            np.concatenate([frame.scores[own], fit.held_out[places]]),
+            np.concatenate([u[own], along[places]]),
+            np.concatenate([axes, fitted], axis=1),
+            radius,
+            outward,
+            folds.fold_of_row,
+        )
+        yield np.array(members), aim.family()

@@ -7,7 +7,7 @@ import numpy as np
 
 from cvmc.controls.stein_gradients import count_monomials, gradient_columns
 from cvmc.core.result import Estimate
-from cvmc.mcmc.aimed import MOST_SCORES, aimed_families
+from cvmc.mcmc.aimed import MOST_SCORES, aimed_families, score_family
 from cvmc.mcmc.averaging import Average
 from cvmc.mcmc.chains import Chains
 from cvmc.mcmc.crossfit import Family
@@ -30,7 +30,7 @@ def estimate_auto(chains: Chains) -> Estimate:
             average.add(family)
         if count_fields(len(frame.u), 2) > min(_STRETCHED_BUDGET, room // 2):
             for batch in average.batches():
-                for members, family in aimed_families(frame, targets.table[:, batch], folds):
+                for members, family in aimed_families(frame, targets.table[batch], folds):
                     average.add(family, batch[members])
     result = average.estimate()
     return replace(result, details={"method": "auto", **result.details})
@@ -40,7 +40,7 @@ def _shared_families(chains: Chains, frame: Frame, room: int) -> Iterator[Family
     """The families that serve all targets, in at most `room` columns unless the scores are more."""
     white, d = frame.whitened(), len(frame.u)
     if d > MOST_SCORES:
-        yield Family("scores", frame.scores[:MOST_SCORES].T.__getitem__, [MOST_SCORES])
+        yield score_family(frame, [])[0]
         return
     stretched = min(_STRETCHED_BUDGET, room)
     complete = [count_fields(d, g) for g in (1, 2) if count_fields(d, g) <= stretched]
@@ -50,7 +50,9 @@ def _shared_families(chains: Chains, frame: Frame, room: int) -> Iterator[Family
     if orders and count_fields(d, orders[-1] - 1) > min(stretched, room // 2):
         yield Family(
             "polynomial gradients",
-            lambda rows: gradient_columns(white.u.T[rows], white.scores.T[rows], None, orders[-1]),
+            lambda rows: (
+                gradient_columns(white.u.T[rows], white.scores.T[rows], None, orders[-1]).T
+            ),
             [count_monomials(d, order) for order in orders],
         )
     side = min(_SIDE_BUDGET, room)

@@ -1,192 +1,136 @@
-"""Ridge regression on nested sets of controls, with each fold adjusted by a fit on the others.
+"""A family of controls, with each fold adjusted by fits on the others.
 
-Every set and penalty is a candidate. Candidates are averaged, for each target, with weights that
-fall with their variance on the held-out folds.
+Every width and penalty is a candidate. Candidates are averaged, for each target, with weights that
+fall with their variance on the held-out folds. Arrays here have one row a column or target.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.core.threads import map_over_cores
+from cvmc.core.threads import map_over_cores, serial_blas
 from cvmc.mcmc.folds import Folds
+from cvmc.mcmc.ridge_path import RidgePath
 
-# Relative to columns of unit norm. Near a normal posterior, the directions that carry most of the
-# gain are nearly redundant, so the first is as small as Cholesky's factorisation allows.
-_PENALTIES = (1e-12, 1e-6, 1e-3, 3e-2, 1.0)
 # A target leaves the path once a penalty does this much worse than its best.
 _WORSE = 1.2
+# With this many rows a column, no penalty rescues a fit that does no better than the plain mean.
+_AMPLE_ROWS = 3
 # A penalty this far below every pivot would change nothing.
 _IDLE = 3e-3
-_THREADED_COLUMNS = 100
 _TILE_SIZE = 1 << 21
 
 
 @dataclass(frozen=True)
 class Family:
-    """Controls, made on demand for any rows. Each of `widths` leading columns is a candidate."""
+    """Controls, made on demand as a (k, rows) array. The first `widths[i]` of them are one set.
+
+    Near a normal posterior, the directions that carry most of the gain are nearly redundant, so the
+    first penalty is as small as Cholesky's factorisation allows.
+    """
 
     name: str
     columns: Callable[[slice | Array], Array]
     widths: Sequence[int]
+    penalties: Sequence[float] = (1e-12, 1e-6, 1e-3, 3e-2, 1.0)
 
 
 @dataclass(frozen=True)
 class Adjustment:
-    """What a family of controls predicts of m targets.
+    """What a family predicts of m targets.
 
     Attributes
     ----------
-    held_out : (n, m) array
-        Each row's prediction, from a fit without its fold. Its expectation is zero.
-    coefficients : (folds, k, m) array
-    feedback : (blocks, m) array
+    held_out : (m, n) array
+        Each row's prediction, from fits without its fold. Its expectation is zero.
+    coefficients : (folds, m, k) array
+    feedback : (m, blocks) array
         What each block does to the estimate through the other folds' coefficients.
-    variance : (m,) array
-        Of the held-out residuals, times what estimating the coefficients costs. It is infinite if
-        nothing could be fitted.
+    merit : (m,) array
+        The weight that it deserves in an average: 1 for the plain mean, 0 if the fit failed.
+    dissent : (m,) array
+        The weighted variance of its candidates' estimates.
     """
 
     held_out: Array
     coefficients: Array
     feedback: Array
-    variance: Array
+    merit: Array
+    dissent: Array
 
 
-def merit(variance: Array) -> Array:
-    """A candidate's weight in an average, from its variance for a target of unit variance."""
-    weights: Array = np.nan_to_num(np.maximum(variance, EPS**2) ** -2.0)
-    return weights
-
-
+@np.errstate(all="ignore")  # a fit that overflows has no merit
 def cross_fit(family: Family, targets: Array, folds: Folds) -> Adjustment:
-    """Adjust `targets`, which are centred and of unit variance."""
-    sample, y = folds.fitted, targets[folds.fitted_rows]
-    columns = family.columns(folds.fitted_rows)
-    equations = _Equations(columns, y, sample)
-    coefficients = np.zeros((len(sample.slices), columns.shape[1], y.shape[1]))
-    feedback = np.zeros((len(sample.edges) - 1, y.shape[1]))
-    total, cost, best = np.zeros(y.shape[1]), np.zeros(y.shape[1]), np.zeros(y.shape[1])
-    active, least_pivot = np.arange(y.shape[1]), 0.0
-    for penalty in _PENALTIES:
-        if not active.size or penalty < _IDLE * least_pivot:
-            continue
-        try:
-            solutions, influences, least_pivot = equations.solve(penalty, family.widths, active)
-        except np.linalg.LinAlgError:
-            continue  # rounding outweighs this penalty
-        leading = np.zeros(len(active))
-        for width, slopes, influence in zip(family.widths, solutions, influences):
-            residuals = y[:, active] - _predict(columns, slopes, sample)
-            residuals -= sample.shares @ residuals
-            inflation = influence @ influence * sample.effective_rows
-            weights = merit(sample.shares @ residuals**2 * inflation)
-            coefficients[:, :width, active] += weights * slopes
-            sums = sample.block_sums(influence - sample.shares, residuals)
-            feedback[:, active] += weights * sums
-            total[active] += weights
-            cost[active] += weights * inflation
-            leading = np.maximum(leading, weights)
-        best[active] = np.maximum(best[active], leading)
-        active = active[leading * _WORSE**2 >= best[active]]
-    share = 1 / np.maximum(total, TINY)
-    coefficients *= share
-    if sample.n == folds.n:
-        held_out = _predict(columns, coefficients, folds)
-    else:
-        held_out = _predict_in_tiles(family, coefficients, folds)
-    residuals = targets - held_out
-    residuals -= folds.shares @ residuals
-    variance = folds.shares @ residuals**2 * cost * share
-    # The coefficients' noise multiplies the controls' mean over all the rows, not only those fitted.
-    feedback *= share * (sample.effective_rows / folds.effective_rows) ** 0.5
-    return Adjustment(
-        held_out, coefficients, feedback, np.where(variance >= 0, variance, np.inf) / (total > 0)
-    )
-
-
-class _Equations:
-    """The normal equations without each fold in turn, and last with all, on standardised columns."""
-
-    def __init__(self, columns: Array, y: Array, folds: Folds) -> None:
-        shares, k = folds.shares, columns.shape[1]
-        self.map = map_over_cores if k > _THREADED_COLUMNS else lambda f, tasks: [*map(f, tasks)]
-        self.scale = 1 / np.sqrt(
-            np.maximum(np.einsum("i,ij,ij->j", shares, columns, columns), TINY)
+    """Adjust (m, n) `targets`, whose variances are about 1."""
+    sample, y, m = folds.fitted, targets[:, folds.fitted_rows], len(targets)
+    with serial_blas():
+        path = RidgePath(family.columns(folds.fitted_rows), y, sample)
+        coefficients = np.zeros((len(sample.slices), m, len(path.columns)))
+        feedback, held_out = np.zeros((m, sample.blocks)), np.zeros(y.shape)
+        merits, means, costs = np.zeros((3, len(family.penalties), len(family.widths), m))
+        active, least_pivot = np.arange(m), 0.0
+        floor = float(sample.n > _AMPLE_ROWS * len(path.columns))
+        for step, penalty in enumerate(family.penalties):
+            if not active.size or penalty < _IDLE * least_pivot:
+                continue
+            try:
+                candidates, least_pivot = path.solve(penalty, family.widths, active)
+            except np.linalg.LinAlgError:
+                continue
+            own = slice(None) if len(active) == m else active
+            for stage, (width, fit) in enumerate(zip(family.widths, candidates)):
+                mean, residuals = sample.centred(y[own] - fit.held_out)
+                cost = fit.influence @ fit.influence * sample.effective_rows
+                merit = _merit(residuals**2 @ sample.shares * cost)
+                merits[step, stage, own], means[step, stage, own] = merit, mean
+                costs[step, stage] = cost
+                weights = merit[:, None]
+                coefficients[:, own, :width] += weights * fit.coefficients
+                held_out[own] += weights * fit.held_out
+                feedback[own] += weights * sample.block_sums(
+                    fit.influence - sample.shares, residuals
+                )
+            best = np.maximum(merits.max(axis=(0, 1)) / _WORSE**2, floor)
+            active = active[merits[step].max(axis=0)[own] >= best[own]]
+        total = np.maximum(merits.sum(axis=(0, 1)), TINY)
+        coefficients /= total[:, None]
+        is_thinned = sample.n < folds.n
+        held_out = (
+            _predict(family, coefficients, folds) if is_thinned else held_out / total[:, None]
         )
-        self.shares, self.root = shares, np.sqrt(shares)
-        self.means = shares @ columns * self.scale
-        self.x = columns * self.scale
-        self.x -= self.means
-        self.x *= self.root[:, None]
-        self.xx = np.zeros((len(folds.slices) + 1, k, k))
-        self.xy = np.zeros((len(folds.slices), k, y.shape[1]))
-        y = (y - shares @ y) * self.root[:, None]
-
-        def sum_fold(fold: int) -> None:
-            rows = folds.slices[fold]
-            np.matmul(self.x[rows].T, self.x[rows], out=self.xx[fold])
-            np.matmul(self.x[rows].T, y[rows], out=self.xy[fold])
-
-        self.map(sum_fold, range(len(folds.slices)))
-        np.subtract(self.xx.sum(axis=0), self.xx, out=self.xx)
-        np.subtract(self.xy.sum(axis=0), self.xy, out=self.xy)
-        for fold, rows in enumerate(folds.slices):  # centre on the other folds' own means
-            root = self.root[rows] / np.sqrt(max(1 - shares[rows].sum(), EPS))
-            x_sums = root @ self.x[rows]
-            self.xx[fold] -= np.outer(x_sums, x_sums)
-            self.xy[fold] -= np.outer(x_sums, root @ y[rows])
-
-    def solve(
-        self, penalty: float, widths: Sequence[int], targets: Array
-    ) -> tuple[list[Array], list[Array], float]:
-        """For each width, the folds' coefficients and the rows' weights in the full fit's intercept.
-
-        The last result is the least pivot.
-        """
-        rights = [*self.xy[:, :, targets], self.means[:, None]]
-        solved = self.map(partial(_solve_nested, penalty, widths), list(zip(self.xx, rights)))
-        (*by_fold, whole), pivots = zip(*solved)
-        solutions = [
-            np.array(slopes) * self.scale[:width, None] for width, *slopes in zip(widths, *by_fold)
-        ]
-        influences = [self.shares - self.root * (self.x[:, : len(g)] @ g[:, 0]) for g in whole]
-        return solutions, influences, min(pivots)
+    shares = (merits / total).reshape(-1, m)
+    cost = (shares * costs.reshape(-1, m)).sum(axis=0)
+    merit = _merit(folds.centred(targets - held_out)[1] ** 2 @ folds.shares * cost) * (cost > 0)
+    # The coefficients' noise multiplies the controls' mean over all rows, not only those fitted.
+    thinning = sample.effective_rows / folds.effective_rows
+    feedback *= thinning**0.5 / total[:, None]
+    dissent = weighted_variance(means.reshape(-1, m), shares) * thinning
+    return Adjustment(held_out, coefficients, feedback, merit, dissent)
 
 
-def _solve_nested(
-    penalty: float, widths: Sequence[int], system: tuple[Array, Array]
-) -> tuple[list[Array], float]:
-    """One factorisation serves every width: a leading block's factor is the factor's own."""
-    from scipy.linalg.blas import dtrsm
-
-    normal, right = system[0].copy(), system[1]
-    normal.flat[:: len(normal) + 1] += penalty
-    upper = np.linalg.cholesky(normal).T
-    half = dtrsm(1.0, upper, right, trans_a=True)
-    return [dtrsm(1.0, upper[:w, :w], half[:w]) for w in widths], upper.diagonal().min() ** 2
+def weighted_variance(estimates: Array, shares: Array) -> Array:
+    """Down each column, whose shares sum to one."""
+    variance: Array = (shares * (estimates - (shares * estimates).sum(axis=0)) ** 2).sum(axis=0)
+    return variance
 
 
-def _predict(columns: Array, coefficients: Array, folds: Folds) -> Array:
-    width = coefficients.shape[1]
-    return np.concatenate(
-        [columns[rows, :width] @ c for rows, c in zip(folds.slices, coefficients)]
-    )
+def _merit(variance: Array) -> Array:
+    merit: Array = np.fmax(np.maximum(variance, EPS**2) ** -2.0, 0)
+    return merit
 
 
-def _predict_in_tiles(family: Family, coefficients: Array, folds: Folds) -> Array:
-    step = _TILE_SIZE // coefficients.shape[1]
-    held_out = np.empty((folds.n, coefficients.shape[2]))
+def _predict(family: Family, coefficients: Array, folds: Folds) -> Array:
+    step = _TILE_SIZE // coefficients.shape[2]
+    held_out = np.empty((coefficients.shape[1], folds.n))
 
+    @np.errstate(all="ignore")
     def predict_fold(fold: int) -> None:
         whole = folds.slices[fold]
         for start in range(whole.start, whole.stop, step):
             rows = slice(start, min(start + step, whole.stop))
-            with np.errstate(all="ignore"):
-                held_out[rows] = family.columns(rows) @ coefficients[fold]
+            held_out[:, rows] = coefficients[fold] @ family.columns(rows)
 
     map_over_cores(predict_fold, range(len(coefficients)))
     return held_out

@@ -72,6 +72,12 @@ def count_fields(dimension: int, degree: int) -> int:
     return dimension * math.comb(dimension + degree, degree)
 
 
+def polynomials_to(dimension: int, degree: int) -> list[Factors]:
+    """The polynomials up to `degree`, lowest first."""
+    axes = range(dimension)
+    return [f for g in range(degree + 1) for f in combinations_with_replacement(axes, g)]
+
+
 def _fields(axes: Iterable[int], degree: int) -> list[Field]:
     ordered = sorted(axes)
     return [(i, f) for f in combinations_with_replacement(ordered, degree) for i in ordered]
@@ -85,4 +91,4 @@ def _columns(frame: Frame, fields: Sequence[Field], rows: slice | Array) -> Arra
         np.multiply(scores[axis], hermite.value(factors), out=column)
         if axis in factors:
             column += hermite.derivative(factors, axis) * (1.0 if slopes is None else slopes[axis])
-    return columns.T
+    return columns

@@ -33,14 +33,16 @@ class Folds:
     def n(self) -> int:
         return len(self.shares)
 
+    @property
+    def blocks(self) -> int:
+        return len(self.edges) - 1
+
     @cached_property
     def slices(self) -> list[slice]:
         """The rows of each fold."""
-        blocks = len(self.edges) - 1
-        count = min(_FOLDS, blocks)
-        return [
-            slice(*ends) for ends in pairwise(self.edges[np.arange(count + 1) * blocks // count])
-        ]
+        count = min(_FOLDS, self.blocks)
+        edges = self.edges[np.arange(count + 1) * self.blocks // count].tolist()
+        return [slice(*ends) for ends in pairwise(edges)]
 
     @cached_property
     def fold_of_row(self) -> Array:
@@ -63,15 +65,20 @@ class Folds:
     def effective_rows(self) -> float:
         return float(1 / (self.shares @ self.shares))
 
+    def centred(self, table: Array) -> tuple[Array, Array]:
+        """The weighted means of an (m, n) table, and the table less those."""
+        means = table @ self.shares
+        return means, table - means[:, None]
+
     def block_sums(self, weights: Array, table: Array) -> Array:
-        return np.add.reduceat(table * weights[:, None], self.edges[:-1])
+        return np.add.reduceat(table * weights, self.edges[:-1], axis=1)
 
     def deviations(self, centred: Array) -> Array:
-        """What deleting each block does to the weighted mean of the centred columns."""
+        """What deleting each block does to the weighted means of a centred table."""
         left = 1 - np.add.reduceat(self.shares, self.edges[:-1])
-        deviations: Array = self.block_sums(self.shares, centred) / np.maximum(left, 1e-8)[:, None]
+        deviations: Array = self.block_sums(self.shares, centred) / np.maximum(left, 1e-8)
         return deviations
 
     def error(self, deviations: Array) -> Uncertainty:
         factors = 1 - np.diff(self.edges) / self.n
-        return jackknife(Replicates(deviations, factors, serial=True, most_degrees=np.inf))
+        return jackknife(Replicates(deviations.T, factors, serial=True, most_degrees=np.inf))

@@ -144,7 +144,7 @@ class ControlFunctional:
 
         def loss(length: float) -> float:
             fit = cubature(
-                scaled(x, s, length), columns, targets.table[rows], edges, _TUNING_NUGGET
+                scaled(x, s, length), columns, targets.table[:, rows].T, edges, _TUNING_NUGGET
             )
             variances = (fit.residuals**2).mean(axis=0) * (fit.weights @ fit.weights)
             return float(np.log(np.maximum(variances[targets.varies], EPS)).sum())
@@ -154,11 +154,11 @@ class ControlFunctional:
 
 
 def _exact(kernel: SteinKernel, polynomials: Array, targets: Targets, rows: Array) -> Estimate:
-    table, folds = targets.table[rows], Folds.of(np.full(len(rows), 1 / len(rows)))
+    table, folds = targets.table[:, rows].T, Folds.of(np.full(len(rows), 1 / len(rows)))
     fit = cubature(kernel, polynomials, table, folds.edges)
-    deviations = folds.block_sums(fit.weights, fit.residuals) * targets.scale
+    deviations = folds.block_sums(fit.weights, fit.residuals.T) * targets.scale[:, None]
     # Bias dominates, and Quenouille's estimate of it is B − 1 times the mean deviation.
-    bias = (len(deviations) - 1) * deviations.mean(axis=0, keepdims=True)
+    bias = (folds.blocks - 1) * deviations.mean(axis=1)[None]
     error = folds.error(deviations).plus(bias)
     result = targets.estimate(fit.weights @ table, error, (fit.residuals**2).mean(axis=0))
     details = {"nugget": fit.nugget}
@@ -181,7 +181,7 @@ def _low_rank(
         table[:, :k] = polynomials(rows)
         for start in range(0, len(chosen), step):
             table[start : start + step, k:] = kernel.between(chosen[start : start + step], centres)
-        return table
+        return table.T
 
     average = Average(targets, Folds.of(chains.shares))
     average.add(Family("kernel", columns, [k, k + len(centres)] if k else [len(centres)]))

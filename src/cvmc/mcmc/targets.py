@@ -21,7 +21,7 @@ _LEAST_GAIN = 1.05
 
 @dataclass(frozen=True)
 class Targets:
-    """`table` is the (n, m) values, less their plain means and over their spread, `scale`."""
+    """`table` is the (m, n) values, less their plain means and over their spread, `scale`."""
 
     plain: Estimate
     table: Array
@@ -38,7 +38,7 @@ class Targets:
         varies = ~np.isnan(plain.uncertainty.standard_error)
         scale = np.where(varies, column_norms(table * np.sqrt(shares)[:, None]), 1.0)
         table *= varies / scale
-        return cls(plain, table, scale, varies, chains.values.precision, 1 / (shares @ shares))
+        return cls(plain, table.T, scale, varies, chains.values.precision, 1 / (shares @ shares))
 
     def estimate(self, shifts: Array, error: Uncertainty, unexplained: Array) -> Estimate:
         """The result whose `table` has means `shifts`, and residual variances `unexplained`.
