@@ -1,25 +1,62 @@
 """Parse a block of regular lines at once. Whatever is in doubt is left to the cell reader."""
 
 import re
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from cvmc.tables.cells import CellReader
+from cvmc.tables.lines import Lines
 from cvmc.tables.table import Table
 
+# polars spreads each block over the cores, so two at a time keep them busy.
+THREADS = 2
 _SWAP_MARKS = bytes.maketrans(b".,", b",.")
 
 
-def parse_block(block: bytes, reader: CellReader) -> tuple[Table, int] | None:
-    """The rows in these whole lines and the number of lines, or None if any row is irregular."""
+class BulkParser:
+    """Takes whole blocks from `lines`, while other threads parse those that follow."""
+
+    def __init__(self, lines: Lines, reader: CellReader, pool: Executor) -> None:
+        self.lines, self.reader, self.pool = lines, reader, pool
+        self.started: dict[int, Future[_Parsed | None]] = {}
+
+    def take(self) -> Table | None:
+        """The rows in the rest of this block. If any is irregular, none is taken."""
+        lines = self.lines
+        early = self.started.get(lines.blocks) if lines.offset == 0 else None
+        self.started = {
+            index: self.started.get(index) or self.pool.submit(_parse_block, block, self.reader)
+            for index, block in enumerate(lines.upcoming(THREADS + 1), lines.blocks + 1)
+            if block
+        }
+        # A second try knows what the rows in between have shown, such as the decimal mark.
+        parsed = (early and early.result()) or _parse_block(
+            lines.block[lines.offset :], self.reader
+        )
+        if parsed is None:
+            return None
+        lines.skip(parsed.size, parsed.lines)
+        return parsed.table
+
+
+class _Parsed(NamedTuple):
+    table: Table
+    size: int
+    lines: int
+
+
+def _parse_block(text: bytes, reader: CellReader) -> _Parsed | None:
+    block = text[: text.rfind(b"\n") + 1]
     lines = _count(block, b"\n")
-    table = None if b"#" in block else _parse(block, lines, reader)
+    table = _parse(block, lines, reader) if lines and b"#" not in block else None
     if table is None:
         tidy = _tidied(block, reader.header.separator)
         if tidy and not tidy.startswith(b"#") and b"\n#" not in tidy:
             table = _parse(tidy, _count(tidy, b"\n"), reader)
-    return None if table is None else (table, lines)
+    return None if table is None else _Parsed(table, len(block), lines)
 
 
 def _tidied(block: bytes, separator: str) -> bytes:

@@ -131,7 +131,8 @@ class CellReader:
         number = to_number(cell, self.mark or ".")
         if number is None:
             if not cell.strip():
-                raise self.error(line, column, f"the cell is empty. {_DROPPING}")
+                found = "is empty" if self.header.separator else "has no value"  # or #N/A
+                raise self.error(line, column, f"the cell {found}. {_DROPPING}")
             if is_number(cell):
                 text = f"{cell!r} does not use the decimal mark {self.mark!r}, as the others do."
                 raise self.error(line, column, f"{text} Write all the numbers in one way.")

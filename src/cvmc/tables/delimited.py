@@ -5,12 +5,13 @@ import io
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain, islice
 from typing import IO
 
 from cvmc.core.errors import InputError
-from cvmc.tables.bulk import parse_block
+from cvmc.tables.bulk import THREADS, BulkParser
 from cvmc.tables.cells import CellReader, Record
 from cvmc.tables.header import MOST_TITLE_ROWS, Header, choose_header, require_columns
 from cvmc.tables.lines import Lines, Replayed, encodings_of
@@ -19,7 +20,8 @@ from cvmc.tables.settings import rows_before_draws, settings_in
 from cvmc.tables.table import Request, Table
 
 _SEPARATORS = ",\t;| "
-_SAMPLE_BYTES = 1 << 13
+_SAMPLE_BYTES = 1 << 15
+_TAIL_BYTES = 1 << 16
 _BATCH_CELLS = 1 << 18
 
 
@@ -97,25 +99,23 @@ class _Body:
         # Each block costs some time for every column, so wide tables take larger ones.
         lines.block_bytes *= min(1 + header.width // 500, 8)
         self.comments: list[str] = []
-        self.sample: list[Record] = []
         self.first_column_has_hashes: bool | None = None
 
     def tables(self) -> Iterator[Table]:
-        for table in self._tables():
-            yield replace(table, settings=self.settings)
+        with ThreadPoolExecutor(THREADS) as pool:
+            for table in self._tables(BulkParser(self.lines, self.reader, pool)):
+                yield replace(table, settings=self.settings)
 
-    def _tables(self) -> Iterator[Table]:
+    def _tables(self, bulk: BulkParser) -> Iterator[Table]:
         lines, reader = self.lines, self.reader
+        # The first rows show how the numbers and labels are written.
+        sample: list[Record] = []
+        while not sample and lines.has_more():
+            sample = list(self._records(_SAMPLE_BYTES))
+        yield reader.convert(sample)
         while lines.has_more():
-            parsed = None
-            if self.sample and not self.warmup_left and (block := lines.peek_block()):
-                parsed = parse_block(block, reader)
-            if parsed is not None:
-                lines.skip(len(block), parsed[1])
-                yield parsed[0]
-            elif not self.sample:  # the first rows show how the numbers and labels are written
-                self.sample = list(self._records(_SAMPLE_BYTES))
-                yield reader.convert(self.sample)
+            if not self.warmup_left and (table := bulk.take()):
+                yield table
             else:
                 records, size = self._records(math.inf), _BATCH_CELLS // self.header.width
                 while batch := list(islice(records, size + 1)):
@@ -151,8 +151,6 @@ class _Body:
             raise self.reader.error(number, None, text) from error
         if any(header.numbers and header.heads(x.split(header.separator)) for x in taken):
             raise self.reader.error(number, None, "a quote takes in the rows below. Remove it.")
-        if "\r" in line.rstrip() and '"' not in line:
-            raise self.reader.error(number, None, "line endings are mixed. Save the file again.")
         if not "".join(cells).strip(" \t\r\x1a\xa0"):
             return None
         if cells[0].strip() == header.names[0] and tuple(map(str.strip, cells)) == header.names:
@@ -186,8 +184,11 @@ class _Body:
         j = len(cells) - 1
         if j not in self.header.numbers or j < self.header.width - 1 or not is_number(cells[j]):
             return
-        usual = {_decimals(row[j]) for _, row in self.sample if len(row) > j}
-        is_short = len(self.sample) >= 20 and _decimals(cells[j]) < min(usual) - (len(usual) > 1)
+        above = self.lines.block[-_TAIL_BYTES:].decode(errors="replace").splitlines()[1:-1]
+        ends = [line.rpartition(self.header.separator)[2] for line in above]
+        usual = [_decimals(cell) for cell in ends if is_number(cell)]
+        # Where trailing zeros are left out, one digit fewer than all the others is chance.
+        is_short = len(usual) >= 20 and _decimals(cells[j]) < min(usual) - (len(set(usual)) > 1)
         if is_short or "stan_version_major" in self.settings:
             raise self.reader.error(
                 number,

@@ -1,6 +1,7 @@
 """Bytes in any encoding, as numbered lines or blocks of lines in UTF-8."""
 
 import io
+from collections import deque
 from typing import IO, Any
 
 from charset_normalizer import from_bytes
@@ -51,7 +52,7 @@ class Lines:
             self.stream = io.TextIOWrapper(stream, encoding, "backslashreplace", newline)
         self.place, self.number = place, 0
         self.block, self.offset, self.blocks = b"", 0, 0
-        self.block_bytes = BLOCK_BYTES
+        self.block_bytes, self.ahead = BLOCK_BYTES, deque[bytes]()
 
     def __iter__(self) -> "Lines":
         return self
@@ -70,22 +71,26 @@ class Lines:
 
     def has_more(self) -> bool:
         if self.is_at_block_end:
-            start, end = self.stream.read(self.block_bytes), self.stream.readline(LONGEST_LINE)
-            if len(end) == LONGEST_LINE:
-                raise InputError(
-                    f"{self.place} has a line of over {LONGEST_LINE >> 20} MB after line "
-                    f"{self.number}. Write one draw a line, or use Parquet."
-                )
-            block = start + end
-            self.block, self.offset = block.encode() if isinstance(block, str) else block, 0
+            self.block, self.offset = self.ahead.popleft() if self.ahead else self._read(), 0
             self.blocks += 1
         return not self.is_at_block_end
 
-    def peek_block(self) -> bytes:
-        """The whole lines that remain in this block."""
-        end = self.block.rfind(b"\n") + 1
-        return self.block[self.offset : end]
+    def upcoming(self, count: int) -> list[bytes]:
+        """The next blocks, which stay to be read. Past the end they are empty."""
+        while len(self.ahead) < count:
+            self.ahead.append(self._read())
+        return list(self.ahead)
 
     def skip(self, size: int, lines: int) -> None:
         self.offset += size
         self.number += lines
+
+    def _read(self) -> bytes:
+        start, end = self.stream.read(self.block_bytes), self.stream.readline(LONGEST_LINE)
+        if len(end) == LONGEST_LINE:
+            raise InputError(
+                f"{self.place} has a line of over {LONGEST_LINE >> 20} MB after line "
+                f"{self.number}. Write one draw a line, or use Parquet."
+            )
+        block = start + end
+        return block.encode() if isinstance(block, str) else bytes(block)

@@ -13,7 +13,9 @@ _WORDS = (
 )
 # Every word has one of these letters, and no number does.
 _LETTERS = b"tTmMgG"
-_LABEL = rf"(?:\w+[ _-]|sub)?(?:{_WORDS})(?: ?\([^()\n]*\)| of [\w ]+| all[\w ]*| général)?"
+_LABEL = rf"(?:(?:(?:grand|overall|column|sample|sub)[ -]?)?(?:{_WORDS})|[\w ]+ total)"
+_LABEL += r"(?: ?\([^()\n]*\)| of [\w ]+| all[\w ]*| général)?"
+_SUMMED_COLUMNS = 8  # enough to rule out chance
 _CELL = re.compile(rf"\W*({_LABEL})\W*", re.IGNORECASE)
 
 
@@ -33,6 +35,9 @@ class TotalLabels:
 
     def first_in(self, cells: Sequence[str]) -> int | None:
         """The first row of a column that is labelled as a summary."""
+        text = "".join(cells)
+        if not any(chr(letter) in text for letter in _LETTERS):
+            return None
         labels = {cell for cell in set(cells) if len(cell) < 60 and _CELL.fullmatch(cell)}
         if not labels:
             return None
@@ -57,11 +62,11 @@ class RunningSums:
 
     def add(self, numbers: pl.DataFrame) -> None:
         if numbers.width:
-            numbers = numbers[:, :8].cast(pl.Float64)  # enough columns to rule out chance
+            columns = [numbers.to_series(j) for j in range(min(numbers.width, _SUMMED_COLUMNS))]
             with np.errstate(all="ignore"):
-                self.sums = self.sums + [column.sum() for column in numbers]
-            self.names = numbers.columns
-            self.latest = [*self.latest, *numbers.tail(100).rows()][-100:]
+                self.sums = self.sums + [column.sum() for column in columns]
+            self.names = [column.name for column in columns]
+            self.latest = [*self.latest, *zip(*(x.tail(100).to_list() for x in columns))][-100:]
 
     def ends_in_total(self) -> bool:
         if len(self.latest) < 6:

@@ -20,6 +20,7 @@ def read_workbook(content: bytes, place: str, request: Request) -> Iterator[Tabl
         book = fastexcel.read_excel(content)
         name, header, text = _find_sheet(book, place, request)
         exact = _load(book, name, "float")  # as text, numbers come rounded to nine decimals
+        native = _load(book, name, "boolean")  # null unless the cell is stored as a number
     except fastexcel.FastExcelError as error:
         raise InputError(
             f"{place} cannot be read as an Excel workbook ({str(error).splitlines()[0]}). It may "
@@ -28,8 +29,8 @@ def read_workbook(content: bytes, place: str, request: Request) -> Iterator[Tabl
     columns = [column.to_list() for column in text]
     for j in header.numbers:
         columns[j] = [
-            cell if number is None else Stored.of(cell, number)
-            for cell, number in zip(columns[j], exact.to_series(j))
+            cell if flag is None else Stored.of(cell, number)
+            for cell, number, flag in zip(columns[j], exact.to_series(j), native.to_series(j))
         ]
     titles = text.row(header.line - 1)
     records = [
@@ -68,7 +69,7 @@ def _find_sheet(
 
 
 def _load(
-    book: fastexcel.ExcelReader, sheet: str, dtype: Literal["string", "float"]
+    book: fastexcel.ExcelReader, sheet: str, dtype: Literal["string", "float", "boolean"]
 ) -> pl.DataFrame:
     return book.load_sheet(sheet, header_row=None, skip_rows=0, dtypes=dtype).to_polars()
 
