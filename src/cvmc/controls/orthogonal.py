@@ -72,15 +72,15 @@ class Recurrence:
         previous, current, b = np.zeros(len(nodes)), np.ones(len(nodes)), 0.0
         with np.errstate(all="ignore"):
             for _ in range(min(MOST_ORDER, len(nodes) - 1)):
-                a = weights @ (nodes * current**2)
+                a = float(weights @ (nodes * current**2))
                 following = (nodes - a) * current - b * previous
-                b = np.sqrt(weights @ following**2)
+                b = float(np.sqrt(weights @ following**2))
                 previous, current = current, following / b
                 tail = np.abs(current[edges]) ** np.c_[[1, 2, 4]] @ weights[edges]
                 drift = abs(weights @ current) + abs(rough @ current) + tail[0]
                 if not (drift < _MEAN_ERROR and tail[1] < _TAIL_SHARE):
                     break
-                fourth = weights @ current**4
+                fourth = float(weights @ current**4)
                 found.append((a, b, fourth if tail[2] < _TAIL_SHARE * fourth else np.inf))
         return cls(*np.reshape(found, (-1, 3)).T)
 

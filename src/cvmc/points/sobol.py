@@ -115,4 +115,5 @@ def _digits_up_to(dimension: int, levels: int) -> Array:
     for level in range(levels):
         engine.fast_forward((1 << level) - engine.num_generated)
         points.append(engine.random(1)[0])
-    return np.ldexp(np.transpose(points)[..., None], np.arange(1, levels + 1)) % 2 >= 1
+    digits: Array = np.ldexp(np.transpose(points)[..., None], np.arange(1, levels + 1)) % 2 >= 1
+    return digits

@@ -77,11 +77,8 @@ def _coordinates(given: Any, role: str) -> tuple[list[Coordinate], bool]:
     elif isinstance(given, stats.Normal | stats.Uniform):
         is_normal = isinstance(given, stats.Normal)
         loc, end = (given.mean(), given.standard_deviation()) if is_normal else given.support()
-        scale, shapes, family = (
-            end if is_normal else end - loc,
-            [],
-            normal if is_normal else uniform,
-        )  # type: ignore[assignment]
+        scale, shapes = end if is_normal else end - loc, []
+        family = normal if is_normal else uniform
     elif hasattr(given, "icdf") and hasattr(given, "iccdf"):
         loc, scale, shapes, family = 0.0, 1.0, [], lambda: _new_style(given, role)  # type: ignore[assignment,misc]
     else:

@@ -145,7 +145,7 @@ def _require_possible(integrand: Integrand, request: Taylor) -> None:
     for j, own in enumerate(law.own_orders):
         if own < order:
             raise InputError(
-                f"Taylor controls of order {order} need moments up to {2 * order}, which coordinate "
-                f"{j} ({law.families[j].name}) lacks, or which cannot be computed precisely. Use "
-                "cvmc.controls.Polynomials, which keeps to the moments that exist."
+                f"Taylor controls of order {order} need moments up to {2 * order}, and "
+                f"coordinate {j} ({law.families[j].name}) has none that can be computed precisely. "
+                "Use cvmc.controls.Polynomials, which keeps to the moments that exist."
             )

@@ -32,7 +32,7 @@ _TIME_SHARE = 0.9
 
 
 class Look:
-    """A run so far. `forecast` is the draws it should take in all; `ending` is set if it is over."""
+    """A run so far. `forecast` is the draws it should take in all; `ending` is set at its end."""
 
     def __init__(self, design: Design, tally: Tally, options: Options) -> None:
         self.design, self.tally, self.options = design, tally, options
@@ -62,7 +62,7 @@ class Look:
                     return float(excess) * _MARGIN, True
             result = self.result
             excess = (stopping.half_width(result) / stopping.tolerance(result.values)).max() ** 2
-        fewest = max(LEAST_EXACT_DRAWS * result.uncertainty.unseen.any(), stopping.min_n)
+        fewest = max(LEAST_EXACT_DRAWS * bool(result.uncertainty.unseen.any()), stopping.min_n)
         growth = math.inf if np.isnan(excess) else max(float(excess), fewest / self.n)
         return growth, not is_shaky(result).any()
 

@@ -51,7 +51,7 @@ class Means:
 
 
 def part_errors(parts: Array) -> Array:
-    """The standard deviations of the quarters', halves' and whole replicates' means: (levels, m)."""
+    """The standard deviations of the means of quarters, halves and replicates: (levels, m)."""
     centred = parts - parts.sum(axis=(0, 1)) / (parts.shape[0] * parts.shape[1])
     largest = np.abs(centred).max(axis=(0, 1), initial=TINY)
     levels = [centred / largest]

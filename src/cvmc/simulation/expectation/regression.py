@@ -45,7 +45,8 @@ def _frozen(design: Design, means: Means) -> Estimate:
     error = jackknife(Replicates(deviations, np.full(count, 1 - 1 / count), False, count - 1))
     if built.coefficients is None:
         return Estimate(mean, error, design.integrand.names, count)
-    zeros, untested, is_used = np.zeros(k), np.full(k, np.nan), built.coefficients.any(axis=1)
+    zeros, untested = np.zeros(k), np.full(k, np.nan)
+    is_used = np.asarray(built.coefficients.any(axis=1))
     reasons, seen = [built.reason] * k, means.controls.mean(axis=(0, 1))
     return Estimate(
         mean,

@@ -1,0 +1,133 @@
+"""The decoder, the posteriors and the covariates, checked once and then called on NumPy noise."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from cvmc.backends import backend_of
+from cvmc.controls import taylor
+from cvmc.core.arrays import EPS, Array
+from cvmc.core.errors import InputError
+
+
+class Model:
+    """Noise is standard normal, of shape (rows, draws, d). Outputs are (rows, draws, outputs)."""
+
+    def __init__(
+        self, decoder: Callable[..., Any], loc: Any, scale: Any, covariates: Sequence[Any]
+    ) -> None:
+        if not callable(decoder):
+            raise InputError(f"decoder is {decoder!r:.60}. Give a function of (z, *covariates).")
+        self.decoder, self.like, self.backend = decoder, loc, backend_of(loc)
+        self.loc = _numbers(loc, "loc")
+        if self.loc.ndim != 2 or not self.loc.size:
+            raise InputError(
+                f"loc has shape {self.loc.shape}. Give (rows, latent dimensions): loc[None] for "
+                "one row, or loc[:, None] for one dimension."
+            )
+        self.rows, self.dimension = self.loc.shape
+        self.scale = _scale(_numbers(scale, "scale"), self.loc.shape)
+        self.covariates = [_covariate(each, j, self.rows) for j, each in enumerate(covariates)]
+        self.shape: tuple[int, ...] | None = None
+        first = self(np.arange(1), np.zeros((1, 2 + (self.dimension == 2), self.dimension)))
+        self.outputs = first.shape[2]
+        self.precision = float(np.finfo(first.dtype).eps) if first.dtype.itemsize < 8 else EPS
+
+    def __call__(self, rows: Array, noise: Array) -> Array:
+        z = (self.loc[rows, None] + self._steps(rows, noise)).reshape(-1, self.dimension)
+        with nullcontext() if self.backend is None else self.backend.no_grad():
+            output = self.decoder(self._native(z), *self._covariates_for(rows, noise.shape[1]))
+        backend = backend_of(output)
+        is_array = backend is not None or isinstance(output, np.ndarray)
+        found = backend.to_numpy(output) if backend is not None else output
+        if not is_array or found.dtype.kind not in "fiub":
+            raise InputError(
+                f"The decoder returned {output!r:.60}. Return one array of real numbers, such as "
+                "the likelihood's mean."
+            )
+        self.shape = found.shape[1:] if self.shape is None else self.shape
+        if found.shape != (len(z), *self.shape) or not found.size:
+            raise InputError(
+                f"The decoder returned shape {found.shape} for z of shape {z.shape}. Return one "
+                "row for each row of z, with the same outputs every time."
+            )
+        dtype = np.result_type(found.dtype, np.float32) if found.dtype.kind == "f" else float
+        return np.asarray(found, dtype).reshape(*noise.shape[:2], -1)
+
+    def by_autodiff(self, rows: Array, lines: Array) -> tuple[Array, Array]:
+        """The slope and curvature along each of the `lines` of noise: (rows, lines, outputs)."""
+        assert self.backend is not None
+        covariates, shape = self._covariates_for(rows, len(lines)), (len(rows), len(lines), -1)
+        steps = self._steps(rows, np.broadcast_to(lines, (len(rows), *lines.shape)))
+        with self.backend.no_grad():
+            slopes, curvatures = taylor.by_autodiff(
+                self.backend,
+                lambda z: self.decoder(z, *covariates),
+                self._native(self.loc[rows].repeat(len(lines), axis=0)),
+                self._native(steps.reshape(-1, self.dimension)),
+            )
+        return slopes.reshape(shape), curvatures.reshape(shape)
+
+    def _steps(self, rows: Array, noise: Array) -> Array:
+        scale = self.scale[rows]
+        return np.asarray(noise @ scale.mT if scale.ndim == 3 else noise * scale[:, None])
+
+    def _native(self, z: Array) -> Any:
+        if self.backend is not None:
+            return self.backend.from_numpy(z, self.like)
+        return z.astype(self.loc.dtype, copy=False)
+
+    def _covariates_for(self, rows: Array, draws: int) -> list[Any]:
+        index = rows.repeat(draws)
+        return [each[index] if np.ndim(each) else each for each in self.covariates]
+
+
+def _numbers(given: Any, role: str) -> Array:
+    backend = backend_of(given)
+    try:
+        numbers = np.asarray(given) if backend is None else backend.to_numpy(given)
+    except ValueError as error:
+        raise InputError(f"{role} is not a rectangular table of numbers: {error}") from error
+    if numbers.dtype.kind not in "fiu" or (backend is not None and numbers.dtype.kind != "f"):
+        raise InputError(f"{role} has the type {numbers.dtype}. Give floating-point numbers.")
+    if not np.isfinite(numbers).all():
+        place = tuple(map(int, np.argwhere(~np.isfinite(numbers))[0]))
+        raise InputError(f"{role} is {numbers[place]} at {place}. Check the encoder on that row.")
+    return numbers if numbers.dtype.kind == "f" else numbers.astype(float)
+
+
+def _scale(scale: Array, shape: tuple[int, ...]) -> Array:
+    rows, d = shape
+    if scale.shape in ((rows, d, d), (1, d, d)):
+        if d > 1 and np.array_equal(scale, scale.mT) and np.tril(scale, -1).any():
+            raise InputError(
+                "scale holds symmetric matrices, which are probably covariances. Give their "
+                "Cholesky factors: numpy.linalg.cholesky(covariances)."
+            )
+        return np.broadcast_to(scale, (rows, d, d))
+    if scale.shape not in ((), (1,), (d,), (1, d), (rows, 1), shape):
+        raise InputError(
+            f"scale has shape {scale.shape}, and loc has {shape}. Give standard deviations of "
+            f"loc's shape, or Cholesky factors of shape {(rows, d, d)}."
+        )
+    if (scale < 0).any():
+        raise InputError(
+            f"scale is negative ({scale.min():g}). Give standard deviations: for a log variance, "
+            "exp(log_variance / 2)."
+        )
+    return np.broadcast_to(scale, shape)
+
+
+def _covariate(given: Any, number: int, rows: int) -> Any:
+    """A table with one entry a row, or a constant, which is passed on as it is."""
+    if np.ndim(given) == 0:
+        return given
+    table = given if backend_of(given) is not None else np.asarray(given)
+    if len(table) != rows:
+        raise InputError(
+            f"Covariate {number} has shape {tuple(table.shape)}, and loc has {rows} rows. Give one "
+            "entry a row; bind anything that all rows share into the decoder."
+        )
+    return table

@@ -1,0 +1,79 @@
+"""How the draws for one row are laid out in independent replicates."""
+
+from dataclasses import dataclass
+from typing import Literal, cast, get_args
+
+import numpy as np
+
+from cvmc import points as point_sets
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.options import require_choice
+from cvmc.points.sets import Kind
+
+PointsName = Literal[
+    "auto", "random", "antithetic", "sobol", "sobol-antithetic", "spherical-radial"
+]
+MOST_SPHERICAL_DIMENSIONS = 1000
+# Replicates stop growing here, so that memory does not grow with the draws.
+_LARGEST_SET = 1024
+_BLOCKS = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`blocks` blocks for the jackknife, each the mean of `passes` replicates of `size` points."""
+
+    kind: str
+    dimension: int
+    size: int
+    blocks: int
+    passes: int
+
+    @classmethod
+    def of(cls, points: str, n: int, dimension: int) -> "Plan":
+        require_choice("points", points, get_args(PointsName))
+        fits_sphere = 3 * dimension <= n and dimension <= MOST_SPHERICAL_DIMENSIONS
+        if points == "auto":
+            # In one or two dimensions the sphere's weights are heavy, and Sobol points excel.
+            points = "spherical-radial" if fits_sphere and dimension > 2 else "sobol-antithetic"
+        if points == "spherical-radial":
+            if not fits_sphere:
+                raise InputError(
+                    f"n is {n:,} in {dimension:,} dimensions. Spherical-radial points need about "
+                    f"{4 * dimension + 1:,}, and at most {MOST_SPHERICAL_DIMENSIONS:,} dimensions. "
+                    "Raise n, or use points='sobol-antithetic'."
+                )
+            size = 2 * dimension
+        elif points.startswith("sobol"):
+            size = min(1 << (n // min(max(n // 32, 2), _BLOCKS)).bit_length() - 1, _LARGEST_SET)
+        else:
+            size = min(2 * max(n // _BLOCKS, 1), _LARGEST_SET)
+        replicates = max(n // size, 2)
+        passes = max(replicates // _BLOCKS, 1)
+        return cls(points, dimension, size, replicates // passes, passes)
+
+    @property
+    def is_spherical(self) -> bool:
+        return self.kind == "spherical-radial"
+
+    @property
+    def replicates(self) -> int:
+        return self.blocks * self.passes
+
+    @property
+    def draws(self) -> int:
+        return self.replicates * self.size + self.is_spherical
+
+    def draw(self, rng: np.random.Generator, rows: int, replicates: int) -> tuple[Array, Array]:
+        """Noise (rows, replicates, size, d), and weights, whose rest goes to the centre."""
+        shape, count = (rows, replicates, self.size), rows * replicates
+        if self.is_spherical:
+            noise, weights = point_sets.spherical_radial(self.dimension, replicates=count, rng=rng)
+        else:
+            kind = cast(Kind, self.kind)
+            noise = point_sets.normal(
+                self.size, self.dimension, kind=kind, replicates=count, rng=rng
+            )
+            weights = np.ones(shape)
+        return noise.reshape(*shape, -1), weights.reshape(shape) / self.size
