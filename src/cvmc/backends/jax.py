@@ -13,10 +13,11 @@ from jax.scipy import linalg, special
 from cvmc.backends.protocol import Function, Pullback, Tensor
 from cvmc.core.arrays import Array
 
-xp = jnp
+xp: Any = jnp
 stop_gradient = jax.lax.stop_gradient
 vmap = jax.vmap
 jit = jax.jit
+cond = jax.lax.cond
 no_grad = nullcontext
 log_softmax = jax.nn.log_softmax
 log_gamma = special.gammaln
@@ -76,6 +77,10 @@ def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
     return value, pullback
 
 
+def counter() -> Tensor:
+    return jnp.zeros((), jnp.int32)
+
+
 def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
     return linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
 
@@ -98,7 +103,7 @@ def uniform(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 def gamma(key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
     draws = jax.random.gamma(key, stop_gradient(concentration), shape, concentration.dtype)
-    return jnp.maximum(draws, jnp.finfo(draws.dtype).tiny)
+    return jnp.maximum(draws, xp.finfo(draws.dtype).tiny)
 
 
 def gamma_slope(concentration: Tensor, draws: Tensor) -> Tensor:

@@ -57,6 +57,14 @@ class Backend(Protocol):
     def jit(self, function: Any) -> Any:
         """The compiled function in JAX, and the function itself in PyTorch."""
 
+    def counter(self) -> Tensor:
+        """An integer zero, kept where `cond` can read it without waiting for a device."""
+
+    def cond(
+        self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> Any:
+        """Run one of the two."""
+
     def solve_positive(self, matrix: Tensor, right: Tensor) -> Tensor:
         """Solve with a positive definite matrix. Failure gives bad numbers, not an exception."""
 

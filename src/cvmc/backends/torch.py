@@ -1,6 +1,6 @@
 """The PyTorch backend; `cvmc.backends.Backend` describes each operation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,14 @@ def leaves_behind(array: Tensor) -> Iterator[Tensor]:
 
 def vmap(function: Function) -> Function:
     return torch.func.vmap(function, randomness="different")
+
+
+def counter() -> Tensor:
+    return torch.zeros((), dtype=torch.int32, device="cpu")
+
+
+def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    return if_true() if condition else if_false()
 
 
 def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """Gradient estimators for JAX. Every method is pure, and runs under `jit`, `vmap` and `scan`."""
 
+# The framework is required before it is imported, so that its absence names the extra.
+# ruff: noqa: E402
+
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -7,19 +10,32 @@ from cvmc.core.extras import require
 
 require("jax", "jax")
 
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
+import jax
+import jax.numpy as jnp
 
-from cvmc.backends import Tensor  # noqa: E402
-from cvmc.backends import jax as backend  # noqa: E402
-from cvmc.core.errors import InputError  # noqa: E402
-from cvmc.core.inputs.options import require_choice  # noqa: E402
-from cvmc.gradients.families import Parametric  # noqa: E402
-from cvmc.gradients.families.named import PARAMETERS, named_family  # noqa: E402
-from cvmc.gradients.methods import checked_options, method_for, step  # noqa: E402
-from cvmc.gradients.problem import Objective, Problem, State  # noqa: E402
+from cvmc.backends import Tensor
+from cvmc.backends import jax as backend
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.options import require_choice
+from cvmc.gradients.families import Parametric
+from cvmc.gradients.families.named import PARAMETERS, named_family, require_parameters
+from cvmc.gradients.methods import checked_options, first_state, step
+from cvmc.gradients.problem import Objective, Problem, State
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
+
+
+def family_from(name: str, params: Mapping[str, Any], batched: bool) -> Parametric:
+    require_parameters(name, params)
+    keys = PARAMETERS[name]
+    tree: Any
+    paths, tree = jax.tree.flatten_with_path(params[keys[0]])
+    for key in keys[1:]:
+        if key != "scale_tril" and (other := jax.tree.structure(params[key])) != tree:
+            raise InputError(f"{keys[0]} is a {tree}, but {key} is a {other}. Make them alike.")
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") or "z" for path, _ in paths]
+    leaves = {key: list(map(jnp.asarray, jax.tree.leaves(params[key]))) for key in keys}
+    return named_family(backend, name, leaves, names, tree.unflatten, batched)
 
 
 class Estimator:
@@ -48,8 +64,8 @@ class Estimator:
 
     def init(self, params: Mapping[str, Any]) -> State:
         """The state before any step, a dict of arrays. Only the shapes of `params` matter."""
-        family = self.distribution(params)
-        return method_for(family, self.options).start(family, self.options)
+        family = family_from(self.family, params, self.batched)
+        return first_state(family, self.options)
 
     def loss(
         self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
@@ -63,7 +79,7 @@ class Estimator:
         between if batched. It is standard normal for the normal families, uniform for the discrete
         ones, and gamma at rate one for the gamma.
         """
-        family = self.distribution(params)
+        family = family_from(self.family, params, self.batched)
         problem = Problem(family, lambda draw: self.function(draw, *args), self.options)
         value, state = step(problem, key, noise, self._fitting(family, state))
         return -value if problem.has_entropy else value, state
@@ -72,42 +88,26 @@ class Estimator:
         self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
     ) -> tuple[Tensor, Any, State]:
         """The loss, its gradient in the shape of `params`, and the next state."""
-        self.distribution(params)  # its messages are clearer than those of `grad`
+        # Its messages are clearer than those of `grad`.
+        family_from(self.family, params, self.batched)
         differentiated = jax.value_and_grad(self.loss, argnums=1, has_aux=True)
         (loss, state), grads = differentiated(key, params, state, *args, noise=noise)
         return loss, grads, state
 
     def sample(self, key: Any, params: Mapping[str, Any], n: int) -> Any:
         """Independent draws from the family, along a new first axis of each array."""
-        family = self.distribution(params)
+        family = family_from(self.family, params, self.batched)
         return family.layout.unflatten(family.draw(family.noise(key, n)))
 
-    def distribution(self, params: Mapping[str, Any]) -> Parametric:
-        """The family at these parameters."""
-        keys = PARAMETERS[self.family]
-        if not isinstance(params, Mapping) or set(params) != set(keys):
-            given = list(params) if isinstance(params, Mapping) else type(params).__name__
-            raise InputError(
-                f"For family={self.family!r}, params is a dict of {list(keys)}, not {given}. Pass "
-                "a model's own parameters in args, and differentiate `loss` to reach them."
-            )
-        paths, tree = jax.tree.flatten_with_path(params[keys[0]])
-        for key in keys[1:]:
-            if key != "scale_tril" and (other := jax.tree.structure(params[key])) != tree:
-                raise InputError(f"{keys[0]} is a {tree}, but {key} is a {other}. Make them alike.")
-        names = [jax.tree_util.keystr(path, simple=True, separator=".") or "z" for path, _ in paths]
-        leaves = {key: list(map(jnp.asarray, jax.tree.leaves(params[key]))) for key in keys}
-        return named_family(backend, self.family, leaves, names, tree.unflatten, self.batched)
-
     def _fitting(self, family: Parametric, state: State) -> State:
-        fresh = method_for(family, self.options).start(family, self.options)
-        if isinstance(state, Mapping) and set(state) == set(fresh):
-            if all(jnp.shape(state[name]) == array.shape for name, array in fresh.items()):
-                return {name: jnp.asarray(state[name], x.dtype) for name, x in fresh.items()}
+        fresh = first_state(family, self.options)
+        given = state if isinstance(state, Mapping) else {"": None}
+        if set(given) == set(fresh) and all(jnp.shape(given[x]) == fresh[x].shape for x in fresh):
+            return {name: jnp.asarray(state[name], x.dtype) for name, x in fresh.items()}
         # A last, shorter minibatch of an amortised posterior changes only the first axis.
-        if isinstance(state, Mapping) and state and not self.batched:
-            if all(len(shape) > 1 for shape in family.layout.shapes):
-                return fresh
+        has_rows = all(len(shape) > 1 for shape in family.layout.shapes)
+        if "calls" in given and has_rows and not self.batched:
+            return fresh
         raise InputError(
             f"state does not fit latent arrays of shapes {list(family.layout.shapes)} under "
             f"method={self.options.method!r}. Pass what this estimator's init(params) or its "
@@ -153,8 +153,8 @@ class Elbo(Estimator):
     >>> params = {"loc": jnp.zeros(2), "log_scale": jnp.zeros(2)}
     >>> state = elbo.init(params)
     >>> loss, grads, state = jax.jit(elbo.loss_and_grad)(jax.random.key(0), params, state)
-    >>> grads["loc"].round(3).tolist()
-    [-3.0, -3.0]
+    >>> print(grads["loc"].round(3))
+    [-3. -3.]
     """
 
     objective = "elbo"

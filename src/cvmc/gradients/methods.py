@@ -17,18 +17,19 @@ from cvmc.gradients.estimators import (
     polynomial,
     score,
 )
-from cvmc.gradients.estimators.memory import if_finite
+from cvmc.gradients.estimators.memory import next_state
 from cvmc.gradients.factors import Factors
 from cvmc.gradients.families import Discrete, Family, Normal, Parametric
-from cvmc.gradients.problem import NoSlopeError, Objective, Options, Problem, State
+from cvmc.gradients.problem import NoSlopeError, Objective, Options, Outcome, Problem, State
 
 
 @dataclass(frozen=True)
 class Method:
-    estimate: Callable[[Problem, Tensor, State], tuple[Tensor, State]]
+    estimate: Callable[[Problem, Tensor, State], Outcome]
     needs: Literal["score", "path", "both", "normal"]
     start: Callable[[Family, Options], State] = lambda *_: {}
     fewest_draws: int = 1
+    period: int = 1
 
     def suits(self, family: Family) -> bool:
         return {
@@ -39,17 +40,27 @@ class Method:
         }[self.needs]
 
 
+# Offered only by the audit, to show that it can see a bias.
+BIASED = "same-sample-black-box"
+
 _MEAN = {
     "score": Method(score.plain, "score"),
     "moving-average": Method(score.moving_average, "score", score.start_average),
     "leave-one-out": Method(score.leave_one_out, "score", fewest_draws=2),
     "black-box": Method(score.black_box, "score", fewest_draws=2),
+    BIASED: Method(partial(score.black_box, same_sample=True), "score"),
     "score-delta": Method(
         partial(score.controlled, model=delta.score_control), "normal", delta.start_score
     ),
     "pathwise": Method(pathwise.plain, "path"),
     "stl": Method(pathwise.sticking, "both"),
     "weighted-stl": Method(pathwise.weighted, "both", pathwise.start_weighted),
+    "centred": Method(
+        partial(normal.controlled, model=normal.no_model, centre=True),
+        "normal",
+        normal.start,
+        period=4,
+    ),
     "delta": Method(
         partial(normal.controlled, model=delta.pathwise_control), "normal", delta.start_pathwise
     ),
@@ -57,6 +68,7 @@ _MEAN = {
         partial(normal.controlled, model=polynomial.predict),
         "normal",
         partial(polynomial.start, higher=False),
+        period=4,
     ),
 }
 METHODS: dict[Objective, dict[str, Method]] = {
@@ -73,6 +85,7 @@ _POLYNOMIAL = Method(
     partial(normal.controlled, model=polynomial.predict, centre=True),
     "normal",
     partial(polynomial.start, higher=True),
+    period=4,
 )
 _ADDITIVE = Method(partial(score.controlled, model=additive.predict), "score", additive.start)
 
@@ -80,7 +93,7 @@ _ADDITIVE = Method(partial(score.controlled, model=additive.predict), "score", a
 def checked_options(
     objective: Objective, method: str, n_draws: int, factors: Any, vectorized: bool, rank: int
 ) -> Options:
-    require_choice("method", method, ["auto", *METHODS[objective]])
+    require_choice("method", method, ["auto", *(x for x in METHODS[objective] if x != BIASED)])
     declared = None if factors is None else Factors(factors)
     options = Options(objective, method, n_draws, declared, vectorized, rank)
     if method != "auto" and n_draws < METHODS[objective][method].fewest_draws:
@@ -101,7 +114,7 @@ def suitable(family: Family, options: Options) -> list[str]:
     return [
         name
         for name, method in METHODS[options.objective].items()
-        if method.suits(family) and options.n_draws >= method.fewest_draws
+        if method.suits(family) and options.n_draws >= method.fewest_draws and name != BIASED
     ]
 
 
@@ -115,7 +128,7 @@ def method_for(family: Family, options: Options) -> Method:
         order = [options.method]
     usable = suitable(family, options)
     for name in order:
-        if name in usable:
+        if name in usable or (name == BIASED and family.has_score):
             return methods[name]
     reason = {
         "normal": "needs a normal family",
@@ -134,20 +147,28 @@ def method_for(family: Family, options: Options) -> Method:
     )
 
 
+def first_state(family: Family, options: Options) -> State:
+    state = method_for(family, options).start(family, options)
+    return state | {"calls": family.backend.counter()} if state else state
+
+
 def step(problem: Problem, key: Any, noise: Tensor | None, state: State) -> tuple[Tensor, State]:
     """The surrogate for the objective, in the dtype of the parameters, and the next state."""
     family, options, xp = problem.family, problem.options, problem.xp
     noise = family.noise(key, problem.n) if noise is None else _checked_noise(problem, noise)
+    method = method_for(family, options)
     try:
-        value, learned = method_for(family, options).estimate(problem, noise, state)
+        value, learn = method.estimate(problem, noise, state)
     except NoSlopeError:
         if options.method != "auto" or not family.has_score:
             raise
-        value, learned = METHODS[options.objective]["leave-one-out"].estimate(problem, noise, state)
+        value, learn = METHODS[options.objective]["leave-one-out"].estimate(problem, noise, state)
     floats = [dtype for dtype in family.layout.dtypes if xp.isdtype(dtype, "real floating")]
     if floats:
         value = xp.astype(value, xp.result_type(*floats), copy=False)
-    return value, if_finite(xp, learned, state)
+    # One draw at a time leaves too little to learn from to skip any.
+    period = method.period if problem.n > 1 else 1
+    return value, state if learn is None else next_state(family, state, learn, period)
 
 
 def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:

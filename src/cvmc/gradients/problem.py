@@ -11,6 +11,8 @@ from cvmc.gradients.factors import Factors
 from cvmc.gradients.families import Family
 
 State: TypeAlias = dict[str, Tensor]
+# A surrogate for the objective, and if there is anything to learn, a way to get the next state.
+Outcome: TypeAlias = tuple[Tensor, Callable[[], State] | None]
 Objective: TypeAlias = Literal["elbo", "expectation", "importance-weighted"]
 
 

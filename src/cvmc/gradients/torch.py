@@ -1,5 +1,8 @@
 """Gradient estimators for PyTorch, as modules whose call returns a loss."""
 
+# The framework is required before it is imported, so that its absence names the extra.
+# ruff: noqa: E402
+
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -7,14 +10,14 @@ from cvmc.core.extras import require
 
 require("torch", "torch")
 
-import torch  # noqa: E402
+import torch
 
-from cvmc.backends import Tensor  # noqa: E402
-from cvmc.core.errors import InputError  # noqa: E402
-from cvmc.gradients.families import Family  # noqa: E402
-from cvmc.gradients.families.distributions import family_of  # noqa: E402
-from cvmc.gradients.methods import checked_options, method_for, step  # noqa: E402
-from cvmc.gradients.problem import Objective, Problem, State  # noqa: E402
+from cvmc.backends import Tensor
+from cvmc.core.errors import InputError
+from cvmc.gradients.families import Family
+from cvmc.gradients.families.distributions import family_of
+from cvmc.gradients.methods import checked_options, first_state, step
+from cvmc.gradients.problem import Objective, Problem, State
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
 
@@ -73,8 +76,11 @@ class Estimator(torch.nn.Module):
 
     def _state_for(self, family: Family, signature: list[Any]) -> State:
         if signature == self._learned_for:
-            return {name: array.to(family.like) for name, array in self.state.items()}
-        return method_for(family, self.options).start(family, self.options)
+            return {
+                name: array.to(family.like) if array.is_floating_point() else array.cpu()
+                for name, array in self.state.items()
+            }
+        return first_state(family, self.options)
 
 
 class Elbo(Estimator):
@@ -121,7 +127,8 @@ class Expectation(Estimator):
     --------
     >>> import torch, cvmc
     >>> loc = torch.tensor(1.5, requires_grad=True)
-    >>> cvmc.gradients.torch.Expectation()(torch.square, torch.distributions.Normal(loc, 1)).backward()
+    >>> q = torch.distributions.Normal(loc, 1.0)
+    >>> cvmc.gradients.torch.Expectation()(torch.square, q).backward()
     >>> round(loc.grad.item(), 3)
     3.0
     """

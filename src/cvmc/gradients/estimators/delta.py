@@ -16,7 +16,7 @@ MOST_COORDINATES = 2_000
 
 def start_pathwise(family: Family, options: Options) -> State:
     _require_affordable(family)
-    return normal.start(family, options.n_draws, 1)
+    return normal.start(family, options, 1)
 
 
 def start_score(family: Family, options: Options) -> State:

@@ -3,21 +3,21 @@
 import math
 
 from cvmc.backends import Tensor
-from cvmc.gradients.arrays import identity
-from cvmc.gradients.problem import Problem, State
+from cvmc.gradients.arrays import arange
+from cvmc.gradients.problem import Outcome, Problem, State
 
 
-def plain(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def plain(problem: Problem, noise: Tensor, state: State) -> Outcome:
     draws = problem.family.draw(noise)
     terms, pullback = problem.backend.linearize(problem.terms, draws)
     densities = problem.pooled(problem.family.log_prob(draws), terms)
     bounds, shares = _bounds(problem, terms - problem.backend.stop_gradient(densities))
     slopes, own = pullback(shares)
     pairs = [(draws, _where_weighty(problem, shares, slopes)), (densities, -shares)]
-    return problem.backend.with_gradients(problem.xp.sum(bounds) + own, pairs), state
+    return problem.backend.with_gradients(problem.xp.sum(bounds) + own, pairs), None
 
 
-def doubly_reparameterised(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def doubly_reparameterised(problem: Problem, noise: Tensor, state: State) -> Outcome:
     """Tucker, Lawson, Gu and Maddison (2019): squared shares on the path, and no score term."""
     family, stop = problem.family, problem.backend.stop_gradient
     draws = family.draw(noise)
@@ -26,24 +26,20 @@ def doubly_reparameterised(problem: Problem, noise: Tensor, state: State) -> tup
     bounds, shares = _bounds(problem, terms - densities)
     slopes, own = pullback(shares)
     slopes = shares * (_where_weighty(problem, shares, slopes) - shares * family.slope(draws))
-    return problem.backend.with_gradients(problem.xp.sum(bounds) + own, [(draws, slopes)]), state
+    return problem.backend.with_gradients(problem.xp.sum(bounds) + own, [(draws, slopes)]), None
 
 
-def leave_one_out(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
-    """Mnih and Rezende (2016): a draw's baseline is the bound with the others' mean in its place."""
-    xp, n, stop = problem.xp, problem.n, problem.backend.stop_gradient
+def leave_one_out(problem: Problem, noise: Tensor, state: State) -> Outcome:
+    """Mnih and Rezende (2016): a draw's baseline is the bound of the other draws."""
+    xp, stop = problem.xp, problem.backend.stop_gradient
     draws = stop(problem.family.draw(noise))
     terms = problem.terms(draws)
     densities = problem.pooled(problem.family.log_prob(draws), terms)
     logs = stop(terms - densities)
     bounds, shares = _bounds(problem, logs)
-    advantages = bounds
-    if n > 1:
-        others = (xp.sum(logs, axis=0) - logs) / (n - 1)
-        replaced = xp.where(identity(xp, n, logs)[..., None, None] == 1, others, logs[:, None])
-        advantages = bounds - _bounds(problem, replaced)[0]
+    advantages = bounds if problem.n == 1 else bounds - _bounds_of_others(problem, logs, bounds)
     pairs = [(terms, shares), (densities, advantages - shares)]
-    return problem.backend.with_gradients(xp.sum(bounds), pairs), state
+    return problem.backend.with_gradients(xp.sum(bounds), pairs), None
 
 
 def _bounds(problem: Problem, logs: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,6 +49,15 @@ def _bounds(problem: Problem, logs: Tensor) -> tuple[Tensor, Tensor]:
     weights = xp.exp(logs - largest)
     total = xp.sum(weights, axis=0)
     return largest + xp.log(total) - math.log(problem.n), weights / total
+
+
+def _bounds_of_others(problem: Problem, logs: Tensor, bounds: Tensor) -> Tensor:
+    xp, n = problem.xp, problem.n
+    # Only the heaviest draw's weight can swamp the rest, so its others are summed afresh.
+    heaviest = arange(xp, n, logs)[:, None, None] == xp.argmax(logs, axis=0)
+    afresh, _ = _bounds(problem, xp.where(heaviest, -math.inf, logs))
+    others = xp.where(heaviest, afresh, bounds + xp.log1p(-xp.exp(logs - bounds) / n))
+    return xp.where(xp.isfinite(others), others + math.log(n / (n - 1)), 0.0)
 
 
 def _where_weighty(problem: Problem, shares: Tensor, slopes: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """Weights for controls, learned from earlier steps so that the present step stays unbiased."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cvmc.backends import Tensor
@@ -13,6 +13,7 @@ from cvmc.gradients.problem import State
 _OUTLIER = 30.0
 _LEVEL_RATE = 0.3
 _RIDGE = 1e-4
+_EAGER_STEPS = 48
 
 
 def no_memory(family: Family, controls: int) -> State:
@@ -51,10 +52,17 @@ def eagerness(xp: Any, state: State) -> Tensor:
     return xp.clip(0.8 / (1 + state["steps"] / 15), min=0.2)
 
 
-def if_finite(xp: Any, new: State, old: State) -> State:
-    """A step that met an infinity or a NaN teaches nothing."""
-    if new is old:
-        return old
-    whole = xp.concat([xp.reshape(array, (-1,)) for array in new.values()])
-    finite = xp.sum(xp.abs(whole)) < math.inf
-    return {name: xp.where(finite, new[name], array) for name, array in old.items()}
+def next_state(family: Family, state: State, learn: Callable[[], State], period: int) -> State:
+    """Learn at every step at first, and then once in each `period`, since learning costs time."""
+    xp, calls = family.xp, state["calls"]
+    old = {name: array for name, array in state.items() if name != "calls"}
+
+    def if_finite() -> State:
+        new = learn()
+        total = sum(xp.sum(xp.abs(array)) for array in new.values())
+        return {name: xp.where(total < math.inf, new[name], old[name]) for name in old}
+
+    if period == 1:
+        return if_finite() | {"calls": calls + 1}
+    due = (calls < _EAGER_STEPS) | (calls % period == 0)
+    return {**family.backend.cond(due, if_finite, lambda: old), "calls": calls + 1}

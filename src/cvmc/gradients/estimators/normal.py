@@ -14,7 +14,7 @@ from cvmc.backends import Tensor
 from cvmc.gradients.arrays import centred, zeros
 from cvmc.gradients.estimators.memory import no_memory, reweigh
 from cvmc.gradients.families import Family, Normal
-from cvmc.gradients.problem import Problem, State
+from cvmc.gradients.problem import Options, Outcome, Problem, State
 
 # Centring multiplies the variance of even terms by n / (n − 1), which is noticeable below this.
 _FEWEST_TO_CENTRE = 4
@@ -44,16 +44,20 @@ class Prediction:
 Model: TypeAlias = Callable[[Problem, Normal, Tensor, State], Prediction]
 
 
-def start(family: Family, n_draws: int, fields: int) -> State:
+def no_model(*_: object) -> Prediction:
+    return Prediction([], None, lambda *_: {})
+
+
+def start(family: Family, options: Options, fields: int = 0) -> State:
     state = no_memory(family, fields + 1)
-    if n_draws == 1:
+    if options.n_draws == 1:
         state["constant"] = zeros(family.xp, (sum(family.layout.sizes),), family.like)
     return state
 
 
 def controlled(
     problem: Problem, noise: Tensor, state: State, *, model: Model, centre: bool = False
-) -> tuple[Tensor, State]:
+) -> Outcome:
     family, xp, n = problem.family, problem.xp, problem.n
     assert isinstance(family, Normal)
     centre = centre and n >= _FEWEST_TO_CENTRE
@@ -65,15 +69,16 @@ def controlled(
     value, slopes = problem.slopes(draws)
     slopes = family.whiten(draws, slopes)
     prediction = model(problem, family, noise, state)
-    fields, weights = [noise, *prediction.fields], state["weights"]
 
     # ε is minus the slope of log q, so the first weight is the one on the score term.
-    own, linear, *higher = xp.unstack(weights)
-    own, linear = own - int(problem.has_entropy), linear + int(prediction.trusted)
-    control = own * noise + linear * fields[1]
-    for weight, field in zip(higher, fields[2:]):
+    own, *weights = xp.unstack(state["weights"])
+    own = own - int(problem.has_entropy)
+    control, known = own * noise, own * family.identity()
+    if prediction.fields:
+        weights[0] = weights[0] + int(prediction.trusted)
+        known = known + weights[0] * prediction.moment
+    for weight, field in zip(weights, prediction.fields):
         control = control + weight * field
-    known = linear * prediction.moment + own * family.identity()
     residuals = slopes - control
     mean = xp.mean(residuals, axis=0)
     # Without centred noise, dividing by n − 1 makes `mean` a baseline that leaves each draw out.
@@ -85,14 +90,16 @@ def controlled(
     value = value - 0.5 * (problem.mean(control * noise) - family.trace(known))
     if problem.has_entropy:
         value, moment = value + family.frozen.entropy(), moment + family.identity()
-        slopes = slopes + noise
 
-    slopes = slopes - baseline if n == 1 else centred(xp, slopes)
-    fields = fields if n == 1 else [centred(xp, field) for field in fields]
-    target = slopes - fields[1] if prediction.trusted else slopes
-    learned, damping = reweigh(family, state, [*fields, target])
-    learned |= prediction.learn(slopes, damping)
-    if n == 1:
-        rate = damping * xp.clip(1 / learned["steps"], min=_CONSTANT_RATE)
-        learned["constant"] = baseline + rate * xp.mean(mean - baseline, axis=0)
-    return problem.backend.with_gradients(value, family.gradients(mean, moment)), learned
+    def learn() -> State:
+        target = slopes + noise if problem.has_entropy else slopes
+        target = target - baseline if n == 1 else centred(xp, target)
+        varying = [x if n == 1 else centred(xp, x) for x in (noise, *prediction.fields)]
+        last = target - varying[1] if prediction.trusted else target
+        learned, damping = reweigh(family, state, [*varying, last])
+        if n == 1:
+            rate = damping * xp.clip(1 / learned["steps"], min=_CONSTANT_RATE)
+            learned["constant"] = baseline + rate * xp.mean(mean - baseline, axis=0)
+        return learned | prediction.learn(target, damping)
+
+    return problem.backend.with_gradients(value, family.gradients(mean, moment)), learn

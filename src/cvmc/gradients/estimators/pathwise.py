@@ -7,27 +7,27 @@ Sticking the landing (Roeder, Wu and Duvenaud, 2017) is that control with a weig
 from cvmc.backends import Tensor
 from cvmc.gradients.estimators.memory import no_memory, reweigh
 from cvmc.gradients.families import Family
-from cvmc.gradients.problem import Options, Problem, State
+from cvmc.gradients.problem import Options, Outcome, Problem, State
 
 
-def plain(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def plain(problem: Problem, noise: Tensor, state: State) -> Outcome:
     draws = problem.family.draw(noise)
     value, slopes = problem.slopes(draws)
     value = problem.backend.with_gradients(value, [(draws, slopes / problem.n)])
-    return value + _entropy(problem, draws) if problem.has_entropy else value, state
+    return value + _entropy(problem, draws) if problem.has_entropy else value, None
 
 
-def sticking(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def sticking(problem: Problem, noise: Tensor, state: State) -> Outcome:
     draws = problem.family.draw(noise)
     value, slopes, _ = _without_score(problem, draws)
-    return problem.backend.with_gradients(value, [(draws, slopes / problem.n)]), state
+    return problem.backend.with_gradients(value, [(draws, slopes / problem.n)]), None
 
 
 def start_weighted(family: Family, options: Options) -> State:
     return no_memory(family, 1)
 
 
-def weighted(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def weighted(problem: Problem, noise: Tensor, state: State) -> Outcome:
     """Sticking the landing, with as much of the score term put back as has helped so far."""
     family, stop = problem.family, problem.backend.stop_gradient
     draws, weight = family.draw(noise), state["weights"][0]
@@ -35,8 +35,11 @@ def weighted(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, Sta
     entropy = _entropy(problem, draws)
     pairs = [(draws, (slopes - weight * own) / problem.n), (entropy, -weight)]
     value = value - weight * stop(problem.mean(family.log_prob(stop(draws))) + entropy)
-    state, _ = reweigh(family, state, [family.whiten(stop(draws), x) for x in (own, slopes)])
-    return problem.backend.with_gradients(value, pairs), state
+
+    def learn() -> State:
+        return reweigh(family, state, [family.whiten(stop(draws), x) for x in (own, slopes)])[0]
+
+    return problem.backend.with_gradients(value, pairs), learn
 
 
 def _without_score(problem: Problem, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:

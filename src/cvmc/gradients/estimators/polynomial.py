@@ -29,7 +29,7 @@ def start(family: Family, options: Options, *, higher: bool) -> State:
     shapes = {"dense": (size, size)} if dense else {"diagonal": (size,), "core": (rank, rank)}
     if higher:
         shapes |= {"second": (size,), "third": (size,), "pairs": (rank * rank, rank)}
-    state = normal.start(family, options.n_draws, 4 if higher else 1)
+    state = normal.start(family, options, 4 if higher else 1)
     if higher or not dense:
         shapes["spread"] = (rank, rank)
         waves = np.cos(np.pi * np.outer(np.arange(size) + 0.5, np.arange(rank)) / size)
@@ -131,7 +131,7 @@ def _track(family: Family, state: State, slopes: Tensor) -> State:
     spread = _SUBSPACE_MEMORY * state["spread"] + inside.mT @ inside
     # This ridge bounds the step by a half, from which one Newton step restores orthonormality.
     ridge = xp.sum(outside * outside) + 1e-4
-    basis = basis + outside.mT @ family.backend.solve_positive(spread + ridge * eye, inside.mT).mT
+    basis = basis + (outside.mT @ inside) @ family.backend.solve_positive(spread + ridge * eye, eye)
     return {"basis": basis @ (1.5 * eye - 0.5 * (basis.mT @ basis)), "spread": spread}
 
 

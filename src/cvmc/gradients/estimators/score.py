@@ -6,13 +6,14 @@ only the terms that it enters. No baseline or coefficient ever depends on the dr
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import centred, sum_of_others, tiny, zeros
 from cvmc.gradients.estimators.memory import no_memory, reweigh
 from cvmc.gradients.families import Family
-from cvmc.gradients.problem import Options, Problem, State
+from cvmc.gradients.problem import Options, Outcome, Problem, State
 
 _AVERAGE_RATE = 0.1
 
@@ -60,9 +61,9 @@ class _Sample:
         return self.problem.backend.with_gradients(self.value, [(self.densities, gradient)])
 
 
-def plain(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def plain(problem: Problem, noise: Tensor, state: State) -> Outcome:
     sample = _Sample(problem, noise)
-    return sample.surrogate(sample.signals), state
+    return sample.surrogate(sample.signals), None
 
 
 def start_average(family: Family, options: Options) -> State:
@@ -71,30 +72,34 @@ def start_average(family: Family, options: Options) -> State:
     return {name: zeros(family.xp, shape, family.like) for name, shape in shapes.items()}
 
 
-def moving_average(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def moving_average(problem: Problem, noise: Tensor, state: State) -> Outcome:
     sample = _Sample(problem, noise)
     advantages = sample.signals - state["baseline"]
-    return sample.surrogate(advantages), _averaged(problem, state, advantages)
+    return sample.surrogate(advantages), lambda: _averaged(problem, state, advantages)
 
 
-def leave_one_out(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def leave_one_out(problem: Problem, noise: Tensor, state: State) -> Outcome:
     sample = _Sample(problem, noise)
-    return sample.surrogate(less_others(problem.xp, sample.signals)), state
+    return sample.surrogate(less_others(problem.xp, sample.signals)), None
 
 
-def black_box(problem: Problem, noise: Tensor, state: State) -> tuple[Tensor, State]:
+def black_box(
+    problem: Problem, noise: Tensor, state: State, *, same_sample: bool = False
+) -> Outcome:
     """Ranganath, Gerrish and Blei (2014): each parameter's own score is its control.
 
     Their coefficient, Cov(signal · score, score) / Var(score), is fitted here on the other draws.
+    Fitting it on the `same_sample`, as they do, biases the gradient.
     """
     xp, sample, pairs = problem.xp, _Sample(problem, noise), []
+    total = partial(xp.sum, axis=0) if same_sample else partial(sum_of_others, xp)
     weighted = problem.family.scores(sample.draws, sample.signals)
     unweighted = problem.family.scores(sample.draws, xp.ones_like(sample.signals))
     for (parameter, gradients), (_, scores) in zip(weighted, unweighted):
-        variances = sum_of_others(xp, scores * scores) + tiny(xp, scores)
-        coefficients = sum_of_others(xp, gradients * scores) / variances
+        variances = total(scores * scores) + tiny(xp, scores)
+        coefficients = total(gradients * scores) / variances
         pairs.append((parameter, xp.mean(gradients - coefficients * scores, axis=0)))
-    return problem.backend.with_gradients(sample.value, pairs), state
+    return problem.backend.with_gradients(sample.value, pairs), None
 
 
 def start_controlled(family: Family, options: Options, controls: int) -> State:
@@ -103,9 +108,7 @@ def start_controlled(family: Family, options: Options, controls: int) -> State:
     )
 
 
-def controlled(
-    problem: Problem, noise: Tensor, state: State, *, model: Model
-) -> tuple[Tensor, State]:
+def controlled(problem: Problem, noise: Tensor, state: State, *, model: Model) -> Outcome:
     """Take weighted controls out of the signals, and add their exact gradients back."""
     xp, sample = problem.xp, _Sample(problem, noise)
     controls = model(problem, noise, sample.draws, state)
@@ -115,17 +118,19 @@ def controlled(
     for weight, column, whole in zip(weights, columns, controls.columns):
         residuals = residuals - weight * column
         sample.value = sample.value - weight * problem.mean(whole)
-    if problem.n == 1:
-        advantages, signals = residuals - state["baseline"], sample.signals - state["baseline"]
-        learned = _averaged(problem, state, advantages)
-    else:
-        advantages, signals = less_others(xp, residuals), centred(xp, sample.signals)
-        columns, learned = [centred(xp, column) for column in columns], {}
-    target = signals - sum(columns) if controls.trusted else signals
-    memory, damping = reweigh(problem.family, state, [*columns, target])
+    alone = problem.n == 1
+    advantages = residuals - state["baseline"] if alone else less_others(xp, residuals)
+
+    def learn() -> State:
+        signals = sample.signals - state["baseline"] if alone else centred(xp, sample.signals)
+        varying = columns if alone else [centred(xp, column) for column in columns]
+        target = signals - sum(varying) if controls.trusted else signals
+        memory, damping = reweigh(problem.family, state, [*varying, target])
+        baseline = _averaged(problem, state, damping * advantages) if alone else {}
+        return baseline | memory | controls.learn(signals, damping)
+
     pairs = list(zip(controls.means, weights))
-    surrogate = problem.backend.with_gradients(sample.surrogate(advantages), pairs)
-    return surrogate, learned | memory | controls.learn(signals, damping)
+    return problem.backend.with_gradients(sample.surrogate(advantages), pairs), learn
 
 
 def less_others(xp: Any, signals: Tensor) -> Tensor:

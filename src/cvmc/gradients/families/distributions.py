@@ -35,10 +35,7 @@ def family_of(q: Any, batched: bool | None, n_draws: int) -> Family:
             f"q is a {type(q).__name__}. Give a torch.distributions.Distribution, or a dict of "
             "independent ones."
         )
-    if batched is None:
-        batched = len({part.batch_shape[:1] for part in parts}) == 1 and all(
-            part.batch_shape and part.event_shape for part in parts
-        )
+    batched = has_rows(parts) if batched is None else batched
 
     def rebuild(leaves: list[Tensor]) -> Any:
         return dict(zip(names, leaves)) if is_tree else leaves[0]
@@ -50,12 +47,14 @@ def family_of(q: Any, batched: bool | None, n_draws: int) -> Family:
             "batched=True needs a first batch axis in q, which counts independent rows, but the "
             f"batch shapes are {[tuple(part.batch_shape) for part in parts]}."
         )
-    kind = _named_kind(parts, batched)
-    if kind is None:
-        return Distributions(parts, labels, rebuild, batched, n_draws)
-    name, read = _NAMED[kind]
-    leaves = dict(zip(PARAMETERS[name], zip(*map(read, parts))))
-    return named_family(backend, name, leaves, labels, rebuild, batched)
+    if named := named_parameters(parts, batched):
+        return named_family(backend, *named, labels, rebuild, batched)
+    return Distributions(parts, labels, rebuild, batched, n_draws)
+
+
+def has_rows(parts: Sequence[Any]) -> bool:
+    alike = len({part.batch_shape[:1] for part in parts}) == 1
+    return alike and all(part.batch_shape and part.event_shape for part in parts)
 
 
 def unwrapped(q: Any) -> Any:
@@ -63,13 +62,18 @@ def unwrapped(q: Any) -> Any:
     return unwrapped(q.base_dist) if isinstance(q, dist.Independent) else q
 
 
-def _named_kind(parts: Sequence[Any], batched: bool) -> type | None:
-    for kind in _NAMED:
-        # A subclass is the same distribution only if it keeps the density.
-        if all(type(part).log_prob is getattr(kind, "log_prob", None) for part in parts):
-            one_block = len(parts) == 1 and len(parts[0].batch_shape) == batched
-            return kind if one_block or kind is not dist.MultivariateNormal else None
+def named_parameters(parts: Sequence[Any], batched: bool) -> tuple[str, dict[str, Any]] | None:
+    """The named family that holds all these distributions, and the leaves of its parameters."""
+    one_block = len(parts) == 1 and len(parts[0].batch_shape) == batched
+    for kind, (name, read) in _NAMED.items():
+        if all(_is_plain(part, kind) for part in parts) and (one_block or name != "full-normal"):
+            return name, dict(zip(PARAMETERS[name], zip(*map(read, parts))))
     return None
+
+
+def _is_plain(q: Any, kind: Any) -> bool:
+    """A subclass is the same distribution only if it keeps the density."""
+    return type(q).log_prob is kind.log_prob
 
 
 class Distributions(Family):

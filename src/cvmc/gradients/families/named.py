@@ -21,7 +21,20 @@ PARAMETERS = {
     "categorical": ("logits",),
     "gamma": ("log_concentration", "log_rate"),
 }
-_ELEMENTWISE = {"normal": DiagonalNormal, "bernoulli": Bernoulli, "gamma": Gamma}
+_ELEMENTWISE: dict[str, Callable[..., Parametric]] = {
+    "normal": DiagonalNormal,
+    "bernoulli": Bernoulli,
+    "gamma": Gamma,
+}
+
+
+def require_parameters(name: str, params: object) -> None:
+    if not isinstance(params, Mapping) or set(params) != set(PARAMETERS[name]):
+        given = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
+        raise InputError(
+            f"For family={name!r}, params is a dict of {list(PARAMETERS[name])}, not {given}. "
+            "Name the right family, and pass a model's own parameters among the arguments."
+        )
 
 
 def named_family(

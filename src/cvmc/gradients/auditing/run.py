@@ -1,0 +1,269 @@
+"""`audit`: do the estimators agree, and which is the quietest for its time?"""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.errors import InputError
+from cvmc.core.extras import require
+from cvmc.core.findings import Finding, listing, warn_of
+from cvmc.core.inputs.options import require_choice
+from cvmc.core.rng import Seed, seed_of
+from cvmc.gradients.auditing.measure import Comparison, Stream, compare, error_of_mean, measure
+from cvmc.gradients.auditing.result import Audit
+from cvmc.gradients.auditing.subject import Model, Subject, is_torch
+from cvmc.gradients.families.named import PARAMETERS
+from cvmc.gradients.methods import BIASED, METHODS, checked_options, first_state, suitable
+from cvmc.gradients.problem import NoSlopeError, Objective, Options
+
+# The blocks' means of two methods are held at once: 2 GB at this limit.
+MOST_PARAMETERS = 2_000_000
+FALSE_ALARM = 1e-3
+_BLOCKS, _SMALLEST_BLOCK, _FEWEST_REPEATS = 64, 4, 64
+_USUAL = ("pathwise", "stl", "dreg", "leave-one-out", "moving-average")
+_UNTESTED = Comparison(False, np.nan, np.nan, np.nan)
+
+
+def audit(
+    function: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    family: str = "normal",
+    objective: Objective = "elbo",
+    methods: Sequence[str] | Mapping[str, Any] | None = None,
+    prepare: Callable[..., tuple[Any, ...]] | None = None,
+    batches: Iterable[tuple[Any, ...]] | None = None,
+    n_draws: int = 16,
+    repeats: int = 1024,
+    warmup: int = 200,
+    batched: bool | None = None,
+    factors: Any = None,
+    vectorized: bool = False,
+    rank: int = 8,
+    rng: Seed = None,
+) -> Audit:
+    """Check at frozen parameters that gradient estimators agree, then compare their noise and time.
+
+    Each method is compared with the plain pathwise one, or with the leave-one-out score function
+    where there is no path. Unbiased methods are all passed together in at least 999 runs of 1,000.
+
+    Parameters
+    ----------
+    function : callable
+        The log joint or `f`, as ``function(z, *args)``.
+    params : dict or distribution
+        The family's parameters, as JAX arrays or PyTorch tensors, or a PyTorch distribution. With
+        `prepare`, any dict of trees, tensors or modules. Each key is a group in the report.
+    objective : {"elbo", "expectation", "importance-weighted"}
+    methods : sequence or mapping, optional
+        Names, including ``"same-sample-black-box"``, which is biased. A mapping's values may also
+        be your own estimators: in JAX ``(key, params, *args) -> gradient of the loss``, and in
+        PyTorch ``(params, *args) -> loss``. The default is ``"auto"`` and the usual plain ones.
+    prepare : callable, optional
+        ``prepare(params, *args)`` returns the distribution (or its parameters) and then the
+        function's arguments. It is where an encoder runs and a model gets its own parameters.
+    batches : iterable of tuples, optional
+        At least two minibatches, each a tuple in place of `args`. Methods warm up on them in turn,
+        and are measured on `args`, or else the first. The noise between them is reported apart.
+    repeats, warmup : int
+        The gradients to measure for each method, and the steps it may learn from beforehand.
+    family, n_draws, batched, factors, vectorized, rank
+        As in `cvmc.gradients.jax.Elbo`.
+
+    Examples
+    --------
+    >>> import torch, cvmc
+    >>> target = torch.distributions.Normal(0.0, 1.0)
+    >>> exact = {"loc": torch.tensor(0.0), "log_scale": torch.tensor(0.0)}
+    >>> result = cvmc.gradients.audit(target.log_prob, exact, methods=["stl"], repeats=128, rng=1)
+    >>> result.agree, result.methods, bool(result.variance[1].max() < 1e-12)
+    (True, ('pathwise', 'stl'), True)
+    """
+    require_choice("objective", objective, METHODS)
+    require_choice("family", family, PARAMETERS)
+    for name, count, least in (("repeats", repeats, _FEWEST_REPEATS), ("warmup", warmup, 0)):
+        if not isinstance(count, Integral) or count < least:
+            raise InputError(f"{name} is {count!r}. Give a whole number, at least {least}.")
+    options = checked_options(objective, "auto", n_draws, factors, vectorized, rank)
+    minibatches = [] if batches is None else list(batches)
+    if batches is not None and (len(minibatches) < 2 or {*map(type, minibatches)} - {tuple, list}):
+        raise InputError(
+            f"batches holds {listing([type(batch).__name__ for batch in minibatches]) or 'nothing'}"
+            ". Give two or more, each a tuple of the function's arguments."
+        )
+    seed = seed_of(rng)
+    subject = _subject(Model(function, params, prepare, family, batched), seed)
+    with subject.seeded(), np.errstate(invalid="ignore", over="ignore"):
+        args = args or (tuple(minibatches[0]) if minibatches else ())
+        result = _run(subject, options, methods, args, minibatches, repeats, warmup)
+    result = replace(result, findings=tuple(_findings(result)), seed=seed)
+    warn_of(result.findings)
+    return result
+
+
+def _subject(model: Model, seed: int) -> Subject:
+    subject: Subject
+    if is_torch(model.params):
+        from cvmc.gradients.auditing.torch_subject import TorchSubject
+
+        subject = TorchSubject(model, seed)
+    else:
+        require("jax", "jax")
+        from cvmc.gradients.auditing.jax_subject import JaxSubject
+
+        subject = JaxSubject(model, seed)
+    if not 0 < (size := sum(subject.sizes.values())) <= MOST_PARAMETERS:
+        raise InputError(
+            f"params holds {size:,} trainable numbers, and the audit takes from 1 to "
+            f"{MOST_PARAMETERS:,}. Give the layers that matter, and close over the others."
+        )
+    return subject
+
+
+def _streams(
+    subject: Subject, options: Options, methods: Any, args: tuple[Any, ...]
+) -> dict[str, Stream]:
+    """The reference comes first."""
+    family, numbers = subject.family(args, options), itertools.count()
+
+    def stream(method: Any) -> Stream:
+        if callable(method):
+            return Stream(subject.gradient(method), {}, numbers, args)
+        if method != BIASED or options.objective == "importance-weighted":
+            declared: Any = None if options.factors is None else []
+            checked_options(options.objective, method, options.n_draws, declared, False, 1)
+        chosen = replace(options, method=method)
+        return Stream(subject.gradient(chosen), first_state(family, chosen), numbers, args)
+
+    usable = suitable(family, options)
+    streams: dict[str, Stream] = {}
+    usual = [name for name in _USUAL if name in usable]
+    if "leave-one-out" in usual:
+        usual = [name for name in usual if name != "moving-average"]
+    for name in usual:
+        if methods is None or not streams:
+            try:
+                streams[name] = stream(name)
+            except NoSlopeError:
+                continue
+    if methods is None:
+        methods = ["black-box"] * ("black-box" in usable and not family.has_path) + ["auto"]
+    if not isinstance(methods, Mapping):
+        methods = {name: name for name in ([methods] if isinstance(methods, str) else methods)}
+    for name, method in methods.items():
+        if name in streams and method != name:
+            raise InputError(
+                f"methods calls an estimator {name!r}, as the reference is. Rename it."
+            )
+        if name not in streams:
+            streams[str(name)] = stream(method)
+    return streams
+
+
+def _run(
+    subject: Subject,
+    options: Options,
+    methods: Any,
+    args: tuple[Any, ...],
+    minibatches: list[tuple[Any, ...]],
+    repeats: int,
+    warmup: int,
+) -> Audit:
+    streams = _streams(subject, options, methods, args)
+    ends = itertools.accumulate(subject.sizes.values())
+    groups = [slice(end - size, end) for end, size in zip(ends, subject.sizes.values())]
+    blocks = min(_BLOCKS, repeats // _SMALLEST_BLOCK)
+    size, alarm = -(-repeats // blocks), FALSE_ALARM / (len(streams) * len(groups))
+    reference, variances, seconds, tests = None, [], [], []
+    for stream in streams.values():
+        for batch in itertools.islice(itertools.cycle(minibatches or [args]), warmup):
+            stream.take(tuple(batch), learn=True)
+        found = measure(stream, [args] * blocks, size, groups)
+        variances.append(found.variances)
+        seconds.append(found.seconds)
+        if reference is None:
+            # The direction comes from draws of its own, so that it is independent of the test.
+            reference, direction = found, stream.block(args, 4 * size)[0]
+            scales = np.sqrt(np.mean(found.means**2, axis=0) * size)
+        finite = np.isfinite(found.means).all() and np.isfinite(reference.means).all()
+        tests.append(
+            [
+                compare(
+                    found.means[:, group],
+                    reference.means[:, group],
+                    direction[group],
+                    stream.precision * scales[group].max() / np.sqrt(size),
+                    alarm,
+                )
+                if finite
+                else _UNTESTED
+                for group in groups
+            ]
+        )
+    assert reference is not None
+    variance = np.mean(variances, axis=1)
+    between = None
+    if minibatches:
+        quietest = list(streams.values())[
+            np.argmin(np.nan_to_num(variance.sum(axis=1), nan=np.inf))
+        ]
+        between = _between(quietest, minibatches, max(repeats // len(minibatches), 2), groups)
+    fields: dict[str, Any] = {
+        name: np.array([[getattr(test, name) for test in row] for row in tests])
+        for name in vars(_UNTESTED)
+    }
+    for name in ("bias", "detectable_bias", "detectable_share"):
+        fields[name][0] = np.nan
+    mean = reference.means.mean(axis=0)
+    return Audit(
+        methods=tuple(streams),
+        groups=tuple(subject.sizes),
+        gradient_norm=np.array([np.linalg.norm(mean[group]) for group in groups]),
+        variance=variance,
+        variance_uncertainty=error_of_mean(np.hstack(variances)),
+        seconds=np.array(seconds),
+        compile_seconds=np.array([stream.first_seconds for stream in streams.values()]),
+        minibatch_variance=between,
+        n_draws=options.n_draws,
+        repeats=blocks * size,
+        **fields,
+    )
+
+
+def _between(stream: Stream, batches: list[Any], size: int, groups: list[slice]) -> Any:
+    """The exact gradient's variance between minibatches: their means', less the latent part."""
+    mean = squares = latent = np.zeros(groups[-1].stop)
+    for count, batch in enumerate(batches, 1):
+        own, variance = stream.block(tuple(batch), size)
+        squares = squares + (own - mean) ** 2 * (1 - 1 / count)
+        mean, latent = mean + (own - mean) / count, latent + variance / size
+    excess = squares / (len(batches) - 1) - latent / len(batches)
+    return np.maximum([excess[group].sum() for group in groups], 0)
+
+
+def _findings(result: Audit) -> Iterable[Finding]:
+    for i, method in enumerate(result.methods):
+        if not np.isfinite(result.variance[i]).all():
+            yield Finding(
+                "gradient-not-finite",
+                f"{method!r} gave a gradient that is not finite, so it cannot be compared. Check "
+                "that the function and its slope are finite wherever the distribution can draw.",
+                doubt=True,
+            )
+        elif not result.agrees[i].all() and np.isfinite(result.variance[0]).all():
+            j = int(np.argmin(result.agrees[i]))
+            yield Finding(
+                "gradients-disagree",
+                f"The mean of {method!r} differs from that of {result.reference!r} in "
+                f"{listing(result.groups, np.flatnonzero(~result.agrees[i]))}, by "
+                f"{result.bias[i, j]:.2g} where the gradient's norm is "
+                f"{result.gradient_norm[j]:.2g}, so one of them is biased and no gain is given. "
+                "The usual causes are a jump in the function, which biases every pathwise method; "
+                "a variable left out of factors; rows that are not independent; or a coefficient "
+                "fitted on the draws that it adjusts.",
+                doubt=True,
+            )
