@@ -30,8 +30,8 @@ def joint_noise(errors: Array, sources: Sequence[Source]) -> Array | None:
     is_alone, parts = errors > 0, []
     for _, equal in groupby(sorted(sources, key=_size), key=_size):
         group = list(equal)
-        if len(group) == 1:
-            factor = group[0].extra.noise[:, group[0].columns]
+        if all(source.extra is group[0].extra for source in group):
+            factor = group[0].extra.noise[:, np.concatenate([x.columns for x in group])]
         else:  # they may be columns of one table, and the rows that were kept will show it
             table = np.hstack([source.extra.sample[:, source.columns] for source in group])
             factor = np.linalg.qr(table - table.mean(axis=0)).R
