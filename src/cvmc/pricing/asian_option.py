@@ -34,6 +34,8 @@ MOST_AUTO_FIXINGS = 4_000
 MOST_FIXINGS = 20_000
 # This many standard deviations from the money, the option's time value is below 1e-80 of spot.
 _CERTAIN = 20
+# So many prices take milliseconds, and so many paths show the skew of a payoff.
+_CHEAP, _LEAST_PATHS = 1 << 20, 2048
 
 
 def asian(
@@ -113,7 +115,10 @@ def asian(
         result = _conditioned(Conditional.of(contract), stopping, how)
     elif result is None:
         paths = Paths(contract, has_control=method == "geometric")
-        result = drive(paths, Accumulator(paths.means, check_means=False), stopping, **how)
+        blank, cheap = Accumulator(paths.means, check_means=False), _CHEAP // len(contract.times)
+        result = drive(
+            paths, blank, replace(stopping, min_n=_LEAST_PATHS), cheap_draws=cheap, **how
+        )
         result = _against_plain_paths(result, contract) if paths.shift else result
     if stopping.has_tolerance and result.converged is not False:
         is_met = stopping.half_width(result) <= stopping.tolerance(result.values)

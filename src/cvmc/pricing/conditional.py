@@ -109,7 +109,8 @@ class Conditional:
     def _covariance(self) -> Array:
         """Of Y."""
         variances = self.contract.step_variances.cumsum()
-        return np.minimum.outer(variances, variances) - np.outer(self.exposures, self.exposures)
+        covariance: Array = np.minimum.outer(variances, variances)
+        return covariance - np.outer(self.exposures, self.exposures)
 
     @cached_property
     def _components(self) -> tuple[Array, Array]:

@@ -138,7 +138,7 @@ class Contract:
         return z
 
     def plain_deviation(self) -> float:
-        """About the standard deviation of one path's payoff, by quadrature in its main direction."""
+        """About the standard deviation of a path's payoff, by quadrature in its main direction."""
         exposures = self.exposures(self.shares)
         low = max(self.sign * float(self.boundary(exposures)[0]), -_REACH)
         high = max(low, 2 * exposures[-1]) + _REACH / (1 + max(low, 0) / 4)

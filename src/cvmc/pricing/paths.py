@@ -56,6 +56,8 @@ class Paths:
         steps, variances = np.sqrt(contract.step_variances), contract.volatility**2 * contract.times
         weights = contract.shares * np.exp(self.shift * self._exposures - variances / 2)
         sums, tile = np.empty((2, size)), max(_TILE // count, _LEAST_TILE_PATHS)
+        # Normals are most of the cost, and this generator makes them a fifth quicker.
+        rng = np.random.Generator(np.random.SFC64(rng.integers(1 << 63, size=3)))
         for start in range(0, size, tile):
             walks = rng.standard_normal((count, min(tile, size - start)))
             walks *= steps[:, None]

@@ -99,7 +99,7 @@ def _read(output: Any, size: int, start: int, has_means: bool) -> Rows:
             f"It returned {output!r:.60} for size={size}. Return (values, controls), each with "
             "one row a draw; weights and groups may follow."
         )
-    rows = read_rows(*parts)
+    rows = read_rows(parts[0], parts[1], parts[2], parts[3])
     units = rows.n
     if rows.labels is not None:
         # Labels mean something only within one call, so each call gets a range of its own.

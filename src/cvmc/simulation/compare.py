@@ -167,7 +167,7 @@ def _given(reference: Any) -> Reference:
     is_numeric = values.dtype.kind in "fiu" and values.size
     if not (is_numeric and np.isfinite(values + error.standard_error).all()):
         raise InputError(
-            f"reference is {reference!r:.60}. Give the true value as finite numbers, or an Estimate "
-            "that has a standard error."
+            f"reference is {reference!r:.60}. Give the true value as finite numbers, or an "
+            "Estimate that has a standard error."
         )
     return Reference(values.astype(float), error, "given")

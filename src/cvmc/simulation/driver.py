@@ -19,7 +19,7 @@ from cvmc.simulation.executors import require_executor
 from cvmc.simulation.progress import ProgressOption, reporting
 from cvmc.simulation.resuming import Journal
 from cvmc.simulation.run import Run
-from cvmc.simulation.schedule import Position
+from cvmc.simulation.schedule import Position, Schedule
 from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, whole_number
 
 # Each stage has random streams of its own, which its place here numbers.
@@ -83,7 +83,7 @@ def simulate(
     executor : concurrent.futures.Executor, optional
         Threads, processes, or ``client.get_executor()`` on Dask. It is left running.
     batch_size : int, optional
-        A fixed size for every call and task. By default batches start small and grow, to about 24
+        A fixed size for every call and task. By default batches start small and grow, to about 16
         in a run; set this to keep more workers than that busy.
     checkpoint : path, optional
         Save the run in this file as it goes, and resume from it if it exists.
@@ -142,8 +142,12 @@ def drive(
     batch_size: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: ProgressOption = None,
+    cheap_draws: int = 0,
 ) -> Estimate:
-    """`simulate` into the empty accumulator `blank`, with findings recorded but not warned of."""
+    """`simulate` into the empty accumulator `blank`, with findings recorded but not warned of.
+
+    A caller that knows its simulator gives `cheap_draws`: how many take a few milliseconds.
+    """
     if not callable(simulator):
         raise InputError(
             f"simulator is {simulator!r:.60}. Give a function of (rng, size); for draws that you "
@@ -155,7 +159,7 @@ def drive(
     settings = {"run": "simulate", **vars(stopping), "pilot": pilot, "batch_size": batch_size}
     settings |= {**vars(blank.options), "coefficients": blank.options.coefficients is not None}
     with Checkpoint(checkpoint, settings, rng) as saved, reporting(progress) as report:
-        journal, spent = Journal(saved), 0
+        journal, schedule, spent = Journal(saved), Schedule(batch_size, cheap_draws), 0
 
         def stage(name: str, blank: Accumulator, stopping: Stopping) -> Run:
             def on_batch(position: Position) -> None:
@@ -164,7 +168,7 @@ def drive(
 
             drawer = Drawer(simulator, blank, saved.seed, _STAGES.index(name), batch_size)
             position = journal.position(name, drawer, executor, stopping.most_draws)
-            return Run(drawer, stopping, executor, saved.began, on_batch, position)
+            return Run(drawer, stopping, schedule, executor, saved.began, on_batch, position)
 
         details: dict[str, Any] = {"seed": saved.seed}
         if pilot is not None:

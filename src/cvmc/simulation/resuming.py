@@ -137,9 +137,12 @@ def _require_alike(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
     for name, own in ours.items():
         if isinstance(own, dict) and theirs[name] is not None:
             _require_alike(theirs[name], own)
-        elif isinstance(own, np.ndarray):
-            if (theirs[name].dtype.kind, theirs[name].ndim) != (own.dtype.kind, own.ndim):
-                raise ValueError(f"{name} has the wrong type")
+        elif isinstance(own, np.ndarray) and _kind(theirs[name]) != _kind(own):
+            raise ValueError(f"{name} has the wrong type")
+
+
+def _kind(array: Array) -> tuple[str, int]:
+    return array.dtype.kind, array.ndim
 
 
 def _count(number: Any) -> int:

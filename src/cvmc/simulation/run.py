@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from cvmc.core.result import Estimate
 from cvmc.simulation.batches import Drawer
 from cvmc.simulation.executors import map_in_order
-from cvmc.simulation.schedule import Position
+from cvmc.simulation.schedule import Position, Schedule
 from cvmc.simulation.stopping import Stopping
 
 # A run without a tolerance is first looked at here, so that a wrong mean ends it early.
@@ -30,6 +30,7 @@ class Run:
 
     drawer: Drawer
     stopping: Stopping
+    schedule: Schedule
     executor: Executor | None
     began: float
     on_batch: Callable[[Position], None]
@@ -55,8 +56,9 @@ class Run:
                 if limit:
                     return stopping.concluded(result, False, limit)
             goal = min(goal, stopping.most_draws, draws + self._affordable_draws())
-            self.position = self.position.heading_for(
-                goal, stopping.most_draws, self.drawer.call_size
+            is_certain = stopping.n is not None and stopping.seconds is None
+            self.position = self.schedule.next_leg(
+                self.position, goal, stopping.most_draws, is_certain
             )
 
     def _first_look(self) -> int:
@@ -95,6 +97,6 @@ class Run:
         if seconds is None or draws < 2:
             return None
         affordable = self._seconds_left() * self.position.draws_per_second
-        if affordable < max(self.drawer.call_size or 2, draws / 50):
+        if affordable < max(self.schedule.batch_size or 2, draws / 50):
             return f"its limit of {seconds:g} seconds, after {draws:,} draws"
         return None

@@ -13,11 +13,12 @@ from cvmc.simulation.batches import Batch
 
 # The first leg is one batch, which fixes the columns and shows a faulty simulator at once.
 _FIRST_LEG, _SECOND_LEG = 8, 128
-# A forecast is not trusted further ahead than this.
-_MOST_GROWTH = 8
+# A forecast is not trusted further ahead than this. A goal that is certain has longer legs, which
+# are there only so that faults, progress and checkpoints show early.
+_GROWTH, _CERTAIN_GROWTH = 8, 32
 # A whole run has about this many batches: enough for a machine's cores, and few enough that
 # merging them costs milliseconds.
-_BATCHES = 24
+_BATCHES = 16
 _MOST_BATCH_DRAWS = 1 << 20
 
 
@@ -41,25 +42,36 @@ class Position:
         for number, start in enumerate(range(self.draws, self.leg_end, self.batch_size or 1)):
             yield Batch(self.batches + number, start, min(self.batch_size, self.leg_end - start))
 
-    def heading_for(self, goal: float, limit: float, batch_size: int | None) -> "Position":
-        """The next leg towards `goal` draws, in whole batches or pairs, but not past `limit`."""
-        unit, end = batch_size or 2, max(_MOST_GROWTH * self.draws, _SECOND_LEG)
-        if batch_size:
-            end = max(end, _MOST_GROWTH * _BATCHES * batch_size) if self.draws else batch_size
-        elif not self.draws:
-            end = 3 if goal == 3 else math.ceil(min(goal / _BATCHES, _FIRST_LEG))
-        if self.draws and goal < 1.25 * end:  # too little would be left for a leg of its own
-            end = math.ceil(goal)
-        end = int(min(math.ceil(end / unit) * unit, limit))
-        size = batch_size or (batch_size_for(end - self.draws, goal) if self.draws else end)
+
+@dataclass(frozen=True)
+class Schedule:
+    """`batch_size` fixes every batch. As few as `cheap_draws` are not worth dividing."""
+
+    batch_size: int | None = None
+    cheap_draws: int = 0
+
+    def next_leg(self, position: Position, goal: float, limit: float, is_certain: bool) -> Position:
+        """A leg towards `goal` draws, in whole batches or pairs, but not past `limit`."""
+        draws, fixed = position.draws, self.batch_size
+        reach = max(draws * (_CERTAIN_GROWTH if is_certain else _GROWTH), _SECOND_LEG)
+        if fixed:
+            reach = max(reach, _GROWTH * _BATCHES * fixed)
+        if not draws:
+            reach = fixed or max(math.ceil(min(goal / _BATCHES, _FIRST_LEG)), self.cheap_draws, 2)
+        # What would be too little for a leg of its own joins this one.
+        end = goal if goal < (1.25 * reach if draws else reach + 2) else reach
+        end = int(min(math.ceil(end / (fixed or 2)) * (fixed or 2), limit))
+        size = fixed or (batch_size_for(end - draws, goal, self.cheap_draws) if draws else end)
         forecast = None if goal == math.inf else int(min(max(goal, end), limit))
-        return replace(self, leg_end=end, batch_size=size, goal=forecast)
+        return replace(position, leg_end=end, batch_size=size, goal=forecast)
 
 
-def batch_size_for(length: int, goal: float) -> int:
+def batch_size_for(length: int, goal: float, least: int = 0) -> int:
     """An even size that cuts `length` draws, out of a run of `goal`, into nearly equal batches."""
-    batches = max(_BATCHES * length / max(goal, length), length / _MOST_BATCH_DRAWS, 1)
-    size = 2 * math.ceil(length / math.ceil(batches / 2) / 4)
+    batches = max(_BATCHES * length / max(goal, length), length / _MOST_BATCH_DRAWS)
+    # An even count shares out well, unless the leg is too small a part of the run to matter.
+    count = 1 if batches < 0.25 else 2 * math.ceil(batches / 2)
+    size = 2 * math.ceil(max(length / count, least, 1) / 2)
     # A call for a single draw trips simulators that squeeze their arrays.
     while length > 1 and length % size == 1:
         size += 2

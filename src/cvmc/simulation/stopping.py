@@ -142,7 +142,8 @@ class Stopping:
         draws = result.draws_needed(
             self.atol, rtol=self.rtol, confidence_level=self.confidence_level
         )
-        return np.atleast_1d(draws) / result.n
+        growth: Array = np.atleast_1d(draws) / result.n
+        return growth
 
     def _shortfall(self, result: Estimate) -> str:
         widths, tolerance = self.half_width(result), self.tolerance(result.values)
