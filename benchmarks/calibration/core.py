@@ -2,10 +2,10 @@
 
 import numpy as np
 from scipy import stats
-from tests.problems import autoregression
 
 import cvmc
 from benchmarks.calibration import Case
+from tests.problems import autoregression
 
 
 def skewed(n):

@@ -1,6 +1,5 @@
 """What the cheaper models' many runs show about the fewer ones."""
 
-
 from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.findings import Finding, listing
 from cvmc.multifidelity.moments import Runs, centred

@@ -7,6 +7,7 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.solver import eliminate
 from cvmc.multifidelity.equations import EXACT, draws_to_fit
+from cvmc.multifidelity.rounding import LEAST_TARGET_DRAWS
 
 # The pilot's draws count towards the estimate, so it may take this much of a small budget.
 _MOST_SHARE = 0.6
@@ -34,7 +35,8 @@ def pilot_size(models: int, affordable: float) -> int:
     so the best size grows as the square root of the budget.
     """
     wanted = max(3 * models + 5, 2 * math.sqrt(affordable))
-    return int(max(min(wanted, _MOST_SHARE * affordable, _MOST_DRAWS), draws_to_fit(models - 1)))
+    least = max(draws_to_fit(models - 1), LEAST_TARGET_DRAWS)
+    return int(max(min(wanted, _MOST_SHARE * affordable, _MOST_DRAWS), least))
 
 
 def useful_covariance(values: Array, costs: Array) -> tuple[list[int], Array]:

@@ -25,8 +25,8 @@ def require_enough(budget: float, cost: float) -> None:
     if budget < LEAST_TARGET_DRAWS * cost:
         raise InputError(
             f"A budget of {budget:g} is too small: {LEAST_TARGET_DRAWS} draws of the target are "
-            f"the fewest that give an error bar, and they cost {LEAST_TARGET_DRAWS * cost:g}. Raise "
-            "the budget, or check that it is in the costs' unit."
+            f"the fewest that give an error bar, and they cost {LEAST_TARGET_DRAWS * cost:g}. "
+            "Raise the budget, or check that it is in the costs' unit."
         )
 
 
