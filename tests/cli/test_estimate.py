@@ -76,7 +76,7 @@ def test_each_option_gives_the_librarys_answer(arguments, options, frame, comman
 
 
 def test_several_targets_and_their_coefficients(frame, command):
-    arguments = "--target z --coefficients g_1=1,0 --coefficients g_2=0.8".split()
+    arguments = ["--target", "z", "--coefficients", "g_1=1,0", "--coefficients", "g_2=0.8"]
     fixed = [[1, 0], [0.8, 0.8]]
     expected = cvmc.estimate(frame["y", "z"], frame["g_1", "g_2"], MEANS, coefficients=fixed)
     assert_same(command("estimate", "runs.csv", *BASIC, *arguments), expected)
@@ -120,7 +120,7 @@ def test_a_noisy_mean_and_a_reason(frame, command):
 def test_means_from_extra_rows(includes_sample, weighted, frame, rng, command):
     extra = pl.concat([frame] * includes_sample + [draws(rng, 9000)])
     extra["g_2", "w", "g_1"].rename(str.upper).write_csv("extra.csv")
-    arguments = "--target y --control g_* --means-from extra.csv".split()
+    arguments = ["--target", "y", "--control", "g_*", "--means-from", "extra.csv"]
     arguments += ["--includes-sample"] * includes_sample + ["--weights", "w"] * weighted
     weights = (frame["w"], extra["w"]) if weighted else (None, None)
     means = cvmc.Mean.from_draws(
@@ -132,12 +132,26 @@ def test_means_from_extra_rows(includes_sample, weighted, frame, rng, command):
 
 def test_a_doubt_about_the_extra_rows_is_shown(frame, rng, capsys):
     draws(rng, 9000).sort("g_1").write_csv("extra.csv")
-    assert main("estimate runs.csv --target y --control g_1 --means-from extra.csv".split()) == 0
+    assert (
+        main(
+            [
+                "estimate",
+                "runs.csv",
+                "--target",
+                "y",
+                "--control",
+                "g_1",
+                "--means-from",
+                "extra.csv",
+            ]
+        )
+        == 0
+    )
     assert "in the extra rows" in capsys.readouterr().err
 
 
 def test_a_wrong_mean_is_refused_unless_the_check_is_off(frame, command):
-    arguments = "estimate runs.csv --target y --control g_1=0.7".split()
+    arguments = ["estimate", "runs.csv", "--target", "y", "--control", "g_1=0.7"]
     assert "g_1" in command(*arguments)
     assert command(*arguments, "--no-check-means")["n"] == 3000
 

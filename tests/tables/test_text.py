@@ -134,7 +134,7 @@ def test_a_last_number_that_lost_digits_is_refused(write, monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 2000)
     text = "y\n" + "".join(f"{value:.6f}\n" for value in NUMBERS[:, 0])
     assert read_table(write(text[:-1]), ["y"]).n == 60
-    with pytest.raises(InputError, match="line 61, column 'y'.*cut off"):
+    with pytest.raises(InputError, match=r"line 61, column 'y'.*cut off"):
         read_table(write(text[:-3]), ["y"])
 
 
@@ -162,7 +162,7 @@ def test_a_late_fraction_after_many_zeros_keeps_its_value(separator, late, write
 
 def test_an_ambiguous_mark_needs_the_option(write):
     path = write("y;x\n1.234;1\n567;2\n")
-    with pytest.raises(InputError, match="line 2, column 'y'.*--decimal"):
+    with pytest.raises(InputError, match=r"line 2, column 'y'.*--decimal"):
         read_table(path, ["y"])
     assert read_table(path, ["y"], decimal=",").numbers["y"].to_list() == [1234, 567]
     assert read_table(path, ["y"], decimal=".").numbers["y"].to_list() == [1.234, 567]
@@ -182,7 +182,7 @@ def test_names_and_wildcards(write):
         "t[*]": ("t[1]", "t[2]"),
         "T[1]": ("t[1]",),
     }
-    with pytest.raises(InputError, match="no column 'gama'.*Did you mean 'gamma'"):
+    with pytest.raises(InputError, match=r"no column 'gama'.*Did you mean 'gamma'"):
         read_table(path, ["gama", "x"])
 
 

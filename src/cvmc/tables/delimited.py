@@ -39,7 +39,7 @@ def _find_header(head: bytes, place: str, request: Request) -> tuple[Header, str
         text = head.decode(encoding, "backslashreplace").lstrip("\ufeff")
         ends_in_cr = "\n" not in text[:-1]
         lines = text.split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
-        if "\0" in lines[0] or (seen and all(name.isascii() for name in request.names)):
+        if "\0" in text[:8] or (seen and all(name.isascii() for name in request.names)):
             continue
         seen.add(encoding)
         header = choose_header(_candidates(lines, request))

@@ -1,6 +1,7 @@
 """Bytes in any encoding, as numbered lines or blocks of lines in UTF-8."""
 
 import io
+import math
 from collections import deque
 from typing import IO, Any
 
@@ -23,7 +24,7 @@ def encodings_of(head: bytes) -> list[str]:
     while len(head) >= BLOCK_BYTES and end and (end % 4 or head[end - 1] > 47):
         end -= 1  # so as not to cut a character in two
     matches = from_bytes(
-        head[:end], cp_isolation=list(_ENCODINGS), threshold=1.0, preemptive_behaviour=False
+        head[:end], cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
     )
     possible = {name for match in matches for name in match.could_be_from_charset}
     return [name for name in _ENCODINGS if name in possible]

@@ -80,10 +80,17 @@ def _read(path: Path) -> StanFile:
             f"{path} comes from Stan's method {table.settings['method']!r}. Controls need draws "
             "from the posterior itself: use the method 'sample'."
         )
-    names, columns = table.numbers.columns, table.numbers.to_numpy(order="fortran")
+    if table.header.count("lp__") != 1:
+        raise InputError(
+            f"{path} has the columns {listing(table.header)}, so its header was changed. Give the "
+            "file as Stan wrote it, with one column lp__."
+        )
+    # The header keeps a name that is repeated, as by parameters called a and p_a.
+    names = ["lp__", *(name for name in table.header if name not in ("", "lp__"))]
+    columns = table.numbers.to_numpy(order="fortran")
     own = [j for j, name in enumerate(names) if not name.endswith("__")]
     statistics = {name: columns[:, j] for j, name in enumerate(names) if name.endswith("__")}
-    if not (own and table.n and "lp__" in statistics):
+    if not (own and table.n):
         raise InputError(f"{path} has no draws of any parameter. Give the files of a finished run.")
     file = StanFile(path, table.settings, tuple(names[j] for j in own), columns[:, own], statistics)
     steps = statistics.get("stepsize__", np.zeros(1))
@@ -110,7 +117,8 @@ def _diagnostics_beside(samples: Sequence[StanFile]) -> list[StanFile]:
             raise InputError(
                 f"{sample.path} holds no scores, and its diagnostic file was not given and is not "
                 "beside it. Name the diagnostic files too. CmdStan writes them with `output "
-                "diagnostic_file=FILE`, and cmdstanpy with save_latent_dynamics=True."
+                "diagnostic_file=FILE`, and cmdstanpy with save_diagnostics=True (in version 1, "
+                "save_latent_dynamics=True)."
             )
         paths += present
     files = [_read(path) for path in dict.fromkeys(paths)]
