@@ -1,3 +1,4 @@
+import copy
 import os
 from functools import partial
 
@@ -134,6 +135,17 @@ def test_a_potential_function_and_its_divergences():
     assert "divergences" in codes(table)
 
 
-def test_an_mcmc_that_has_not_run_is_refused():
+def test_an_mcmc_that_has_only_warmed_up_is_refused():
+    kernel = infer.BarkerMH(potential_fn=lambda z: z**2)
+    mcmc = infer.MCMC(kernel, num_warmup=100, num_samples=100, progress_bar=False)
     with pytest.raises(cvmc.InputError, match="run method"):
-        summary(infer.MCMC(infer.NUTS(mixture), num_warmup=1, num_samples=1))
+        summary(mcmc)
+    mcmc.warmup(jax.random.key(1), init_params=jax.numpy.zeros(()), collect_warmup=True)
+    with pytest.raises(cvmc.InputError, match="run method"):
+        summary(mcmc)
+
+
+def test_an_mcmc_that_is_ready_to_continue_is_read(mcmc, table):
+    resumed = copy.copy(mcmc)
+    resumed.post_warmup_state = resumed.last_state
+    assert summary(resumed, var_names="s", method=Polynomial(1)).n == table.n

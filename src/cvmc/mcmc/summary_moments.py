@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, Array, power_of_two_below
+from cvmc.core.arrays import Array, power_of_two_below
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.result import Estimate
@@ -21,7 +21,7 @@ def summarise(
 ) -> Summary:
     """The table for `values`, of shape (chain, draw, quantity). Nothing is warned of here."""
     axes, draws, scores, support = coordinates(posterior, support)
-    precision = max(float(np.finfo(np.result_type(scores, np.float32)).eps), EPS)
+    precision = float(np.finfo(np.result_type(scores, np.float32)).eps)
     with np.errstate(invalid="ignore", over="ignore"):
         centre, reach = values.mean(axis=(0, 1)), np.ptp(values, axis=(0, 1))
     is_finite = np.isfinite(centre) & np.isfinite(reach)
@@ -51,7 +51,11 @@ def summarise(
     # A model in single precision rounds its own constants, which no number of draws averages out.
     floor = precision / 2 * (np.abs(centre[kept]) + plain_sd)
     means = _first_targets(joint, count)
-    means = replace(means, uncertainty=means.uncertainty.plus_independent(floor))
+    means = replace(
+        means,
+        uncertainty=means.uncertainty.plus_independent(floor),
+        gains=np.fmin(means.variance_reduction_factor, (means.plain.standard_error / floor) ** 2),
+    )
     findings = (
         *_divergences(posterior.diverging),
         *posterior.findings,

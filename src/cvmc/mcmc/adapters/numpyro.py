@@ -1,7 +1,6 @@
 """NumPyro returns constrained draws, and differentiates the negative log density."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,23 +19,21 @@ from cvmc.mcmc.adapters.posterior import (
 
 def from_numpyro(mcmc: Any) -> Posterior:
     """Read a `numpyro.infer.MCMC` that has run, with any kernel."""
-    if mcmc.last_state is None:
-        raise InputError("This MCMC has no draws. Call its run method first.")
+    last = mcmc.last_state
+    steps = np.max(getattr(last, "i", np.inf))
+    if last is None or (last is mcmc.post_warmup_state and steps <= mcmc.num_warmup):
+        raise InputError("This MCMC has no draws after warm-up. Call its run method first.")
     samples = mcmc.get_samples(group_by_chain=True)
     fields = mcmc.get_extra_fields(group_by_chain=True)
     variables = named_leaves(samples)
-    if mcmc.last_state is mcmc.post_warmup_state:
-        raise InputError("This MCMC has only warmed up. Call its run method first.")
     if getattr(mcmc.sampler, "model", None) is None:
         draws, scores = variables, _potential_scores(mcmc, samples, fields.get("z_grad"))
     else:
         draws, scores = numpyro_scores(
             model_of(mcmc), variables, fields.get("potential_energy"), fields.get("z_grad")
         )
-    posterior = Posterior("NumPyro", variables, draws, scores)
-    if "diverging" not in fields:
-        return posterior
-    return replace(posterior, diverging=np.asarray(fields["diverging"]))
+    diverging = np.asarray(fields["diverging"]) if "diverging" in fields else None
+    return Posterior("NumPyro", variables, draws, scores, diverging=diverging)
 
 
 def model_of(mcmc: Any) -> Callable[[], Any]:
@@ -58,7 +55,7 @@ def numpyro_scores(
 ) -> tuple[Variables, Variables]:
     """Unconstrained draws and their scores, given the draws of any discrete sites."""
     import jax
-    from numpyro.handlers import seed, substitute
+    from numpyro.handlers import condition, seed
     from numpyro.infer.util import initialize_model, potential_energy, unconstrain_fn
 
     continuous, discrete = _latent_sites(model, variables)
@@ -71,7 +68,7 @@ def numpyro_scores(
     is_stored = potential_gradient is not None and set(potential_gradient) == set(continuous)
 
     def evaluate(draw: dict[str, Any]) -> tuple[Any, Any]:
-        given = substitute(seed(model, 0), data={name: draw[name] for name in sampled})
+        given = condition(seed(model, 0), data={name: draw[name] for name in sampled})
         point = unconstrain_fn(given, (), {}, {name: draw[name] for name in continuous})
         potential = summed_out or partial(potential_energy, given, (), {})
         return point, None if is_stored else jax.value_and_grad(potential)(point)

@@ -33,18 +33,16 @@ def pymc_scores(
     discrete = [name for name in points if name not in continuous]
     # This is the function that PyMC's NUTS compiles, so it is usually in the compiler's cache.
     function = model.logp_dlogp_function(ravel_inputs=True)
-    function.set_extra_values({})
     flat = side_by_side([points[name] for name in continuous]).astype(function.dtype)
     heights, gradients = np.empty(flat.shape[:2]), np.empty_like(flat)
     for at in np.ndindex(heights.shape):
-        if discrete:
-            function.set_extra_values({name: points[name][at] for name in discrete})
+        function.set_extra_values({name: points[name][at] for name in discrete})
         heights[at], gradients[at] = function(flat[at])
     # NUTS records the density before the discrete parameters take their step.
     require_same_density(heights, None if discrete else log_density)
     ends = np.cumsum([points[name][0, 0].size for name in continuous])
     scores = dict(zip(continuous, np.split(gradients, ends[:-1], axis=2)))
-    usable = [name for name in continuous if name in _on_whole_line(model)]
+    usable = [name for name in _on_whole_line(model) if name in scores]
     return (
         {name: points[name] for name in usable},
         {name: scores[name].reshape(points[name].shape) for name in usable},
@@ -85,7 +83,7 @@ def _unconstrained(model: Any, variables: Variables) -> dict[str, Array]:
     return points
 
 
-def _on_whole_line(model: Any) -> set[str]:
+def _on_whole_line(model: Any) -> list[str]:
     """The value variables, less angles and those whose transform was switched off."""
     from pymc.distributions.transforms import _default_transform, circular
 
@@ -95,4 +93,4 @@ def _on_whole_line(model: Any) -> set[str]:
             return _default_transform(variable.owner.op, variable) is None
         return not isinstance(transform, type(circular))
 
-    return {model.rvs_to_values[variable].name for variable in model.free_RVs if is_free(variable)}
+    return [model.rvs_to_values[variable].name for variable in model.free_RVs if is_free(variable)]
