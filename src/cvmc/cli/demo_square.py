@@ -85,8 +85,8 @@ def _draw_cases(cases: list[Case], ax: Any) -> None:
     """The wrong mean is so far off that, to scale, it would hide the others' widths."""
     canvas.axes_for(ax)
     *near, far = (case.estimate for case in cases)
-    centres, low, high = np.array([(each.value, *each.confidence_interval()) for each in near]).T
-    canvas.intervals(ax, centres, low, high, np.arange(len(near)), canvas.ADJUSTED)
+    table = np.array([(each.value, *each.confidence_interval()) for each in near]).T
+    canvas.intervals(ax, table, np.arange(len(near)), canvas.ADJUSTED)
     arrow = {"arrowstyle": "-|>", "color": canvas.PLAIN["color"], "linewidth": 1.8}
     at = ax.get_yaxis_transform()
     ax.annotate(

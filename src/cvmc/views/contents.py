@@ -18,8 +18,8 @@ from cvmc.views.page import Highlight, Page, Picture, Section
 def page_of(result: Any, level: float) -> Page:
     """What a report says of `result`, with intervals at this level."""
     raise InputError(
-        f"result has type {type(result).__name__}. Give one of cvmc's results, such as an Estimate; "
-        "an Accumulator makes one with .estimate()."
+        f"result has type {type(result).__name__}. Give one of cvmc's results, such as an "
+        "Estimate; an Accumulator makes one with .estimate()."
     )
 
 

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cvmc.core.extras import require
 from cvmc.views.page import Picture
@@ -27,8 +27,7 @@ def as_svg(picture: Picture) -> bytes:
         picture.draw(ax)
         has_rows = ax.yaxis_inverted()  # as `label_rows` leaves it
         figure.set_size_inches(size_for(len(ax.get_yticks()) if has_rows else 0))
-        figure.savefig(image := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None})
-    return image.getvalue()
+        return _saved(figure, format="svg", metadata={"Date": None})
 
 
 def as_png(pictures: Sequence[Picture]) -> bytes:
@@ -39,7 +38,15 @@ def as_png(pictures: Sequence[Picture]) -> bytes:
         for picture, ax in zip(pictures, figure.subplots(1, len(pictures), squeeze=False)[0]):
             picture.draw(ax)
             ax.set_title(picture.title, loc="left")
-        figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+        return _saved(figure, format="png")
+
+
+def _saved(figure: "Figure", **options: Any) -> bytes:
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
+
+    # A figure with a layout engine of its own would be drawn twice.
+    ConstrainedLayoutEngine().execute(figure)
+    figure.savefig(image := io.BytesIO(), dpi=120, **options)
     return image.getvalue()
 
 
@@ -50,4 +57,4 @@ def _figure() -> Iterator["Figure"]:
     from matplotlib.figure import Figure
 
     with _TURN, style.context(["default", _SETTINGS]):
-        yield Figure(layout="constrained")
+        yield Figure()

@@ -75,14 +75,13 @@ def label_rows(ax: "Axes", names: Sequence[str], *, has_legend: bool = False) ->
 def note_rows(ax: "Axes", notes: Sequence[str]) -> None:
     """A few words to the right of each row."""
     for row, note in enumerate(notes):
-        at = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
+        at: dict[str, Any] = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
         ax.annotate(note, (1, row), (5, 0), va="center", fontsize="small", **at)
 
 
-def intervals(
-    ax: "Axes", centres: Array, low: Array, high: Array, rows: Array, style: dict[str, Any]
-) -> tuple[Any, ...]:
+def intervals(ax: "Axes", table: Array, rows: Array, style: dict[str, Any]) -> tuple[Any, ...]:
     """A dot and a horizontal bar on each row, and their handle for a legend. NaN is not drawn."""
+    centres, low, high = table
     bars = ax.hlines(rows, low, high, color=style["color"], linewidth=1.8)
     return bars, *ax.plot(centres, rows, **style, linestyle="", markersize=4.5)
 
@@ -97,7 +96,7 @@ def legend(ax: "Axes", entries: Sequence[tuple[Any, str]], **placement: Any) -> 
 
 def log_axis(ax: "Axes", which: Literal["x", "y"], unit: str = "") -> None:
     """A logarithmic axis with plain numbers, for data that are already drawn."""
-    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+    from matplotlib.ticker import LogLocator, MaxNLocator
 
     ax.set(**{f"{which}scale": "log"})
     axis = ax.xaxis if which == "x" else ax.yaxis
@@ -106,7 +105,7 @@ def log_axis(ax: "Axes", which: Literal["x", "y"], unit: str = "") -> None:
     is_narrow = high < 5 * low
     axis.set_major_locator(MaxNLocator(4) if is_narrow else LogLocator(subs=steps, numticks=6))
     axis.set_major_formatter(lambda x, _: (f"{x:,g}" if x < 1e6 else f"{x:.3g}") + unit)
-    axis.set_minor_formatter(NullFormatter())
+    axis.minorticks_off()
 
 
 def _literal(text: str) -> dict[str, Any]:

@@ -186,4 +186,4 @@ def _errors(name: str, runs: Any, target: int | str, reference: float | None) ->
         raise InputError(
             f"The entry for {name!r} is {runs!r:.60}. Give a list of estimates, or {{n: error}}."
         ) from None
-    return table[(np.isfinite(table) & (table > 0)).all(axis=1)].T
+    return np.compress((np.isfinite(table) & (table > 0)).all(axis=1), table.T, axis=1)

@@ -89,10 +89,10 @@ def allocation(result: Any, ax: "Axes | None" = None) -> "Axes":
     shown = sorted(largest, key=lambda j: runs[j].max())
     ax = canvas.axes_for(ax, len(names))
     for column, j in enumerate(shown):
-        models = np.flatnonzero(runs[j])
-        area = 40 if costs is None else 12 + 400 * shares[j, models]
-        ax.vlines(column, models[0], models[-1], color=GREY, linewidth=1.2, zorder=1)
-        ax.scatter(np.full(len(models), column), models, s=area, **ADJUSTED, linewidths=0)
+        members = np.flatnonzero(runs[j])
+        area = 40 if costs is None else 12 + 400 * shares[j, members]
+        ax.vlines(column, members[0], members[-1], color=GREY, linewidth=1.2, zorder=1)
+        ax.scatter(np.full(len(members), column), members, s=area, **ADJUSTED, linewidths=0)
     labels = [f"{runs[j].max():,.0f}" for j in shown]
     is_crowded = len(labels) * max(map(len, labels)) > 24
     ax.set_xticks(range(len(shown)), labels, rotation=90 * is_crowded)
@@ -128,7 +128,7 @@ def _efficiencies(
     limited = np.clip(table, 1 / LARGEST_GAIN, LARGEST_GAIN)
     is_biased = np.array(verdicts) == "biased"
     for chosen, style in ((~is_biased, ADJUSTED), (is_biased, PLAIN)):
-        canvas.intervals(ax, *limited[:, chosen], rows[chosen], style)
+        canvas.intervals(ax, limited[:, chosen], rows[chosen], style)
     ax.plot([1, 1], [-0.6, len(names) - 0.4], color=GREY, linewidth=1, zorder=1)
     canvas.log_axis(ax, "x", "x")
     canvas.label_rows(ax, names)

@@ -55,12 +55,12 @@ def intervals(
     ax, rows = canvas.axes_for(ax, len(names)), np.arange(len(names))
     if has_plain:
         entries = [
-            (canvas.intervals(ax, *plain, rows - 0.18, PLAIN), "plain"),
-            (canvas.intervals(ax, *adjusted, rows + 0.18, ADJUSTED), "with controls"),
+            (canvas.intervals(ax, plain, rows - 0.18, PLAIN), "plain"),
+            (canvas.intervals(ax, adjusted, rows + 0.18, ADJUSTED), "with controls"),
         ]
         canvas.legend(ax, entries, loc="upper center", ncols=2, borderaxespad=0)
     else:
-        canvas.intervals(ax, *adjusted, rows, ADJUSTED)
+        canvas.intervals(ax, adjusted, rows, ADJUSTED)
     canvas.label_rows(ax, names, has_legend=has_plain)
     ax.locator_params(axis="x", nbins=4)
     label = f"{100 * confidence_level:g}% interval"
