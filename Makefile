@@ -8,6 +8,7 @@ SAMPLER_PYTHON ?= $(shell $(BIN)/uv python find --no-project --system '>=3.12' 2
 export UV_SYSTEM_CERTS := 1
 # uv compiles no bytecode, so Python must be free to cache it.
 unexport PYTHONDONTWRITEBYTECODE
+export NO_MKDOCS_2_WARNING := 1
 
 .PHONY: demo test lint site installs samplers bench calibration
 

@@ -72,3 +72,12 @@ def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
         page.write_text(updated, encoding="utf-8")
     else:
         assert [actual for _, _, actual in stale] == [expected for _, expected, _ in stale]
+
+
+def test_every_finding_is_explained():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    explained = set(
+        re.findall(r"^\| `([a-z-]+)`", (ROOT / "docs/findings.md").read_text("utf-8"), re.M)
+    )
+    assert set(re.findall(r'Finding\(\s*"([a-z-]+)"', source)) <= explained
+    assert [code for code in explained if f'"{code}"' not in source] == []

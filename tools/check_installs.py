@@ -1,7 +1,7 @@
 """Install cvmc as users do, and run it from outside the checkout.
 
 With no arguments: the wheel, and the Git repository. Given interpreters, also each extra alone on
-each of them.
+each of them, and the oldest dependencies that are declared on the first.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,7 +23,13 @@ USES = {
 }
 
 
-def check(requirement, python, extras=()):
+def oldest_versions(extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = [entry for extra in extras for entry in project["optional-dependencies"][extra]]
+    return [entry.replace(">=", "==") for entry in (*project["dependencies"], *optional)]
+
+
+def check(requirement, python, extras=(), oldest=False):
     with tempfile.TemporaryDirectory() as folder:
 
         def run(*command, check=True):
@@ -36,7 +43,8 @@ def check(requirement, python, extras=()):
 
         run(*UV, "venv", "--python", python, folder)
         name = f"cvmc[{','.join(extras)}]" if extras else "cvmc"
-        run(*UV, "pip", "install", f"{name} @ {requirement}")
+        bounds = oldest_versions(extras) if oldest else []
+        run(*UV, "pip", "install", f"{name} @ {requirement}", *bounds)
         files = sorted(DRAWS.glob("*_diagnostic_*.csv"))
         arguments = ["--target", "mu", "--control", "g_*=0", "--json"]
         printed = run(f"{folder}/bin/cvmc", "estimate", *files, *arguments).stdout
@@ -58,6 +66,8 @@ def main(pythons):
         for python in pythons:
             for extras in [(), *zip(USES)]:
                 check(wheel, python, extras=extras)
+        if pythons:
+            check(wheel, pythons[0], extras=("plot", "dask", "jax"), oldest=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,57 @@
+site_name: cvmc
+site_description: The same Monte Carlo accuracy from far fewer draws, with an interval that covers.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions: [pymdownx.superfences, tables, toc]
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - cyclopts
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: numpy
+            docstring_options: { warn_unknown_params: false }
+            filters: public
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - Guides:
+      - estimate.md
+      - command.md
+      - estimated-means.md
+      - simulation.md
+      - expect.md
+      - mcmc.md
+      - stein.md
+      - gradients.md
+      - gradient-audit.md
+      - latent.md
+      - multifidelity.md
+      - survey.md
+      - pricing.md
+      - compare.md
+      - plots.md
+  - Background:
+      - controls.md
+      - error-bar.md
+      - from-zvcv.md
+  - Reference:
+      - findings.md
+      - limits.md
+      - api.md
+      - commands.md
+      - architecture.md
+  - Benchmarks:
+      - benchmarks/speed.md
+      - benchmarks/calibration.md
