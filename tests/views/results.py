@@ -78,6 +78,17 @@ def compared(rng, names=("plain", "linear", "wrong mean", "refused")):
     return cvmc.compare(dict(zip(names, runs)), seconds=0.001, repeats=8, reference=1 / 3, rng=rng)
 
 
+def audited(rng):
+    import jax.numpy as jnp
+
+    def log_joint(z):
+        return -jnp.logaddexp(z, -z).sum()
+
+    params = {"loc": jnp.ones(2), "log_scale": jnp.zeros(2)}
+    methods = ["stl", "same-sample-black-box"]
+    return cvmc.gradients.audit(log_joint, params, methods=methods, n_draws=4, rng=rng)
+
+
 def planned(models=5):
     levels = 2.0 ** -np.arange(models)[::-1]
     covariance = 1 + np.minimum.outer(levels, levels) ** 2
@@ -130,6 +141,7 @@ RESULTS = {
     "summary": summary,
     "polynomial summary": lambda rng: summary(rng, method=cvmc.mcmc.Polynomial(2)),
     "comparison": compared,
+    "audit": audited,
     "allocation": lambda rng: planned(),
     "several models": several_models,
     "table of runs": table_of_runs,

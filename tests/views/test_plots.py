@@ -50,6 +50,18 @@ def test_the_mechanism_moves_along_the_least_squares_line(rng, is_weighted):
     assert_allclose(marked(ax, "o"), [[0.5, line(0.5)]])
 
 
+def test_an_audit_shows_efficiencies_and_marks_the_biased(rng):
+    result = results.audited(rng)
+    ax = plot.audit(result)
+    names = row_names(ax)
+    assert names[:2] == ["loc: pathwise", "loc: stl"]
+    shown = {names[int(row)]: x for x, row in marked(ax, "o")}
+    assert shown["log_scale: stl"] == pytest.approx(result.efficiency[1, 1])
+    assert (
+        sum("biased" in text.get_text() for text in ax.findobj(Text)) == (~result.agrees).sum() > 0
+    )
+
+
 def test_several_controls_are_shown_together_or_one_at_a_time(rng):
     g = rng.normal(size=(300, 2))
     y = np.exp(g[:, 0] / 2) - 2 * g[:, 1]

@@ -62,7 +62,7 @@ def uniform_square(seed: int) -> Demo:
             partial(cvmc.plot.mechanism, sample),
         ),
         Picture(
-            "A poor control widens; a wrong mean misses",
+            "Only a wrong mean misses",
             "Each case's 95% interval, beside the truth.",
             partial(_draw_cases, cases),
         ),

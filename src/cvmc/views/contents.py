@@ -6,6 +6,7 @@ from typing import Any
 from cvmc.core.errors import InputError
 from cvmc.core.result import Estimate
 from cvmc.core.text import as_factor, estimate_cells
+from cvmc.gradients import Audit
 from cvmc.mcmc import Summary
 from cvmc.multifidelity import Allocation
 from cvmc.simulation import Comparison
@@ -74,6 +75,26 @@ def _comparison(result: Comparison, level: float) -> Page:
     reference = {"reference": dict(zip(result.names, result.reference.values))}
     budget = Section("Budget and method", facts=parts.run_facts(result.details | reference))
     return Page("Estimators at equal time", answer, result.findings, [budget], result.details)
+
+
+@page_of.register
+def _audit(result: Audit, level: float) -> Page:
+    picture = Picture(
+        "Efficiency",
+        "At these parameters only: a quieter gradient at one point does not prove faster training.",
+        partial(plot.audit, result, confidence_level=level),
+    )
+    answer = Section("Result", result.notes(), result.cells(level), pictures=[picture])
+    facts = {
+        "Draws for each gradient": f"{result.n_draws:,}",
+        "Independent gradients": f"{result.repeats:,}",
+        **{
+            f"First call of {method}": f"{seconds:.3f} s"
+            for method, seconds in zip(result.methods, result.compile_seconds)
+        },
+    }
+    budget = Section("Budget and method", facts=facts)
+    return Page("Gradient audit", answer, result.findings, [budget], {"seed": result.seed})
 
 
 @page_of.register

@@ -2,11 +2,12 @@
 
 from cvmc.views.plot.progress import convergence, running
 from cvmc.views.plot.regression import contributions, mechanism, residuals
-from cvmc.views.plot.studies import allocation, comparison
+from cvmc.views.plot.studies import allocation, audit, comparison
 from cvmc.views.plot.targets import gains, intervals
 
 __all__ = [
     "allocation",
+    "audit",
     "comparison",
     "contributions",
     "convergence",

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cvmc.core.text import as_factor
+from cvmc.gradients import Audit
 from cvmc.multifidelity import Allocation
 from cvmc.simulation import Comparison
 from cvmc.views.plot import canvas
-from cvmc.views.plot.canvas import ADJUSTED, GREY, LARGEST_GAIN, PLAIN
+from cvmc.views.plot.canvas import ADJUSTED, GREY, LARGEST_GAIN, MOST_ROWS, PLAIN
 from cvmc.views.plot.selection import NothingToPlot, estimate_in, position, require_result
 
 if TYPE_CHECKING:
@@ -56,6 +57,37 @@ def comparison(
         np.pad(numbers, ((0, 0), (0, refused)), constant_values=np.nan),
         [*verdicts, *["refused"] * refused],
         "efficiency at equal time",
+    )
+
+
+def audit(result: Audit, ax: "Axes | None" = None, *, confidence_level: float = 0.95) -> "Axes":
+    """Show each gradient estimator's efficiency, for each of the first groups of parameters.
+
+    Efficiency is the reference's variance × time over the method's. The interval allows for the
+    noise in the method's own variance. A method whose mean differs has none, and is marked biased.
+
+    Parameters
+    ----------
+    result : Audit
+        From `cvmc.gradients.audit`.
+    ax : matplotlib Axes, optional
+        Where to draw; by default, a new figure.
+    confidence_level : float
+    """
+    require_result(result, Audit, "cvmc.gradients.audit")
+    shown = slice(max(MOST_ROWS // len(result.methods), 1))
+    low, high = result.variance_interval(confidence_level)
+    with np.errstate(all="ignore"):
+        stretches = np.array([np.ones(low.shape), result.variance / high, result.variance / low])
+    table = result.efficiency * np.where(result.variance > 0, stretches, 1)
+    verdicts = np.where(result.agrees, "", "biased").astype(object)
+    verdicts[0] = "reference"
+    return _efficiencies(
+        ax,
+        [f"{group}: {method}" for group in result.groups[shown] for method in result.methods],
+        table.mT[:, shown].reshape(3, -1),
+        verdicts.T[shown].ravel().tolist(),
+        "efficiency: 1 / (variance × time)",
     )
 
 
