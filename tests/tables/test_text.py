@@ -65,7 +65,7 @@ FORMS = {
     "gzip of utf-16": gzip.compress(GERMAN.encode("utf-16")),
     **{
         encoding: CLEAN.encode(encoding)
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "mac-roman")
+        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
     },
 }
 
@@ -83,6 +83,11 @@ def test_every_form_gives_the_clean_table(form, write):
 def test_the_name_asked_for_tells_the_code_page(name, encoding, write):
     path = write(f"{name},x\n1.5,2\n2.5,3\n".encode(encoding))
     assert read_table(path, [name]).numbers[name].to_list() == [1.5, 2.5]
+
+
+def test_a_name_in_another_encoding_is_refused_with_the_remedy(write):
+    with pytest.raises(InputError, match="save the file as UTF-8"):
+        read(write(CLEAN.encode("mac-roman")))
 
 
 @pytest.mark.parametrize("options", [{}, {"fmt": "%14.4f"}, {"delimiter": ","}])

@@ -14,7 +14,7 @@ from cvmc.core.errors import InputError
 from cvmc.tables.bulk import THREADS, BulkParser
 from cvmc.tables.cells import CellReader, Record
 from cvmc.tables.header import MOST_TITLE_ROWS, Header, choose_header, require_columns
-from cvmc.tables.lines import Lines, Replayed, encodings_of
+from cvmc.tables.lines import Lines, Replayed, encoding_of
 from cvmc.tables.numbers import is_number
 from cvmc.tables.settings import rows_before_draws, settings_in
 from cvmc.tables.table import Request, Table
@@ -27,28 +27,15 @@ _BATCH_CELLS = 1 << 18
 
 def read_delimited(stream: IO[bytes], head: bytes, place: str, request: Request) -> Iterator[Table]:
     """The rows of `stream`, from which `head` has been read."""
-    header, encoding, ends_in_cr = _find_header(head, place, request)
+    encoding = encoding_of(head, "".join(request.names))
+    text = head.decode(encoding, "backslashreplace").lstrip("\ufeff")
+    if "\0" in text[:8]:
+        raise InputError(f"{place} is not text, Parquet or Excel. Save the table as CSV.")
+    ends_in_cr = "\n" not in text[:-1]
+    titles = text.split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
+    header = require_columns(choose_header(_candidates(titles, request)), place)
     lines = Lines(io.BufferedReader(Replayed(head, stream)), encoding, ends_in_cr, place)
     yield from _Body(lines, header).tables()
-
-
-def _find_header(head: bytes, place: str, request: Request) -> tuple[Header, str, bool]:
-    """The encoding is the one in which the requested names can be read."""
-    misses, seen = [], set()
-    for encoding in encodings_of(head):
-        text = head.decode(encoding, "backslashreplace").lstrip("\ufeff")
-        ends_in_cr = "\n" not in text[:-1]
-        lines = text.split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
-        if "\0" in text[:8] or (seen and all(name.isascii() for name in request.names)):
-            continue
-        seen.add(encoding)
-        header = choose_header(_candidates(lines, request))
-        if header is not None and not header.missing:
-            return require_columns(header, place), encoding, ends_in_cr
-        misses.append(header)
-    if not misses:
-        raise InputError(f"{place} is not text, Parquet or Excel. Save the table as CSV.")
-    return require_columns(misses[0], place), "", False
 
 
 def _candidates(lines: list[str], request: Request) -> Iterator[tuple[Header, Sequence[str]]]:

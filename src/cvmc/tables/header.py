@@ -143,7 +143,9 @@ def require_columns(header: Header | None, place: str) -> Header:
         names = [name[:40] for name in header.names if name]
         raise InputError(
             f"{place} has no column {listing(header.missing)}. Its columns seem to be "
-            f"{listing(names, most=12)}." + (f" Did you mean {close[0]!r}?" if close else "")
+            f"{listing(names, most=12)}."
+            + (f" Did you mean {close[0]!r}?" if close else "")
+            + " If letters look wrong, save the file as UTF-8." * (not "".join(names).isascii())
         )
     header.require_distinct(place)
     return header

@@ -11,23 +11,20 @@ from cvmc.core.errors import InputError
 
 BLOCK_BYTES = 1 << 22
 LONGEST_LINE = 1 << 26
-# A file of numbers has too few letters to tell code pages apart, so the commonest come first.
-_ENCODINGS = (
-    *("utf_8", "utf_16", "utf_32", "cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1257"),
-    *("cp932", "gb18030", "cp949", "cp950", "mac_roman", "cp850", "utf_16_le", "utf_16_be"),
-)
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1257", "cp932", "gb18030")
 
 
-def encodings_of(head: bytes) -> list[str]:
-    """The encodings that a file with these first bytes could be in."""
+def encoding_of(head: bytes, names: str) -> str:
+    """Numbers cannot tell code pages apart, so only one that can spell `names` is considered."""
+    page = max(_CODE_PAGES, key=lambda page: len(names.encode(page, "ignore").decode(page)))
     end = len(head)
     while len(head) >= BLOCK_BYTES and end and (end % 4 or head[end - 1] > 47):
         end -= 1  # so as not to cut a character in two
-    matches = from_bytes(
-        head[:end], cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
-    )
-    possible = {name for match in matches for name in match.could_be_from_charset}
-    return [name for name in _ENCODINGS if name in possible]
+    unmarked = ["utf_16_le", "utf_16_be"] if 0 in head[:2] else ["utf_8", page]
+    best = from_bytes(
+        head[:end], cp_isolation=[*unmarked, "utf_16", "utf_32"], threshold=math.inf
+    ).best()
+    return page if best is None else best.encoding
 
 
 class Replayed(io.RawIOBase):
