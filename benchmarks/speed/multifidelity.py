@@ -1,4 +1,4 @@
-"""Allocation beside PyApprox's semidefinite program, and what the driver and the table cost."""
+"""Allocation beside PyApprox's, and what the driver and the table cost."""
 
 import json
 from functools import partial
@@ -17,13 +17,19 @@ ENSEMBLES = json.loads(
 
 
 def pyapprox_plan(covariance, costs, budget):
-    from pyapprox.statest.groupacv import MLBLUEEstimator, MLBLUESPDAllocationOptimizer
+    """Of the settings tried, this one comes nearest the optimum; the quicker ones miss by 2x."""
+    from pyapprox.optimization.minimize.scipy.slsqp import ScipySLSQPOptimizer
+    from pyapprox.statest import groupacv
     from pyapprox.statest.statistics import MultiOutputMean
     from pyapprox.util.backends.numpy import NumpyBkd
 
     statistic = MultiOutputMean(1, NumpyBkd())
     statistic.set_pilot_quantities(np.array(covariance))
-    optimizer = MLBLUESPDAllocationOptimizer(MLBLUEEstimator(statistic, np.array(costs)))
+    optimizer = groupacv.GroupACVAllocationOptimizer(
+        groupacv.MLBLUEEstimator(statistic, np.array(costs)),
+        ScipySLSQPOptimizer(maxiter=1000),
+        problem_config=groupacv.AllocationProblemConfig(variable_scaling="log"),
+    )
     return optimizer.optimize(budget, min_nhf_samples=5)
 
 
@@ -36,7 +42,9 @@ def levels(models):
 def allocation(name, *problem):
     theirs = partial(pyapprox_plan, *problem) if find_spec("pyapprox") else None
     ours = partial(cvmc.multifidelity.allocate, *problem)
-    return race(f"allocate, {name}", ours, "PyApprox MLBLUE, SDP", theirs, target=10, rounds=2)
+    return race(
+        f"allocate, {name}", ours, "PyApprox MLBLUE, SLSQP in logs", theirs, target=10, rounds=2
+    )
 
 
 def squared_error_at_budget(budget, repeats=200):
@@ -61,7 +69,7 @@ def nested_by_hand(table):
 def rows():
     five = ENSEMBLES["polynomial"]
     yield allocation("five polynomials", five["covariance"], five["costs"], five["budget"])
-    for models in (3, 8):
+    for models in (3, 6):
         yield allocation(f"{models} levels", *levels(models))
     (seconds,) = best_times(partial(cvmc.multifidelity.allocate, *levels(12)))
     yield Row("allocate, 12 levels", seconds, "one second", 1.0, target=1)
