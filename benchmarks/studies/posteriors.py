@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.studies.densities import walk
+
 CACHE = Path(__file__).parents[1] / "results" / "posteriors"
 REPEATS, CHAINS, DRAWS = 20, 4, 1000
 
@@ -215,3 +217,16 @@ def nuts_draws(name):
     draws, scores = run.get_samples(), -run.get_extra_fields()["z_grad"]
     tables = jax.vmap(model.parameters)(draws), draws, scores
     return [np.reshape(table, (REPEATS, CHAINS, DRAWS, -1)) for table in tables]
+
+
+@_cached
+def walk_draws(name):
+    """As `nuts_draws`, by random-walk Metropolis from some of those draws."""
+    jax, model, known = _jax()[0], MODELS[name](), nuts_draws(name)[1]
+    points = known.reshape(-1, model.dimension)
+    log_density = jax.jit(jax.vmap(model.log_density))
+    root, rng = np.linalg.cholesky(np.cov(points.T)), np.random.default_rng(1)
+    draws = walk(lambda u: np.asarray(log_density(u)), points[::DRAWS], root, rng, DRAWS)
+    scores = jax.lax.map(jax.vmap(jax.grad(model.log_density)), draws)
+    tables = jax.vmap(jax.vmap(model.parameters))(draws), draws, scores
+    return [np.reshape(table, (*known.shape[:3], -1)) for table in tables]

@@ -30,8 +30,8 @@ class Polynomials:
     --------
     >>> import cvmc
     >>> from scipy import stats
-    >>> cubics = cvmc.controls.Polynomials(3)
-    >>> result = cvmc.expect(np.sqrt, stats.gamma(5), controls=cubics, points="random", n=1000, rng=1)
+    >>> cubics, law = cvmc.controls.Polynomials(3), stats.gamma(5)
+    >>> result = cvmc.expect(np.sqrt, law, controls=cubics, points="random", n=1000, rng=1)
     >>> [control.name for control in result.controls]
     ['P1(x)', 'P2(x)', 'P3(x)']
     """
@@ -67,7 +67,8 @@ class Taylor:
     >>> import cvmc
     >>> from scipy import stats
     >>> tangent = cvmc.controls.Taylor(1, gradient=np.exp, coefficients="taylor")
-    >>> result = cvmc.expect(np.exp, stats.norm(0, 0.1), controls=tangent, points="random", n=4000, rng=1)
+    >>> law = stats.norm(0, 0.1)
+    >>> result = cvmc.expect(np.exp, law, controls=tangent, points="random", n=4000, rng=1)
     >>> 150 < result.variance_reduction_factor < 250
     True
     """

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvmc.core.arrays import Array
-from cvmc.mcmc.crossfit import Family, cross_fit
+from cvmc.mcmc.crossfit import Adjustment, Family, cross_fit
 from cvmc.mcmc.fields import Hermite, count_fields, polynomials_to
 from cvmc.mcmc.folds import Folds
-from cvmc.mcmc.frames import Frame
+from cvmc.mcmc.frames import CLIP, Frame
 from cvmc.mcmc.screening import group_by_coordinates
 
 # For one, two and three coordinates: the fields' degree, and that of those times the radius.
 _DEGREES = ((4, 1), (3, 1), (2, 1))
 _PENALTIES = (1e-12, 1e-2)
 MOST_SCORES = 1500
+# Of a standardised coordinate, whose estimate with controls could even be negative.
+_LEAST_VARIANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -65,39 +67,65 @@ class _Aim:
         return np.concatenate([*blocks, self.outward[:, rows]])
 
 
-def score_family(frame: Frame, first: list[int]) -> tuple[Family, list[int]]:
-    """The scores themselves, as many as are affordable, and their coordinates."""
-    chosen = list(dict.fromkeys([*first, *range(len(frame.u))]))[:MOST_SCORES]
-    scores = frame.scores[chosen]
-    return Family("scores", lambda rows: scores[:, rows], [len(chosen)]), chosen
+def score_family(scores: Array) -> Family:
+    """The (d, n) scores themselves, as many as are affordable."""
+    return Family("scores", lambda rows: scores[:MOST_SCORES, rows], [len(scores[:MOST_SCORES])])
 
 
 def aimed_families(frame: Frame, targets: Array, folds: Folds) -> Iterator[tuple[Array, Family]]:
     """Groups of targets that depend on the same few coordinates, and the controls of each."""
-    u = frame.u
-    groups = group_by_coordinates(u[:, frame.sample], targets[:, frame.sample], len(_DEGREES))
+    sample = frame.sample
+    groups = group_by_coordinates(frame.u[:, sample], targets[:, sample], len(_DEGREES))
     aims = sorted({j for coordinates in groups for j in coordinates})
     if not aims:
         return
-    family, regressors = score_family(frame, aims)
-    fit = cross_fit(family, u[aims], folds)
-    # Coordinates past the limit were not regressed on, so they read a last entry of zero.
-    directions = np.pad(fit.coefficients, ((0, 0), (0, 0), (0, 1)))
-    along = np.hstack([b @ u[regressors, rows] for b, rows in zip(fit.coefficients, folds.slices)])
-    square, swell = np.einsum("ji,ji->i", u, u), len(u) + np.einsum("ji,ji->i", u, frame.scores)
-    radius = (square - np.median(square)) / 2
-    outward = np.array([swell, radius * swell + square])
+    ordered = list(dict.fromkeys([*aims, *range(len(frame.u))]))[: max(MOST_SCORES, len(aims))]
+    u, scores, thinned = frame.u[ordered], frame.scores[ordered], folds.fitted_rows
+    fit = cross_fit(score_family(scores[:, thinned]), u[:, thinned], folds.fitted)
+    k = fit.coefficients.shape[2]
+    radius, slopes, outward = _radius(u[:k], scores[:k], fit, folds)
+    aimed_scores, aimed_slopes = (
+        np.hstack([b[: len(aims)] @ table[:k, r] for b, r in zip(fit.coefficients, folds.slices)])
+        for table in (scores, slopes)
+    )
     for coordinates, members in groups.items():
-        own, places = list(coordinates), np.searchsorted(aims, coordinates)
-        fitted = directions[:, places[:, None], np.minimum(places, len(regressors))].T
+        own = np.searchsorted(aims, coordinates)
+        # Coordinates past the limit are neither regressed on nor part of the radius.
+        place, is_used = np.minimum(own, k - 1), own < k
+        fitted = (fit.coefficients[:, own[:, None], place] * is_used).T
         axes = np.broadcast_to(np.eye(len(own))[..., None], fitted.shape)
         aim = _Aim(
             u[own],
-            np.concatenate([frame.scores[own], fit.held_out[places]]),
-            np.concatenate([u[own], along[places]]),
+            np.concatenate([scores[own], aimed_scores[own]]),
+            np.concatenate([slopes[place] * is_used[:, None], aimed_slopes[own]]),
             np.concatenate([axes, fitted], axis=1),
             radius,
             outward,
             folds.fold_of_row,
         )
         yield np.array(members), aim.family()
+
+
+def _radius(u: Array, scores: Array, fit: Adjustment, folds: Folds) -> tuple[Array, Array, Array]:
+    """Half the squared distance from the centre, its gradient, and the two outward controls.
+
+    The errors of d centres and scales add up, to many standard errors once the radius explains most
+    of a target. So each fold takes them from the others, and with controls: t = b_j·s from `fit`
+    for the mean, and t·u_j + b_jj for the mean square.
+    """
+    sample, kept = folds.fitted, u[:, folds.fitted_rows]
+    left = np.clip(kept - fit.held_out[: len(u)], -CLIP, CLIP)
+    squares = np.clip(kept, -CLIP, CLIP) * left
+    squares -= fit.coefficients.diagonal(axis1=1, axis2=2)[sample.fold_of_row].T
+    centres = sample.means_of_others(left)
+    variances = np.maximum(sample.means_of_others(squares) - centres**2, _LEAST_VARIANCE)
+    # A factor that differed between folds would carry each one into the others' coefficients.
+    variances /= np.exp(np.log(variances).mean(axis=1, keepdims=True))
+    slopes, (square, swell) = np.empty(u.shape), np.empty((2, folds.n))
+    for rows, centre, variance in zip(folds.slices, centres, variances):
+        offsets = u[:, rows] - centre[:, None]
+        slopes[:, rows] = offsets / variance[:, None]
+        square[rows] = np.einsum("ji,ji->i", offsets, slopes[:, rows])
+        swell[rows] = len(u) + np.einsum("ji,ji->i", offsets, scores[:, rows])
+    radius = (square - np.median(square)) / 2
+    return radius, slopes, np.array([swell, radius * swell + square])

@@ -40,7 +40,7 @@ def _shared_families(chains: Chains, frame: Frame, room: int) -> Iterator[Family
     """The families that serve all targets, in at most `room` columns unless the scores are more."""
     white, d = frame.whitened(), len(frame.u)
     if d > MOST_SCORES:
-        yield score_family(frame, [])[0]
+        yield score_family(frame.scores)
         return
     stretched = min(_STRETCHED_BUDGET, room)
     complete = [count_fields(d, g) for g in (1, 2) if count_fields(d, g) <= stretched]

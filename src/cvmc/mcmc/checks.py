@@ -16,7 +16,7 @@ _LEAST_CHECKED_DRAWS = 8
 _REFUSE_BELOW, _WARN_BELOW = 1e-8, 1e-3
 # A coordinate that has not mixed breaks the identity too, through no fault of the scores.
 _LEAST_EFFECTIVE_DRAWS = 50
-# On average over the coordinates, a covariance this clearly positive is never seen with true scores.
+# True scores never give a covariance this clearly positive, on average over the coordinates.
 _WRONG_COVARIANCE, _WRONG_SIGN_BELOW = 0.2, 1e-2
 _MOST_R_HAT = 1.05
 

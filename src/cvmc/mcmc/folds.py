@@ -70,6 +70,13 @@ class Folds:
         means = table @ self.shares
         return means, table - means[:, None]
 
+    def means_of_others(self, table: Array) -> Array:
+        """The weighted means of an (m, n) table without each fold, as (folds, m)."""
+        sums = np.array([table[:, rows] @ self.shares[rows] for rows in self.slices])
+        left = 1 - np.array([self.shares[rows].sum() for rows in self.slices])
+        means: Array = (sums.sum(axis=0) - sums) / np.maximum(left, 1e-8)[:, None]
+        return means
+
     def block_sums(self, weights: Array, table: Array) -> Array:
         return np.add.reduceat(table * weights, self.edges[:-1], axis=1)
 

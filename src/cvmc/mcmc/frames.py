@@ -10,7 +10,8 @@ from cvmc.mcmc.chains import Chains
 # Any frame gives valid controls, so a few thousand draws are enough to choose one.
 _SAMPLE_ROWS = 2048
 _MOST_WHITENED, _ROWS_PER_WHITENED = 60, 10
-_CLIP = 5.0
+# In standard units. Draws further out are pulled in before their moments are taken.
+CLIP = 5.0
 _KNOTS = (-1.5, 0.0, 1.5)
 
 
@@ -36,7 +37,7 @@ class Frame:
             return self
         sample = self.u[:, self.sample]
         # Pulling far draws in along their own direction keeps their correlations.
-        sample = sample / np.maximum(np.abs(sample).max(axis=0) / _CLIP, 1)
+        sample = sample / np.maximum(np.abs(sample).max(axis=0) / CLIP, 1)
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(sample)))
         spreads = np.sqrt(np.maximum(variances, 1e-14 * variances[-1] + TINY))
         centred = self.u - sample.mean(axis=1, keepdims=True)
