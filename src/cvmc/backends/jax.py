@@ -1,12 +1,13 @@
 """The JAX backend; `cvmc.backends.Backend` describes each operation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import linalg, special
 
@@ -17,7 +18,6 @@ xp: Any = jnp
 stop_gradient = jax.lax.stop_gradient
 vmap = jax.vmap
 jit = jax.jit
-cond = jax.lax.cond
 no_grad = nullcontext
 log_softmax = jax.nn.log_softmax
 log_gamma = special.gammaln
@@ -81,6 +81,20 @@ def counter() -> Tensor:
     return jnp.zeros((), jnp.int32)
 
 
+# Outside `jit`, the next two would compile afresh at every call unless Python decides.
+def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    if isinstance(condition, Tracer):
+        return jax.lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def repeat(count: Any, function: Callable[[Any], Any], start: Any) -> Any:
+    count = count.astype(int) if isinstance(count, Tracer) else int(count)
+    if isinstance(count, int) and count < 2:
+        return function(start) if count else start
+    return jax.lax.fori_loop(0, count, lambda _, carry: function(carry), start)
+
+
 def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
     return linalg.cho_solve((jax.lax.linalg.cholesky(matrix, symmetrize_input=False), True), right)
 
@@ -91,6 +105,10 @@ def solve_triangular(matrix: Tensor, right: Tensor, *, lower: bool) -> Tensor:
 
 def sum_by(array: Tensor, index: Tensor, size: int) -> Tensor:
     return jnp.zeros((*array.shape[:-1], size), array.dtype).at[..., index].add(array)
+
+
+def fork(key: Any) -> Any:
+    return jax.random.fold_in(jax.random.key(0) if key is None else key, 0x7FFFFFFF)
 
 
 def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ class Backend(Protocol):
         no derivative reaches it, and a zero whose gradient is the parameters' cotangent.
         """
 
-    def vmap(self, function: Function) -> Function: ...
+    def vmap(self, function: Function) -> Function:
+        """In PyTorch, a loop takes over if the function does something that cannot be batched."""
 
     def jit(self, function: Any) -> Any:
         """The compiled function in JAX, and the function itself in PyTorch."""
@@ -64,6 +65,9 @@ class Backend(Protocol):
         self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]
     ) -> Any:
         """Run one of the two."""
+
+    def repeat(self, count: Any, function: Callable[[Any], Any], start: Any) -> Any:
+        """Apply a function of constants `count` times. Zero times costs nothing, even in `vmap`."""
 
     def solve_positive(self, matrix: Tensor, right: Tensor) -> Tensor:
         """Solve with a positive definite matrix. Failure gives bad numbers, not an exception."""
@@ -79,6 +83,9 @@ class Backend(Protocol):
 
     def sum_by(self, array: Tensor, index: Tensor, size: int) -> Tensor:
         """Add each entry of the last axis to the place that `index` gives it, among `size`."""
+
+    def fork(self, key: Any) -> Any:
+        """A key whose draws are independent of this one's."""
 
     def normal(self, key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
 

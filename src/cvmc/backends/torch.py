@@ -1,10 +1,12 @@
 """The PyTorch backend; `cvmc.backends.Backend` describes each operation."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_flatten, tree_map
 
 from cvmc.backends.protocol import Function, Pullback, Tensor
 from cvmc.core.arrays import Array
@@ -15,6 +17,9 @@ stop_gradient = torch.Tensor.detach
 no_grad = torch.no_grad
 log_gamma = torch.lgamma
 digamma = torch.digamma
+
+# These operations hand back a gradient of zeros, where a comparison hands back none.
+_STEPS = tuple(f"{name}Backward" for name in ("Sign", "Sgn", "Round", "Floor", "Ceil", "Trunc"))
 
 
 def jit(function: Any) -> Any:
@@ -71,7 +76,7 @@ def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
     def pullback(cotangent: Tensor) -> tuple[Tensor | None, Tensor]:
         slopes, zero = None, value.new_zeros(())
         shared = training and any(leaf is not point for leaf in leaves_behind(value))
-        if value.requires_grad:
+        if any(leaf is point for leaf in leaves_behind(value, past_steps=False)):
             (slopes,) = torch.autograd.grad(
                 value, point, cotangent, retain_graph=True, allow_unused=True
             )
@@ -80,7 +85,7 @@ def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
     return value.detach(), pullback
 
 
-def leaves_behind(array: Tensor) -> Iterator[Tensor]:
+def leaves_behind(array: Tensor, *, past_steps: bool = True) -> Iterator[Tensor]:
     """The tensors whose `grad` a backward pass from `array` would fill."""
     waiting, seen = [array.grad_fn], {None}
     while waiting:
@@ -89,11 +94,20 @@ def leaves_behind(array: Tensor) -> Iterator[Tensor]:
             seen.add(node)
             if hasattr(node, "variable"):
                 yield node.variable
-            waiting += [parent for parent, _ in node.next_functions]
+            if past_steps or not node.name().startswith(_STEPS):
+                waiting += [parent for parent, _ in node.next_functions]
 
 
 def vmap(function: Function) -> Function:
-    return torch.func.vmap(function, randomness="different")
+    def mapped(batch: Any) -> Any:
+        # An error that is not about batching comes back from the loop, with a plainer traceback.
+        with suppress(RuntimeError):
+            return torch.func.vmap(function, randomness="different")(batch)
+        leaves, tree = tree_flatten(batch)
+        outputs = [function(tree.unflatten(row)) for row in zip(*leaves)]
+        return tree_map(lambda *column: torch.stack(column), *outputs)
+
+    return mapped
 
 
 def counter() -> Tensor:
@@ -102,6 +116,12 @@ def counter() -> Tensor:
 
 def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     return if_true() if condition else if_false()
+
+
+def repeat(count: Any, function: Callable[[Any], Any], start: Any) -> Any:
+    for _ in range(int(count)):
+        start = function(start)
+    return start
 
 
 def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
@@ -118,6 +138,10 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 def sum_by(array: Tensor, index: Tensor, size: int) -> Tensor:
     return array.new_zeros((*array.shape[:-1], size)).index_add(-1, index, array)
+
+
+def fork(key: Any) -> Any:
+    return key
 
 
 def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:

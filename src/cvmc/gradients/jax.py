@@ -19,8 +19,9 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.gradients.families import Parametric
 from cvmc.gradients.families.named import PARAMETERS, named_family, require_parameters
-from cvmc.gradients.methods import checked_options, first_state, step
+from cvmc.gradients.methods import checked_options
 from cvmc.gradients.problem import Objective, Problem, State
+from cvmc.gradients.step import first_state, step
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
 
@@ -81,8 +82,7 @@ class Estimator:
         """
         family = family_from(self.family, params, self.batched)
         problem = Problem(family, lambda draw: self.function(draw, *args), self.options)
-        value, state = step(problem, key, noise, self._fitting(family, state))
-        return -value if problem.has_entropy else value, state
+        return step(problem, key, noise, self._fitting(family, state))
 
     def loss_and_grad(
         self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
@@ -153,8 +153,8 @@ class Elbo(Estimator):
     >>> params = {"loc": jnp.zeros(2), "log_scale": jnp.zeros(2)}
     >>> state = elbo.init(params)
     >>> loss, grads, state = jax.jit(elbo.loss_and_grad)(jax.random.key(0), params, state)
-    >>> print(grads["loc"].round(3))
-    [-3. -3.]
+    >>> [round(slope, 3) for slope in grads["loc"].tolist()]
+    [-3.0, -3.0]
     """
 
     objective = "elbo"
@@ -163,8 +163,9 @@ class Elbo(Estimator):
 class Expectation(Estimator):
     """Unbiased gradients of the loss E f(z), with the options and the methods of `Elbo`.
 
-    There is no entropy, and so no ``"stl"``. If no derivative of `f` reaches the draw, ``"auto"``
-    uses the score function. For an `f` with both slopes and jumps, choose ``"leave-one-out"``.
+    There is no entropy, and so no ``"stl"``. ``"auto"`` uses the score function if no derivative
+    of `f` reaches the draw, or once it has found a jump in `f`. It searches at the first step and
+    then ever more rarely, with about 800 evaluations each time.
 
     Examples
     --------

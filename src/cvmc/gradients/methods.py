@@ -1,4 +1,4 @@
-"""The estimators by name, and the one step that runs any of them."""
+"""The estimators by name, and which of them suit a family."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,10 +17,9 @@ from cvmc.gradients.estimators import (
     polynomial,
     score,
 )
-from cvmc.gradients.estimators.memory import next_state
 from cvmc.gradients.factors import Factors
-from cvmc.gradients.families import Discrete, Family, Normal, Parametric
-from cvmc.gradients.problem import NoSlopeError, Objective, Options, Outcome, Problem, State
+from cvmc.gradients.families import Discrete, Family, Normal
+from cvmc.gradients.problem import Objective, Options, Outcome, Problem, State
 
 
 @dataclass(frozen=True)
@@ -145,41 +144,3 @@ def method_for(family: Family, options: Options) -> Method:
         f"method={options.method!r} {reason}, so it does not suit the {family.name} family. "
         + (choices or "Choose a family whose support is fixed.")
     )
-
-
-def first_state(family: Family, options: Options) -> State:
-    state = method_for(family, options).start(family, options)
-    return state | {"calls": family.backend.counter()} if state else state
-
-
-def step(problem: Problem, key: Any, noise: Tensor | None, state: State) -> tuple[Tensor, State]:
-    """The surrogate for the objective, in the dtype of the parameters, and the next state."""
-    family, options, xp = problem.family, problem.options, problem.xp
-    noise = family.noise(key, problem.n) if noise is None else _checked_noise(problem, noise)
-    method = method_for(family, options)
-    try:
-        value, learn = method.estimate(problem, noise, state)
-    except NoSlopeError:
-        if options.method != "auto" or not family.has_score:
-            raise
-        value, learn = METHODS[options.objective]["leave-one-out"].estimate(problem, noise, state)
-    floats = [dtype for dtype in family.layout.dtypes if xp.isdtype(dtype, "real floating")]
-    if floats:
-        value = xp.astype(value, xp.result_type(*floats), copy=False)
-    # One draw at a time leaves too little to learn from to skip any.
-    period = method.period if problem.n > 1 else 1
-    return value, state if learn is None else next_state(family, state, learn, period)
-
-
-def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:
-    family, xp = problem.family, problem.xp
-    if not isinstance(family, Parametric):
-        raise InputError(f"noise cannot be given for {family.name}, which makes its own draws.")
-    shape = family.noise_shape(problem.n)
-    expected = shape if family.layout.batched else (shape[0], shape[2])
-    if tuple(noise.shape) != expected:
-        raise InputError(
-            f"noise has shape {tuple(noise.shape)}, where {expected} is expected: one row for each "
-            "draw, with the latent arrays flattened side by side."
-        )
-    return xp.astype(xp.reshape(problem.backend.stop_gradient(noise), shape), family.like.dtype)

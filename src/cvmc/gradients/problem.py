@@ -15,6 +15,8 @@ State: TypeAlias = dict[str, Tensor]
 Outcome: TypeAlias = tuple[Tensor, Callable[[], State] | None]
 Objective: TypeAlias = Literal["elbo", "expectation", "importance-weighted"]
 
+MOST_RANK = 64
+
 
 class NoSlopeError(InputError):
     """The function has no derivative with respect to the draw."""
@@ -35,6 +37,11 @@ class Options:
         for name, count in (("n_draws", self.n_draws), ("rank", self.rank)):
             if not isinstance(count, Integral) or isinstance(count, bool) or count < 1:
                 raise InputError(f"{name} is {count!r}. Give a positive whole number.")
+        if self.rank > MOST_RANK:
+            raise InputError(
+                f"rank is {self.rank:,}, past its limit of {MOST_RANK}: the control holds rank³ "
+                "numbers. The default, 8, suits thousands of dimensions."
+            )
 
 
 class Problem:
@@ -45,6 +52,8 @@ class Problem:
         self.backend, self.xp, self.n = family.backend, family.xp, int(options.n_draws)
         self.has_entropy = options.objective != "expectation"
         self._name = "log_joint" if self.has_entropy else "f"
+        # The coarsest of the draws' precision and, once they have been seen, the values'.
+        self.precision = float(self.xp.finfo(family.like.dtype).eps)
 
     def terms(self, draws: Tensor) -> Tensor:
         """The function at each draw, of shape (draws, rows or 1, declared terms or 1)."""
@@ -55,6 +64,8 @@ class Problem:
         allowed = [(len(draws), *last), *[(len(draws), layout.rows, *last)] * layout.batched]
         if tuple(values.shape) not in allowed:
             raise InputError(self._wrong_shape(tuple(values.shape), allowed))
+        if xp.isdtype(values.dtype, "real floating"):
+            self.precision = max(self.precision, float(xp.finfo(values.dtype).eps))
         values = xp.astype(values, self.family.like.dtype, copy=False)
         return xp.reshape(values, (len(draws), -1, *(last or (1,))))
 

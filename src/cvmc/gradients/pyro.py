@@ -30,7 +30,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.gradients import torch as estimators
 from cvmc.gradients.programs import METHODS, Site, chosen_roots, particle, score_term
-from cvmc.gradients.pyro_survey import Survey, Untraceable
+from cvmc.gradients.pyro_handlers import Given, Survey, Untraceable
 
 __all__ = ["Elbo"]
 
@@ -49,8 +49,9 @@ class Elbo(pyro.infer.ELBO):
     n_draws : int
         The particles. They share the subsamples that the guide's plates draw.
     vectorize_particles : bool
-        Whether to run them together under `torch.func.vmap`, which is several times faster. The
-        model need not broadcast, but it may not branch on a draw or write one into a tensor.
+        Whether to run them together under `torch.func.vmap` from the second step on, which is
+        several times faster. The model need not broadcast. If it cannot be batched, as when it
+        branches on a draw, this turns itself off.
 
     Attributes
     ----------
@@ -63,7 +64,7 @@ class Elbo(pyro.infer.ELBO):
     >>> def model():
     ...     pyro.sample("z", pyro.distributions.Normal(3.0, 1.0))
     >>> guide = pyro.infer.autoguide.AutoNormal(model)
-    >>> loss = cvmc.gradients.pyro.Elbo(vectorize_particles=True)
+    >>> loss = cvmc.gradients.pyro.Elbo()
     >>> with pyro.get_param_store().scope():
     ...     svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 0.1}), loss)
     ...     losses = [svi.step() for _ in range(200)]
@@ -76,7 +77,7 @@ class Elbo(pyro.infer.ELBO):
         *,
         method: str = "auto",
         n_draws: int = 16,
-        vectorize_particles: bool = False,
+        vectorize_particles: bool = True,
         rank: int = 8,
     ) -> None:
         require_choice("method", method, METHODS)
@@ -84,6 +85,7 @@ class Elbo(pyro.infer.ELBO):
             method=method, n_draws=n_draws, batched=False, vectorized=True, rank=rank
         )
         super().__init__(num_particles=n_draws, vectorize_particles=vectorize_particles)
+        self._has_run = False
 
     def differentiable_loss(self, model: Any, guide: Any, *args: Any, **kwargs: Any) -> Tensor:
         if isinstance(poutine.unwrap(guide), Messenger):
@@ -114,10 +116,14 @@ class Elbo(pyro.infer.ELBO):
 
     def _log_joint(self, run: Callable[..., Any], draws: dict[str, Tensor]) -> Tensor:
         n = self.num_particles
-        if self.vectorize_particles:
-            totals, scored = backend.vmap(lambda pair: run(pair[0]))((draws, torch.empty(n)))
-            return totals + sum(score_term(backend, *pair) for pair in scored.values())
+        # The first run creates the parameters, which must not happen inside `vmap`.
+        if self.vectorize_particles and self._has_run:
+            with suppress(RuntimeError):
+                totals, scored = torch.func.vmap(run, randomness="different")(draws, torch.zeros(n))
+                return totals + sum(score_term(backend, *pair) for pair in scored.values())
         runs = [run({name: z[i] for name, z in draws.items()}) for i in range(n)]
+        self.vectorize_particles &= not self._has_run
+        self._has_run = True
         # With random control flow, a site's baseline comes from the runs that reached it.
         alike = defaultdict(list)
         for i, (_, scored) in enumerate(runs):
@@ -131,9 +137,9 @@ class Elbo(pyro.infer.ELBO):
         return torch.stack(totals)
 
     def _get_trace(  # type: ignore[override]
-        self, model: Any, guide: Any, subsamples: Any, roots: Any, draw: dict[str, Tensor]
+        self, model: Any, guide: Any, subsamples: Any, roots: Any, draw: Any, zero: Tensor = None
     ) -> Any:
-        guide_trace = poutine.trace(_Given(subsamples | draw)(guide)).get_trace()
+        guide_trace = poutine.trace(Given(subsamples | draw, zero)(guide)).get_trace()
         model_trace = poutine.trace(poutine.replay(model, trace=guide_trace)).get_trace()
         if pyro.infer.is_validation_enabled():
             check_model_guide_match(model_trace, guide_trace)
@@ -160,14 +166,3 @@ def _site(site: Any, scale: Any, scored: bool = False) -> Site:
     plates = {frame.name: frame.dim for frame in site["cond_indep_stack"] if frame.vectorized}
     term = scale_and_mask(log_prob, scale, site["mask"])
     return Site(site["name"], term, plates, log_prob if scored else None)
-
-
-class _Given(Messenger):
-    """Fixes the values of some sites, which stay latent."""
-
-    def __init__(self, values: dict[str, Tensor]) -> None:
-        self.values = values
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.values:
-            msg["value"], msg["done"] = self.values[msg["name"]], True

@@ -16,8 +16,9 @@ from cvmc.backends import Tensor
 from cvmc.core.errors import InputError
 from cvmc.gradients.families import Family
 from cvmc.gradients.families.distributions import family_of
-from cvmc.gradients.methods import checked_options, first_state, step
+from cvmc.gradients.methods import checked_options
 from cvmc.gradients.problem import Objective, Problem, State
+from cvmc.gradients.step import first_state, step
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
 
@@ -63,7 +64,7 @@ class Estimator(torch.nn.Module):
         value, state = step(problem, None, noise, self._state_for(family, signature))
         if self.training and torch.is_grad_enabled():
             self.state, self._learned_for = state, signature
-        return -value if problem.has_entropy else value
+        return value
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"state": self.state, "learned_for": self._learned_for}
@@ -86,8 +87,8 @@ class Estimator(torch.nn.Module):
 class Elbo(Estimator):
     """Unbiased, quiet gradients of the loss −ELBO: ``elbo(log_joint, q, *args).backward()``.
 
-    ``log_joint(z, *args)`` maps one draw to a number, and runs under `torch.func.vmap`. `q` is any
-    `torch.distributions` object, or a dict of independent ones, and then `z` is a dict too.
+    ``log_joint(z, *args)`` maps one draw to a number, and runs under `torch.func.vmap` if it can.
+    `q` is any `torch.distributions` object, or a dict of independent ones, and then so is `z`.
 
     The module learns its controls as it is called, except in `eval` mode or under `no_grad`, and
     its `state_dict` saves them. It starts afresh if the size of a draw changes.
@@ -100,8 +101,7 @@ class Elbo(Estimator):
         Whether the first axis counts independent rows, for each of which the function may return a
         number. By default it does if `q` has batch and event axes, as ``Independent(rows, 1)`` has.
     vectorized : bool
-        Whether the function takes all the draws at once, along a first axis. That is a little
-        faster, and allows what `vmap` does not, such as branching on a value.
+        Whether the function takes all the draws at once, along a first axis. That is faster.
 
     Examples
     --------
@@ -120,8 +120,8 @@ class Elbo(Estimator):
 class Expectation(Estimator):
     """Unbiased gradients of E f(z): ``expectation(f, q, *args).backward()``. Options as in `Elbo`.
 
-    If no derivative of `f` reaches the draw, ``"auto"`` uses the score function. For an `f` with
-    both slopes and jumps, choose ``"leave-one-out"``.
+    ``"auto"`` uses the score function if no derivative of `f` reaches the draw, or once it has
+    found a jump in `f`, as `cvmc.gradients.jax.Expectation` does.
 
     Examples
     --------

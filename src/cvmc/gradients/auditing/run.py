@@ -17,8 +17,9 @@ from cvmc.gradients.auditing.measure import Comparison, Stream, compare, error_o
 from cvmc.gradients.auditing.result import Audit
 from cvmc.gradients.auditing.subject import Model, Subject, is_torch
 from cvmc.gradients.families.named import PARAMETERS
-from cvmc.gradients.methods import BIASED, METHODS, checked_options, first_state, suitable
+from cvmc.gradients.methods import BIASED, METHODS, checked_options, suitable
 from cvmc.gradients.problem import NoSlopeError, Objective, Options
+from cvmc.gradients.step import first_state
 
 # The blocks' means of two methods are held at once: 2 GB at this limit.
 MOST_PARAMETERS = 2_000_000

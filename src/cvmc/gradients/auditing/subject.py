@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 from cvmc.backends import Tensor
 from cvmc.core.errors import InputError
 from cvmc.gradients.families import Family
-from cvmc.gradients.methods import step
 from cvmc.gradients.problem import Options, Problem, State
+from cvmc.gradients.step import step
 
 # Maps the step's number, a state and the arguments to a flat gradient and the next state.
 Gradient: TypeAlias = Callable[[int, State, tuple[Any, ...]], tuple[Tensor, State]]
@@ -40,8 +40,7 @@ class Model:
         self, family: Family, args: Any, options: Options, key: Any, state: State
     ) -> tuple[Tensor, State]:
         problem = Problem(family, lambda draw: self.function(draw, *args), options)
-        value, state = step(problem, key, None, state)
-        return -value if problem.has_entropy else value, state
+        return step(problem, key, None, state)
 
 
 class Subject(Protocol):

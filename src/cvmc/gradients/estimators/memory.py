@@ -52,10 +52,11 @@ def eagerness(xp: Any, state: State) -> Tensor:
     return xp.clip(0.8 / (1 + state["steps"] / 15), min=0.2)
 
 
-def next_state(family: Family, state: State, learn: Callable[[], State], period: int) -> State:
+def next_state(
+    family: Family, old: State, learn: Callable[[], State], calls: Tensor, period: int
+) -> State:
     """Learn at every step at first, and then once in each `period`, since learning costs time."""
-    xp, calls = family.xp, state["calls"]
-    old = {name: array for name, array in state.items() if name != "calls"}
+    xp = family.xp
 
     def if_finite() -> State:
         new = learn()
@@ -63,6 +64,6 @@ def next_state(family: Family, state: State, learn: Callable[[], State], period:
         return {name: xp.where(total < math.inf, new[name], old[name]) for name in old}
 
     if period == 1:
-        return if_finite() | {"calls": calls + 1}
+        return if_finite()
     due = (calls < _EAGER_STEPS) | (calls % period == 0)
-    return {**family.backend.cond(due, if_finite, lambda: old), "calls": calls + 1}
+    return dict(family.backend.cond(due, if_finite, lambda: old))

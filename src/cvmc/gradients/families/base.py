@@ -42,6 +42,10 @@ class Family(ABC):
     @abstractmethod
     def draw(self, noise: Tensor) -> Tensor: ...
 
+    def other_draws(self, key: Any, n: int) -> Tensor:
+        """Constant draws that are independent of the step's own."""
+        return self.backend.stop_gradient(self.draw(self.noise(self.backend.fork(key), n)))
+
     @abstractmethod
     def log_prob(self, draws: Tensor) -> Tensor:
         """Of shape (draws, rows, variables)."""

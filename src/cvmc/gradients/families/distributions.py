@@ -104,6 +104,9 @@ class Distributions(Family):
     def draw(self, noise: Tensor) -> Tensor:
         return noise
 
+    def other_draws(self, key: Any, n: int) -> Tensor:
+        return self.layout.flatten([q.sample((n,)) for q in self._parts], (n,))
+
     def log_prob(self, draws: Tensor) -> Tensor:
         densities = [q.log_prob(z) for q, z in zip(self._parts, self.layout.split(draws))]
         return self.layout.flatten(densities, (len(draws),)).to(self.like.dtype)

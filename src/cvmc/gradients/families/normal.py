@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
 from typing import Any
 
 from cvmc.backends import Tensor
@@ -61,9 +60,9 @@ class DiagonalNormal(Normal):
 
     name, is_diagonal = "normal", True
 
-    @cached_property
-    def _scale(self) -> Tensor:
-        return self.xp.exp(self.parameters[1])
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._scale = self.xp.exp(self.parameters[1])
 
     def draw(self, noise: Tensor) -> Tensor:
         return self.parameters[0] + self._scale * noise

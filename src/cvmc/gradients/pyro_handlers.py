@@ -1,4 +1,4 @@
-"""A first run of a Pyro guide, which finds the normal sites that depend on no other draw."""
+"""Runs of a Pyro guide: the first finds the normal sites that depend on no other draw."""
 
 from typing import Any
 
@@ -6,12 +6,14 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
+from torch.overrides import TorchFunctionMode
 
 from cvmc.backends import Tensor
 from cvmc.gradients.families.distributions import unwrapped
 
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"}
 _READS |= {f"__{name}__" for name in ("bool", "int", "float", "index", "array")}
+_FILLS = {"normal_", "uniform_", "exponential_", "cauchy_"}
 
 
 class Untraceable(BaseException):
@@ -54,3 +56,29 @@ class Survey(Messenger):
             self.diagonal[name] = base
         elif type(base) is dist.MultivariateNormal and not base.batch_shape:
             self.full[name] = base
+
+
+class Given(Messenger):
+    """Fixes the values of some sites, which stay latent. Inside `vmap`, `zero` is batched."""
+
+    def __init__(self, values: dict[str, Tensor], zero: Tensor | None) -> None:
+        self.values, self.zero = values, zero
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.values:
+            msg["value"], msg["done"] = self.values[msg["name"]], True
+        elif self.zero is not None and msg["value"] is None:
+            with _BatchedFills(self.zero):
+                msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
+
+
+class _BatchedFills(TorchFunctionMode):
+    """Distributions fill a new tensor with noise, which `vmap` allows only if it is batched."""
+
+    def __init__(self, zero: Tensor) -> None:
+        self.zero = zero
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _FILLS:
+            args = (args[0] + self.zero.to(args[0]), *args[1:])
+        return func(*args, **(kwargs or {}))
