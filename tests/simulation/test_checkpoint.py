@@ -27,6 +27,11 @@ def awkward(rng, size):
     return values, {"u": u, "near": u + 1e-5 * (v - 0.5)}, 1 + rng.random(size)
 
 
+def heavy(rng, size):
+    u = rng.random(size)
+    return u + np.exp(2 * rng.standard_normal(size)) / 3, u
+
+
 def grouped(rng, size):
     return *square(rng, size), None, np.arange(size) // 2
 
@@ -62,6 +67,7 @@ def path(tmp_path):
         (square, {"n": 30_000, "row_order": "arbitrary", "batch_size": 100}),
         (awkward, {"n": 30_000, "fit": "long-run"}),
         (grouped, {"atol": 0.001}),
+        (heavy, {"atol": 0.25}),
     ],
 )
 def test_a_run_that_fails_again_and_again_gives_the_uninterrupted_answer(simulator, options, path):

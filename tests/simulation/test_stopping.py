@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import cvmc
-from tests.assertions import assert_near, assert_rate_at_least, assert_rate_at_most, codes
+from tests.assertions import assert_near, assert_rate_at_least, assert_rate_at_most, codes, covers
 from tests.simulation.simulators import RARE, rare_payoff, rare_residual, square
 
 pytestmark = pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
@@ -26,6 +26,15 @@ def test_runs_seldom_miss_their_tolerance(simulator, truth, atol, rng):
     runs = [cvmc.simulate(simulator, 0.5, atol=atol, rng=rng) for _ in range(60)]
     assert all(run.converged and half_width(run) <= atol for run in runs)
     assert_rate_at_most([abs(run.value - truth) > atol for run in runs], 0.07)
+
+
+def test_stopping_keeps_coverage_on_heavy_tails(rng):
+    def lognormal(rng, size):
+        z = rng.standard_normal(size)
+        return np.exp(z), np.c_[z, z * z - 1]
+
+    runs = [cvmc.simulate(lognormal, 0, atol=0.1, rng=rng) for _ in range(600)]
+    assert_rate_at_least([covers(run, np.exp(0.5)) for run in runs], 0.93)
 
 
 @pytest.mark.parametrize("level", [0.8, 0.999])

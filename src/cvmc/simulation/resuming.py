@@ -45,6 +45,7 @@ class Journal:
         record = {
             **{name: getattr(position, name) for name in _COUNTS},
             "goal": position.goal,
+            "committed": position.committed,
             "draws_per_second": position.draws_per_second,
             "first_batch": first,
             "sums": record_of(position.total.state[1]),
@@ -79,7 +80,8 @@ class Journal:
             goal = record["goal"] and int(record["goal"])
             total = _restored(total, record["sums"], draws)
             pace = float(record["draws_per_second"])
-            return Position(total, batches, draws, leg_end, size, goal, pace)
+            committed = record["committed"] and _count(record["committed"])
+            return Position(total, batches, draws, leg_end, size, goal, pace, int(committed))
 
 
 def agree(ours: Array, theirs: Array, tolerance: float = _DRAWN) -> bool:

@@ -11,13 +11,11 @@ from cvmc.core.result import Estimate
 from cvmc.simulation.batches import Drawer
 from cvmc.simulation.executors import map_in_order
 from cvmc.simulation.schedule import Position, Schedule
-from cvmc.simulation.stopping import Stopping
+from cvmc.simulation.stopping import TIME_SHARE, Stopping, confirming_growth
 
 # A run without a tolerance is first looked at here, so that a wrong mean ends it early.
 _FIRST_CHECK = 4096
 _DRAWS_PER_CONTROL = 5
-# A leg is planned to use this share of the time that is left.
-_TIME_SHARE = 0.9
 
 
 @dataclass
@@ -47,7 +45,7 @@ class Run:
             if limit or draws >= first_look:
                 result = self.position.total.estimate(warn=False)
                 if stopping.has_tolerance:
-                    goal = draws * stopping.growth_needed(result)
+                    goal = self._draws_wanted(result, may_confirm=not limit)
                     if goal <= draws:
                         return replace(result, converged=True)
                     if obstacle := stopping.noise_finding(result):
@@ -60,6 +58,15 @@ class Run:
             self.position = self.schedule.next_leg(
                 self.position, goal, stopping.most_draws, is_certain
             )
+
+    def _draws_wanted(self, result: Estimate, may_confirm: bool) -> float:
+        """The first look that meets the tolerance commits the run to a length."""
+        draws, committed = self.position.draws, self.position.committed
+        growth = self.stopping.growth_needed(result, is_trusted=committed > 0)
+        if growth <= 1 and not committed:
+            committed = math.floor(draws * confirming_growth(result))
+            self.position = replace(self.position, committed=committed)
+        return max(draws * growth, committed * may_confirm)
 
     def _first_look(self) -> int:
         state = self.position.total.state
@@ -88,7 +95,7 @@ class Run:
         if self.stopping.seconds is None:
             return math.inf
         # The first leg is as short as can be, and measures the cost of a draw.
-        return max(_TIME_SHARE * self._seconds_left() * self.position.draws_per_second, 2)
+        return max(TIME_SHARE * self._seconds_left() * self.position.draws_per_second, 2)
 
     def _limit_reached(self) -> str | None:
         draws, seconds = self.position.draws, self.stopping.seconds

@@ -27,7 +27,8 @@ class Position:
     """All that a run has done, and the leg that it is on: a value that can be saved at any time.
 
     `total` holds the first `batches` batches, which had `draws` draws. The leg goes on to `leg_end`
-    in batches of `batch_size`, and `goal` is the forecast of the whole run.
+    in batches of `batch_size`, and `goal` is the forecast of the whole run. Once a look has met
+    the tolerance, `committed` is the least draws that the run may end on.
     """
 
     total: Accumulator
@@ -37,6 +38,7 @@ class Position:
     batch_size: int = 0
     goal: int | None = None
     draws_per_second: float = 0.0
+    committed: int = 0
 
     def rest_of_leg(self) -> Iterator[Batch]:
         for number, start in enumerate(range(self.draws, self.leg_end, self.batch_size or 1)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import EPS, TINY, Array, column_norms
 from cvmc.core.checks.interval import least_tail_degrees
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
@@ -20,11 +20,15 @@ DEFAULT_MIN_N = 128
 # An error that rests on fewer degrees of freedom is small by luck too often to stop on.
 _LEAST_DEGREES = 10
 # A residual that is non-zero once in 5,000 draws stays hidden this long in 0.14% of runs.
-_LEAST_EXACT_DRAWS = 1 << 15
+LEAST_EXACT_DRAWS = 1 << 15
 # Unless `max_n` asks for it, no longer run is begun whose controls would be of no use.
 _MOST_UNAIDED_DRAWS = 1_000_000
 # Aiming a little past the forecast saves looks, each of which is a chance to stop by luck.
 _MARGIN = 1.06
+# Residuals whose excess kurtosis leaves fewer degrees of freedom than this call for more draws.
+_SETTLED_DEGREES, _MOST_CONFIRMING = 400, 3
+# Under a time budget, draws are planned to use this share of the time that is left.
+TIME_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Stopping:
         widths: Array = np.maximum(*result.uncertainty.margins(self.confidence_level))
         return widths
 
-    def growth_needed(self, result: Estimate) -> float:
+    def growth_needed(self, result: Estimate, *, is_trusted: bool = False) -> float:
         """By what factor independent draws should grow; 1 if the tolerance is met, and trusted."""
         draws, tolerance = result.n_groups or result.n, self.tolerance(result.values)
         forecast = self._forecast(result)
@@ -93,9 +97,10 @@ class Stopping:
             excess = (self.half_width(result) / tolerance) ** 2
         # The forecast is the steadier guide; the interval itself must fit as well.
         growth = np.maximum(forecast, np.minimum(excess, 1.25))
-        is_doubted = any(finding.code == "few-rows" for finding in result.findings)
-        growth = np.where(is_shaky(result) | is_doubted, np.maximum(growth, 1.5), growth)
-        least = np.where(result.uncertainty.unseen > 0, _LEAST_EXACT_DRAWS, 0).max()
+        if not is_trusted:
+            is_doubted = any(finding.code == "few-rows" for finding in result.findings)
+            growth = np.where(is_shaky(result) | is_doubted, np.maximum(growth, 1.5), growth)
+        least = np.where(result.uncertainty.unseen > 0, LEAST_EXACT_DRAWS, 0).max()
         most = float(np.where(np.isnan(growth), np.inf, growth).max())
         return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / draws)
 
@@ -179,6 +184,26 @@ def is_shaky(result: Estimate) -> Array:
     degrees = np.where(error.unseen > 0, result.plain.uncertainty.tail_degrees, error.tail_degrees)
     shaky: Array = degrees < _LEAST_DEGREES * allowance
     return shaky
+
+
+def confirming_growth(result: Estimate) -> float:
+    """By what factor to go on, whatever the draws show, once the tolerance first looks met.
+
+    With heavy tails, it looks met soonest in the runs that have missed the tail. Single rows show
+    that risk long after their blocks look Gaussian.
+    """
+    sample = result.sample
+    assert sample is not None
+    residuals = sample.values
+    if result.coefficient_matrix.size:
+        residuals = residuals - (sample.controls - sample.controls[0]) @ result.coefficient_matrix
+    weights = np.ones(len(residuals)) if sample.weights is None else sample.weights
+    weights = weights / max(weights.sum(), TINY)
+    residuals = (residuals - weights @ residuals) * weights[:, None]
+    shares = (residuals / np.maximum(column_norms(residuals), TINY)) ** 2
+    kurtosis = len(shares) * np.vecdot(shares.T, shares.T)[result.uncertainty.unseen == 0]
+    degrees = 2 * result.n / max(kurtosis.max(initial=0) - 3, EPS)
+    return float(np.clip(_SETTLED_DEGREES / degrees, 1, _MOST_CONFIRMING))
 
 
 def whole_number(name: str, given: Any, least: int) -> int:

@@ -1,0 +1,63 @@
+"""Coverage after stopping at a tolerance, and of option prices."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+import cvmc
+from benchmarks.calibration import Case
+
+ASIAN = json.loads((Path(__file__).parents[2] / "tests/pricing/asian.json").read_text())
+
+
+def lognormal(rng, size):
+    z = rng.standard_normal(size)
+    return np.exp(z), np.c_[z, z * z - 1]
+
+
+def rare_payoff(rng, size):
+    z = rng.standard_normal(size)
+    return z > -special.ndtri(2e-4), z
+
+
+def rare_residual(rng, size):
+    u = rng.random(size)
+    return u + 50 * (rng.random(size) < 2e-4), u - 0.5
+
+
+def student(rng, size):
+    t = rng.standard_t(3, (2, size))
+    return t[0] + 0.3 * t[1], t[0]
+
+
+def stopped(problem, simulator, truth, **options):
+    def run(rng):
+        return cvmc.simulate(simulator, 0, rng=rng, **options)
+
+    return Case("simulate", problem, run, truth)
+
+
+def priced(case, method, **goal):
+    terms = {name: case[name] for name in ("spot", "strike", "rate", "volatility")}
+    times = case["maturity"] * np.arange(1, case["fixings"] + 1) / case["fixings"]
+
+    def run(rng):
+        return cvmc.pricing.asian(**terms, fixing_times=times, method=method, rng=rng, **goal)
+
+    problem = f"{method}: strike {case['strike']}, volatility {case['volatility']}"
+    return Case("pricing.asian", problem, run, case["arithmetic_call"])
+
+
+FARTHEST = max(ASIAN, key=lambda case: case["strike"])
+WILDEST = max(ASIAN, key=lambda case: case["volatility"])
+CASES = [
+    stopped("exp(Z), to 3%", lognormal, np.exp(0.5), rtol=0.03),
+    stopped("exp(Z), to 1% after a pilot", lognormal, np.exp(0.5), rtol=0.01, pilot=200),
+    stopped("a payoff once in 5,000, to 30%", rare_payoff, 2e-4, rtol=0.3),
+    stopped("a residual once in 5,000", rare_residual, 0.51, atol=0.004),
+    stopped("t(3) noise", student, 0, atol=0.03),
+    *(priced(case, "auto") for case in (FARTHEST, WILDEST)),
+    *(priced(case, "geometric", rtol=0.02) for case in (FARTHEST, WILDEST)),
+]
