@@ -49,15 +49,16 @@ def check_reach(runs: Runs, predictors: Array) -> tuple[float, list[Finding]]:
         total, _, whole = runs.summary(model)
         count, _, seen = runs.summary(model, beside=0)
         variance = whole / (total - 1)
+        shortfall = (variance * (count - 1) / seen) ** 0.5
+        if shortfall <= widening:
+            continue
+        widening = shortfall
         if seen < variance * chdtri(count - 1, 1 - _FALSE_ALARM / len(predictors)):
-            shortfall = (variance * (count - 1) / seen) ** 0.5
-            if shortfall > widening:
-                widening = shortfall
-                message = (
-                    f"{runs.names[model]!r} varies {shortfall:.2g} times as widely on all its runs "
-                    f"as on the {count:,.0f} that it shares with the target, so these have missed "
-                    "part of the range. The error is widened by that factor, but may still be too "
-                    "small. Run the target more often."
-                )
-                findings = [Finding("missed-tail", message, doubt=shortfall > 1.25)]
+            message = (
+                f"{runs.names[model]!r} varies {shortfall:.2g} times as widely on all its runs "
+                f"as on the {count:,.0f} that it shares with the target, so these have missed "
+                "part of the range. The error is widened by that factor, but may still be too "
+                "small. Run the target more often."
+            )
+            findings = [Finding("missed-tail", message, doubt=shortfall > 1.25)]
     return widening, findings

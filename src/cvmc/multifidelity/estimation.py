@@ -32,7 +32,8 @@ def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Estimate:
     is_judged = (error.tail_degrees < min(n, BLOCKS) / 4) & (not equation.is_exact)
     shakiness = check_replicates(error, name, is_judged)
     error, vanished = _guarded(runs, error, value, equation.is_exact)
-    gain = variance / (plain_draws or n) / max(solution.variances[0], TINY) / widening**2
+    gain = variance / (plain_draws or n) / max(solution.variances[0], TINY)
+    gain /= widening**2 if unreached else 1
     draws = runs.draws
     return Estimate(
         value,
