@@ -12,7 +12,6 @@ about whether the model is right: to compare groups, treat donors as the indepen
 """
 
 import argparse
-import time
 import warnings
 
 import numpy as np
@@ -81,49 +80,44 @@ def trained(counts, activation, epochs):
     return model.requires_grad_(False)
 
 
-def comparison(model, counts, reference_draws, methods=METHODS):
-    """For each budget and method: the evaluations, seconds, mean squared error and coverage."""
+def arguments_for(model, counts):
+    """The decoder, each cell's posterior, and its library size as a covariate."""
     posterior = model.posterior(counts)
-    arguments = model.decode, posterior.loc, posterior.scale, counts.sum(dim=1)
-    reference = cvmc.latent.expect(*arguments, n=reference_draws, rng=0).value
-    for n in (41, 261):
-        for name, options in methods.items():
-            began = time.process_time()
-            result = cvmc.latent.expect(*arguments, n=n, rng=n, **options)
-            seconds = time.process_time() - began
-            low, high = result.confidence_interval()
-            covered = np.mean((low <= reference) & (reference <= high))
-            yield (
-                name,
-                result.evaluations,
-                seconds,
-                np.mean((result.value - reference) ** 2),
-                covered,
-            )
+    return model.decode, posterior.loc, posterior.scale, counts.sum(dim=1)
 
 
-def main(arguments=None):
+def scored(arguments, reference, **options):
+    """One method's evaluations a cell, seconds, mean squared error and coverage."""
+    runs = [cvmc.latent.expect(*arguments, rng=seed, **options) for seed in (1, 2, 3)]
+    seconds = min(run.details["seconds"] for run in runs)
+    error = np.mean([(run.value - reference) ** 2 for run in runs])
+    low, high = runs[0].confidence_interval()
+    return runs[0].evaluations, seconds, error, np.mean((low <= reference) & (reference <= high))
+
+
+def main(command_line=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--counts", help="a .npy matrix of cells by genes")
     parser.add_argument("--activation", choices=ACTIVATIONS, default="softplus")
     parser.add_argument("--epochs", type=int, default=100)
     parser.add_argument("--cells", type=int, default=200, help="how many cells to average for")
     parser.add_argument("--reference-draws", type=int, default=8192)
-    given = parser.parse_args(arguments)
+    given = parser.parse_args(command_line)
     counts = pbmc_counts() if given.counts is None else np.load(given.counts)
     counts = torch.tensor(counts, dtype=torch.float32)
     model = trained(counts, given.activation, given.epochs)
 
-    print(f"{'method':18} evaluations  seconds       MSE  covered  gain at equal time")
     warnings.simplefilter("ignore", cvmc.EstimateWarning)
-    rows = comparison(model, counts[: given.cells], given.reference_draws)
-    for name, evaluations, seconds, error, covered in rows:
-        if name == "plain draws":
-            plain = error * seconds
-        gain = plain / (error * seconds)
-        print(
-            f"{name:18} {evaluations:11} {seconds:8.2f} {error:9.2e} {covered:8.1%} {gain:18.1f}x"
-        )
+    arguments = arguments_for(model, counts[: given.cells])
+    reference = cvmc.latent.expect(*arguments, n=given.reference_draws, rng=0).value
+    print(f"{'method':18} evaluations  seconds       MSE  covered  gain at equal time")
+    for n in (41, 261):
+        scores = {name: scored(arguments, reference, n=n, **how) for name, how in METHODS.items()}
+        # Plain draws' error falls as 1/time, so this product gives it at any method's time.
+        plain = scores["plain draws"][1] * scores["plain draws"][2]
+        for name, (evaluations, seconds, error, covered) in scores.items():
+            row = f"{name:18} {evaluations:11} {seconds:8.2f} {error:9.2e} {covered:8.1%}"
+            print(f"{row} {plain / (seconds * error):18,.1f}x")
     print("More draws add no donors or cells: these are Monte Carlo errors, not biological ones.")
 
 

@@ -1,12 +1,14 @@
 """The time to a given error on Genz's integrands, as a geometric mean over his six families.
 
-Each problem's peer is the quickest of four that meet the error. `qmc_quad` cannot stop by itself,
-so it is told in advance the least number of points that will do, and is not charged for the search.
+Each problem's peer is the quickest of `qmc_quad` and three QMCPy rules. `qmc_quad` cannot stop by
+itself, so its points are doubled from its default until its interval is narrow enough. The last row
+tells it the answer to that search for free. The peers hold their points in memory, so they are cut
+off at a limit, and then count as having met the error.
 """
 
 import itertools
-import time
 from importlib.util import find_spec
+from timeit import timeit
 
 import numpy as np
 from scipy import integrate, stats
@@ -16,38 +18,52 @@ from benchmarks import genz
 from benchmarks.harness import Row, peak_megabytes
 
 # The tolerances, as shares of the integrand's standard deviation.
-SHARES = {2: (1e-3, 1e-4), 10: (1e-2, 1e-3), 50: (1e-2, 2e-3)}
+SHARES = {2: (1e-3, 1e-4, 1e-5), 10: (1e-2, 1e-3, 1e-4), 50: (1e-2, 2e-3, 4e-4)}
 SEEDS = itertools.count(1)
-REPEATS = 3
-PEER = "the best of qmc_quad and 3 QMCPy rules" if find_spec("qmcpy") else "qmc_quad"
+REPEATS = 5
+MOST_NUMBERS = 1 << 22
+PEER = "best of qmc_quad and QMCPy" if find_spec("qmcpy") else "qmc_quad"
 
 
 def ours(problem, atol):
     cube = [stats.uniform()] * problem.dimension
-    return lambda: cvmc.expect(problem.f, cube, atol=atol, rng=next(SEEDS)).value
+
+    def run():
+        result = cvmc.expect(problem.f, cube, atol=atol, rng=next(SEEDS))
+        assert result.converged
+        assert abs(result.value - problem.truth) < 3 * atol
+
+    return run
 
 
 def qmc_quad(problem, atol):
+    """One call that doubles the points, and one that has the least number that will do."""
     corner, quantile = np.ones(problem.dimension), stats.t.isf(0.025, 7)
 
-    def run(points):
-        engine = stats.qmc.Sobol(problem.dimension, rng=next(SEEDS))
-        return integrate.qmc_quad(
+    def half_width(points):
+        result = integrate.qmc_quad(
             lambda x: problem.f(x.reshape(len(x), -1).T),
             0 * corner,
             corner,
             n_points=points,
-            qrng=engine,
+            qrng=stats.qmc.Sobol(problem.dimension, rng=next(SEEDS)),
         )
+        return quantile * result.standard_error
 
-    points = 32
-    while quantile * np.median([run(points).standard_error for _ in range(3)]) > atol:
-        points *= 2
-    return lambda: run(points).integral
+    def search(points):
+        while half_width(points) > atol and 2 * points * problem.dimension <= MOST_NUMBERS:
+            points *= 2
+        return points
+
+    least = search(32)
+    return [lambda: search(1024), lambda: half_width(least)]
 
 
 def qmcpy_rules(problem, atol):
     import qmcpy
+
+    # Its lattice has 2²⁰ points.
+    limit = 1 << min((4 * MOST_NUMBERS // problem.dimension).bit_length() - 1, 20)
 
     def rule(criterion, points, replications=None, **options):
         def run():
@@ -56,7 +72,7 @@ def qmcpy_rules(problem, atol):
                 qmcpy.Uniform(sampler),
                 lambda x: problem.f(x.reshape(-1, problem.dimension)).reshape(x.shape[:-1]),
             )
-            return criterion(integrand, abs_tol=atol, **options).integrate()[0]
+            criterion(integrand, abs_tol=atol, n_limit=limit, **options).integrate()
 
         return run
 
@@ -67,25 +83,17 @@ def qmcpy_rules(problem, atol):
     ]
 
 
-def timed(call):
-    began = time.perf_counter()
-    value = call()
-    return time.perf_counter() - began, value
-
-
 def median_times(problem, atol):
-    """Ours, and the best peer's. One that is far behind on its first run is not run again."""
-    calls = [ours(problem, atol), qmc_quad(problem, atol)]
+    """Ours, the best peer's, and the best if `qmc_quad` need not search. Long calls run once."""
+    calls = [ours(problem, atol), *qmc_quad(problem, atol)]
     calls += qmcpy_rules(problem, atol) if find_spec("qmcpy") else []
-    runs = [[timed(call)] for call in calls]
-    quickest = min(own[0][0] for own in runs[1:])
-    for _ in range(REPEATS - 1):
+    runs = [[] for _ in calls]
+    for _ in range(REPEATS):
         for call, own in zip(calls, runs):
-            if own is runs[0] or own[0][0] < 3 * quickest + 0.05:
-                own.append(timed(call))
-    seconds, values = np.array([np.median(own, axis=0) for own in runs]).T
-    seconds[np.abs(values - problem.truth) > 2 * atol] = np.inf
-    return seconds[0], seconds[1:].min()
+            if sum(own) < 0.2 or own is runs[0]:
+                own.append(timeit(call, number=1))
+    own, searching, told, *others = map(np.median, runs)
+    return own, min([searching, *others]), min([told, *others])
 
 
 def rows():
@@ -95,9 +103,10 @@ def rows():
         for share in shares:
             times = [median_times(each, share * each.spread) for each in problems]
             everything += times
-            own, theirs = stats.gmean(times)
+            own, theirs, _ = stats.gmean(times)
             peak = peak_megabytes(ours(problems[0], share * problems[0].spread))
             work = f"Genz, d={dimension}, error {share:g} sd"
             yield Row(work, own, PEER, theirs, target=None, peak_megabytes=peak)
-    own, theirs = stats.gmean(everything)
+    own, theirs, told = stats.gmean(everything)
     yield Row("Genz, all of these", own, PEER, theirs)
+    yield Row("Genz, all of these", own, f"{PEER}, told its size", told, target=None)

@@ -78,7 +78,7 @@ class Recurrence:
                 previous, current = current, following / b
                 tail = np.abs(current[edges]) ** np.c_[[1, 2, 4]] @ weights[edges]
                 drift = abs(weights @ current) + abs(rough @ current) + tail[0]
-                if not (drift < _MEAN_ERROR and tail[1] < _TAIL_SHARE):
+                if not (drift < _MEAN_ERROR and tail[1] < _TAIL_SHARE and b < np.inf):
                     break
                 fourth = float(weights @ current**4)
                 found.append((a, b, fourth if tail[2] < _TAIL_SHARE * fourth else np.inf))

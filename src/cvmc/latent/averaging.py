@@ -2,16 +2,13 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import Array
-from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding, warn_of
+from cvmc.core.findings import warn_of
 from cvmc.core.rng import Seed, seed_of, stream
-from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.latent.chunks import Chunk, pooled_error
 from cvmc.latent.expansions import Expansion
 from cvmc.latent.model import Model
 from cvmc.latent.plans import Plan, PointsName
@@ -87,98 +84,24 @@ def expect(
         batch_size = min(_CALL_NUMBERS // (model.outputs + model.dimension), _MOST_CALL_DRAWS)
     else:
         batch_size = whole_number("batch_size", batch_size, least=1)
-    step = max(batch_size // max(plan.blocks * plan.size, extra), 1)
+    step = min(max(batch_size // max(plan.blocks * plan.size, extra), 1), model.rows)
     table = np.empty((5, model.rows, model.outputs))
     with reporting(progress, "rows") as report:
         for first in range(0, model.rows, step):
             rows = np.arange(first, min(first + step, model.rows))
-            chunk = _Chunk(model, plan, expansion, rows, stream(seed, 1, first))
+            chunk = Chunk(model, plan, expansion, rows, stream(seed, 1, first))
             table[:, first : first + step] = chunk.summary(max(batch_size // step // plan.size, 1))
             report(rows[-1] + 1, model.rows)
-    values, (error, degrees, skew, is_flat) = table[0], table[1:].reshape(4, -1)
-    # Where every draw agreed, a rare one may still reach what other rows show: the rule of three.
-    unseen = is_flat * np.tile(np.ptp(values, axis=0) / plan.draws, model.rows)
-    zeros = np.broadcast_to(0.0, error.shape)
-    result = Prediction(
-        values.reshape(model.rows, *(model.shape or ())),
-        Uncertainty(error, degrees, skew, zeros, degrees, zeros, unseen),
+    error, findings = pooled_error(table, model, plan.draws)
+    details = {"seed": seed, "seconds": time.perf_counter() - began, "points": plan.kind}
+    values = table[0].reshape(model.rows, *(model.shape or ())).copy()
+    warn_of(findings)
+    return Prediction(
+        values,
+        error,
         plan.draws,
         plan.draws + extra,
         plan.replicates,
-        _findings(int(is_flat.sum()), plan.draws),
-        {
-            "seed": seed,
-            "seconds": time.perf_counter() - began,
-            "points": plan.kind,
-            "pilot_draws": extra,
-        },
+        findings,
+        {**details, "pilot_draws": extra},
     )
-    warn_of(result.findings)
-    return result
-
-
-@dataclass
-class _Chunk:
-    model: Model
-    plan: Plan
-    expansion: Expansion | None
-    rows: Array
-    rng: np.random.Generator
-
-    def summary(self, replicates_a_call: int) -> Array:
-        """The value, standard error, degrees of freedom, skew and flatness: (5, rows, outputs)."""
-        model, count = self.model, self.plan.blocks
-        blocks, has_ties = self._block_means(replicates_a_call)
-        mean = blocks.mean(axis=0)
-        if not np.isfinite(mean).all():
-            row, output = np.argwhere(~np.isfinite(mean))[0]
-            raise InputError(
-                f"The decoder's output {output} is not finite for row {self.rows[row]}. Look for "
-                "an overflow, and check that scale holds standard deviations."
-            )
-        blocks -= mean
-        blocks /= count - 1
-        factors = np.full(count, 1 - 1 / count)
-        error = jackknife(Replicates(blocks.reshape(count, -1), factors, False, count - 1))
-        rounding = 2 * model.precision * np.abs(mean).ravel()
-        is_random = model.scale[self.rows].reshape(len(self.rows), -1).any(axis=1, keepdims=True)
-        is_flat = (error.standard_error <= rounding) & (has_ties & is_random).ravel()
-        standard_error = np.maximum(error.standard_error, rounding)
-        columns = mean.ravel(), standard_error, error.degrees_of_freedom, error.skew, is_flat
-        return np.reshape(columns, (5, *mean.shape))
-
-    def _block_means(self, replicates_a_call: int) -> tuple[Array, Array]:
-        """(blocks, rows, outputs), and which outputs took one value more than once."""
-        model, plan, rows, expansion = self.model, self.plan, self.rows, self.expansion
-        coefficients = None if expansion is None else expansion.coefficients(model, rows)
-        centre_noise = np.zeros((len(rows), 1, model.dimension))
-        centre = model(rows, centre_noise).copy() if plan.is_spherical else None
-        sums = np.zeros((plan.blocks, len(rows), model.outputs))
-        for _ in range(plan.passes):
-            for first in range(0, plan.blocks, replicates_a_call):
-                count = min(replicates_a_call, plan.blocks - first)
-                noise, weights = plan.draw(self.rng, len(rows), count)
-                outputs = model(rows, noise.reshape(len(rows), -1, model.dimension))
-                weights, by_replicate = weights[:, :, None], outputs.reshape(*weights.shape, -1)
-                rest = 1 - weights.sum(axis=3)
-                with np.errstate(invalid="ignore", over="ignore"):
-                    means = (weights.astype(outputs.dtype) @ by_replicate)[:, :, 0]
-                    if centre is not None:
-                        means += rest.astype(means.dtype) * centre
-                    if expansion is not None and coefficients is not None:
-                        terms = (weights @ expansion.basis(noise))[:, :, 0]
-                        terms += rest * expansion.basis(centre_noise)
-                        means -= terms.astype(coefficients.dtype) @ coefficients
-                    sums[first : first + count] += means.swapaxes(0, 1)
-        sums /= plan.passes
-        some = outputs[:, :3]
-        return sums, (some == np.roll(some, 1, axis=1)).any(axis=1)
-
-
-def _findings(flat: int, draws: int) -> tuple[Finding, ...]:
-    message = (
-        f"{flat:,} of the predictions were the same in every replicate. The decoder may be flat "
-        f"there, or may differ on up to {min(3 / draws, 1):.2g} of draws, so their intervals allow "
-        "for a jump as large as that output's range over the rows. Raise n to narrow them."
-    )
-    return (Finding("flat-prediction", message, doubt=True),) if flat else ()

@@ -1,5 +1,6 @@
 """How the draws for one row are laid out in independent replicates."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, cast, get_args
 
@@ -64,6 +65,13 @@ class Plan:
     @property
     def draws(self) -> int:
         return self.replicates * self.size + self.is_spherical
+
+    def calls(self, most_replicates: int) -> Iterator[tuple[int, slice]]:
+        """How many passes over which blocks each call of the decoder takes."""
+        passes, blocks = max(most_replicates // self.blocks, 1), min(most_replicates, self.blocks)
+        for done in range(0, self.passes, passes):
+            for first in range(0, self.blocks, blocks):
+                yield min(passes, self.passes - done), slice(first, first + blocks)
 
     def draw(self, rng: np.random.Generator, rows: int, replicates: int) -> tuple[Array, Array]:
         """Noise (rows, replicates, size, d), and weights, whose rest goes to the centre."""

@@ -52,22 +52,27 @@ def assess(
     )
 
 
+def draws_to_trust(spread: Array, tolerance: Array) -> float:
+    """The fewest draws that can meet a tolerance, for values with this standard deviation.
+
+    Even points can make an error tiny before any has landed on a rare jump. So a run goes on until
+    the rule of three clears a jump of one standard deviation, or as long as an exact fit would.
+    """
+    with np.errstate(over="ignore"):
+        return min(float((3 * (spread / np.maximum(tolerance, TINY))).max()), LEAST_EXACT_DRAWS)
+
+
 def _guarded(
     design: Design, fitted: Estimate, errors: Array, spread: Array, n: int
 ) -> tuple[Uncertainty, list[Finding]]:
     error, names, rule, count = fitted.uncertainty, fitted.names, design.rule, fitted.n
     own = errors[-1] / count**0.5
-    floor = ROUNDING * spread + 2 * EPS * np.abs(
-        design.integrand.origin[: len(names)] + fitted.values
-    )
+    values = design.integrand.origin[: len(names)] + fitted.values
+    floor = ROUNDING * spread + 2 * EPS * np.abs(values)
     step = hidden_step(errors, count) if isinstance(rule, Sobol) else 0 * own
     is_exact = np.maximum(own, step) <= floor
-    if (
-        is_exact.any()
-        and isinstance(rule, Sobol)
-        and not rule.is_mirrored
-        and n >= LEAST_EXACT_DRAWS
-    ):
+    is_plain_sobol = isinstance(rule, Sobol) and not rule.is_mirrored
+    if is_plain_sobol and n >= LEAST_EXACT_DRAWS and is_exact.any():
         # Sobol points do reach rounding on smooth functions, but then no two residuals tie.
         is_exact &= (spread == 0) | _has_ties(design, fitted.coefficient_matrix)
     unseen = design.unseen_error(n)

@@ -1,7 +1,7 @@
 """Read SciPy's distributions, of the old style and the new, as a `Law`."""
 
-from collections.abc import Hashable
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,13 @@ from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
 from cvmc.simulation.expectation.families import Family, normal, uniform
 from cvmc.simulation.expectation.laws import Law
+from cvmc.simulation.expectation.quantiles import solved
 
 # A quantile that SciPy finds by root-finding on an integral.
 _SOLVED_COST = 1e5
+# These have a distribution function of their own, but it does its work one number at a time.
+_SLOW_CDFS = {"genhyperbolic", "geninvgauss", "irwinhall", "levy_stable", "studentized_range"}
+_METHODS = "ppf", "isf", "cdf", "sf"
 _ACCEPTED = (
     "Give a univariate scipy.stats distribution, such as stats.gamma(2), a list of independent "
     "ones, or stats.multivariate_normal(mean, cov). For anything else, use cvmc.simulate."
@@ -22,25 +26,21 @@ Coordinate = tuple[Family, float, float]
 
 
 def law_of(distribution: Any) -> Law:
-    if isinstance(distribution, Law):
-        return distribution
     if type(distribution).__name__ == "multivariate_normal_frozen":
         return _multivariate_normal(distribution.mean, distribution.cov)
-    is_list = isinstance(distribution, list | tuple)
-    read: dict[int, tuple[list[Coordinate], bool]] = {}
-    coordinates: list[Coordinate] = []
-    for j, entry in enumerate(distribution if is_list else [distribution]):
-        if id(entry) not in read:
-            read[id(entry)] = _coordinates(
-                entry, f"distribution[{j}]" if is_list else "distribution"
-            )
-        coordinates += read[id(entry)][0]
+    if isinstance(distribution, list | tuple):
+        read: dict[int, list[Coordinate]] = {}
+        for j, entry in enumerate(distribution):
+            if id(entry) not in read:
+                read[id(entry)] = _coordinates(entry, f"distribution[{j}]")[0]
+        coordinates = [each for entry in distribution for each in read[id(entry)]]
+        is_univariate = False
+    else:
+        coordinates, is_univariate = _coordinates(distribution, "distribution")
     if not coordinates:
         raise InputError(f"distribution is empty. {_ACCEPTED}")
     families, locs, scales = zip(*coordinates)
-    return Law(
-        families, np.array(locs), np.array(scales), not is_list and read[id(distribution)][1]
-    )
+    return Law(families, np.array(locs), np.array(scales), is_univariate)
 
 
 def _multivariate_normal(mean: Array, covariance: Array) -> Law:
@@ -60,41 +60,43 @@ def _multivariate_normal(mean: Array, covariance: Array) -> Law:
 
 def _coordinates(given: Any, role: str) -> tuple[list[Coordinate], bool]:
     """A coordinate for each entry of the parameters, and whether they were all scalars."""
+    family_of, loc, scale, *shapes = _parts(given, role)
+    table = np.broadcast(loc, scale, *shapes)
+    if table.ndim > 1:
+        raise InputError(f"{role} has parameters of shape {table.shape}. Give numbers or vectors.")
+    coordinates = [(family_of(*map(float, own)), float(at), float(by)) for at, by, *own in table]
+    for family, at, by in coordinates:
+        if not (abs(at) < np.inf and 0 < by < np.inf and family.support[0] <= family.support[1]):
+            raise InputError(
+                f"{role} has invalid parameters (loc {loc}, scale {scale}, shapes {shapes}). See "
+                "the distribution's page in SciPy's manual for their ranges."
+            )
+    return coordinates, table.ndim == 0
+
+
+def _parts(given: Any, role: str) -> list[Any]:
+    """The map from shapes to a `Family`, then loc, scale and the shapes."""
     from scipy import stats
 
     generator = getattr(given, "dist", given)
     if isinstance(generator, stats.rv_continuous | stats.rv_discrete):
-        loc, scale, *shapes = _parameters(given, generator, role)
+        if generator.name == "poisson_binom":  # its one shape is a vector
+            loc, scale, chances = _parameters(given, generator, role)
+            return [partial(_old_style, generator, chances), loc, scale]
         # SciPy's named distributions are copied on freezing, and their class says all about them.
-        is_named = type(getattr(stats, str(generator.name), None)) is type(generator)
-        key = getattr(stats, generator.name) if is_named and _is_stock(generator) else generator
-        make = _old_style if key is not generator else _old_style.__wrapped__
-        found: dict[Hashable, Family] = {}
-
-        def family(*shape: float) -> Family:
-            return found.get(shape) or found.setdefault(shape, make(key, shape))
-
-    elif isinstance(given, stats.Normal | stats.Uniform):
-        is_normal = isinstance(given, stats.Normal)
-        loc, end = (given.mean(), given.standard_deviation()) if is_normal else given.support()
-        scale, shapes = end if is_normal else end - loc, []
-        family = normal if is_normal else uniform
-    elif hasattr(given, "icdf") and hasattr(given, "iccdf"):
-        loc, scale, shapes, family = 0.0, 1.0, [], lambda: _new_style(given, role)  # type: ignore[assignment,misc]
-    else:
-        raise InputError(f"{role} is {given!r:.80}. {_ACCEPTED}")
-    table = np.broadcast(loc, scale, *shapes)
-    if table.ndim > 1:
-        raise InputError(f"{role} has parameters of shape {table.shape}. Give numbers or vectors.")
-    coordinates = [(family(*map(float, shape)), float(at), float(by)) for at, by, *shape in table]
-    if not all(
-        abs(at) < np.inf > by > 0 and f.support[0] <= f.support[1] for f, at, by in coordinates
-    ):
-        raise InputError(
-            f"{role} has invalid parameters (loc {loc}, scale {scale}, shapes {shapes}). See the "
-            "distribution's page in SciPy's manual for their ranges."
-        )
-    return coordinates, table.ndim == 0
+        stock = getattr(stats, str(generator.name), None)
+        if type(stock) is type(generator) and _has_same_ends(stock, generator):
+            return [partial(_stock_family, stock), *_parameters(given, generator, role)]
+        return [cache(partial(_old_style, generator)), *_parameters(given, generator, role)]
+    if isinstance(given, stats.Normal):
+        return [normal, given.mean(), given.standard_deviation()]
+    if isinstance(given, stats.Uniform):
+        low, high = given.support()
+        return [uniform, low, high - low]
+    if hasattr(given, "icdf") and hasattr(given, "iccdf"):
+        return [partial(_new_style, given, role), 0.0, 1.0]
+    shown = type(given).__name__ if hasattr(given, "rvs") else f"{given!r:.80}"
+    raise InputError(f"{role} is {shown}. {_ACCEPTED}")
 
 
 def _parameters(given: Any, generator: Any, role: str) -> list[Any]:
@@ -110,15 +112,12 @@ def _parameters(given: Any, generator: Any, role: str) -> list[Any]:
     return [bound.get("loc", 0.0), bound.get("scale", 1.0), *(bound[name] for name in names)]
 
 
-def _is_stock(generator: Any) -> bool:
-    from scipy import stats
-
-    stock = getattr(stats, generator.name)
-    return bool((stock.a, stock.b) == (generator.a, generator.b) or generator.shapes)
+def _has_same_ends(stock: Any, generator: Any) -> bool:
+    """Freezing moves the ends only where they depend on the shapes."""
+    return bool(generator.shapes or (stock.a, stock.b) == (generator.a, generator.b))
 
 
-@lru_cache(maxsize=256)
-def _old_style(generator: Any, shapes: tuple[float, ...]) -> Family:
+def _old_style(generator: Any, *shapes: Any) -> Family:
     from scipy import stats
 
     if generator is stats.norm or generator is stats.uniform:
@@ -128,19 +127,38 @@ def _old_style(generator: Any, shapes: tuple[float, ...]) -> Family:
     log_density = generator.logpmf if is_discrete else generator.logpdf
     # These are the methods that SciPy's subclasses override when they know a quicker way.
     has_quantile, has_sampler = kind._ppf is not base._ppf, kind._rvs is not base._rvs
+    has_cdf = kind._cdf is not base._cdf and generator.name not in _SLOW_CDFS
+    support = generator.support(*shapes)
+    ppf, isf, cdf, sf = (_bound(getattr(generator, name), shapes) for name in _METHODS)
+    if has_cdf and not (has_quantile or is_discrete):
+        ppf, isf, has_quantile = partial(solved, cdf, support), partial(solved, sf, support), True
+
+    def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+        if has_quantile and not has_sampler:
+            return ppf(rng.random(shape))
+        return generator.rvs(*shapes, size=shape, random_state=rng)
+
     return Family(
         generator.name or "distribution",
-        generator.support(*shapes),
-        lambda u: generator.ppf(u, *shapes),
-        lambda q: generator.isf(q, *shapes),
-        lambda x: generator.cdf(x, *shapes),
-        lambda x: log_density(x, *shapes),
-        lambda rng, shape: generator.rvs(*shapes, size=shape, random_state=rng),
+        support,
+        ppf,
+        isf,
+        cdf,
+        _bound(log_density, shapes),
+        sample,
         is_discrete,
         getattr(generator, "xk", None),
         quantile_cost=25 if has_quantile else _SOLVED_COST,
         sample_cost=30 if has_quantile or has_sampler else _SOLVED_COST,
     )
+
+
+def _bound(method: Callable[..., Array], shapes: tuple[Any, ...]) -> Callable[[Array], Array]:
+    return lambda x: method(x, *shapes)
+
+
+# A family keeps its tables and polynomials, which take milliseconds to build.
+_stock_family = lru_cache(maxsize=256)(_old_style)
 
 
 def _new_style(given: Any, role: str) -> Family:

@@ -1,5 +1,7 @@
 """One coordinate's distribution, before its location and scale."""
 
+import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,6 +16,8 @@ from cvmc.simulation.expectation.quantiles import PolynomialTable, Quantile, Ste
 # Discrete distributions with more atoms than this are not listed, so they get no polynomials.
 _MOST_ATOMS = 1 << 16
 _NEGLIGIBLE = 1e-60
+# The warning filters belong to the process, so threads must take turns to change them.
+_WARNINGS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,12 +101,27 @@ class Family:
         angle = np.pi * np.sinh(t)
         tails = expit(angle) / 2
         weights = np.tile(tails * expit(-angle) * np.pi * np.cosh(t) / 32, 2)
-        with np.errstate(all="ignore"):
-            nodes = np.r_[self.quantile(tails), self.upper_quantile(tails)]
+        lower = self._half(self.quantile, self.support[0], tails)
+        nodes = np.r_[lower, self._half(self.upper_quantile, self.support[1], tails)]
         is_kept = np.isfinite(nodes)
         rough = weights * np.resize([2, 0], len(weights))
-        edges = np.array([0, is_kept[: len(t)].sum() % max(is_kept.sum(), 1)])
+        edges = np.array([0, np.isfinite(lower).sum() % max(is_kept.sum(), 1)])
         return nodes[is_kept], weights[is_kept], rough[is_kept], edges
+
+    def _half(self, quantile: Quantile, end: float, tails: Array) -> Array:
+        """The quantiles of rising `tails`, with NaN from where they go wrong outward.
+
+        So far out, some of SciPy's warn, and return a number that is not the quantile.
+        """
+        with _WARNINGS_LOCK, warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore", RuntimeWarning)
+            nodes = quantile(tails)
+            if np.isfinite(end):  # a bound limits what any mistake can add
+                return np.where(np.isfinite(nodes) | (tails > 1e-15), nodes, end)
+            # Distance times hazard is the power of a heavy tail, and some hundreds in a light one.
+            logs = self.log_density(nodes) + np.log(np.abs(nodes - nodes[-1]) / tails)
+        is_right = (np.abs(logs) < 12) | (tails > 1e-6)
+        return np.where(np.logical_and.accumulate(is_right[::-1])[::-1], nodes, np.nan)
 
 
 @cache

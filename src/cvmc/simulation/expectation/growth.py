@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -14,9 +13,10 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
 from cvmc.points.sobol import MOST_LEVELS
-from cvmc.simulation.expectation.assessment import LEAST_EXACT_DRAWS, assess
+from cvmc.simulation.expectation.assessment import LEAST_EXACT_DRAWS, assess, draws_to_trust
 from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors
 from cvmc.simulation.expectation.rules import Sobol
+from cvmc.simulation.expectation.settings import Settings
 from cvmc.simulation.expectation.tally import Design, Tally, fill
 from cvmc.simulation.stopping import Stopping, is_shaky
 
@@ -32,7 +32,10 @@ _TIME_SHARE = 0.9
 
 
 class Look:
-    """A run so far. `forecast` is the draws it should take in all; `ending` is set at its end."""
+    """A run so far. At its end, `ending` is set.
+
+    Until then, `forecast` is the draws that it should take in all, and `next_tally` its next step.
+    """
 
     def __init__(self, design: Design, tally: Tally, options: Options) -> None:
         self.design, self.tally, self.options = design, tally, options
@@ -41,6 +44,7 @@ class Look:
         self.errors = part_errors(self.means.residuals(coefficients)) if design.is_frozen else None
         self.forecast: float = self.n
         self.ending: Estimate | None = None
+        self.next_tally = tally
 
     @cached_property
     def result(self) -> Estimate:
@@ -50,21 +54,30 @@ class Look:
         """The factor by which the variance must still fall, and whether the error is trusted."""
         if not stopping.has_tolerance:
             return 1.0 if stopping.seconds is None else math.inf, True
+        if self.errors is not None and (least := self._least_shortfall(stopping)) > _NEAR:
+            return least, True
+        result, tolerance = self.result, stopping.tolerance(self.result.values)
         with np.errstate(all="ignore"):
-            if self.errors is not None:
-                # The interval is at least this wide, which usually settles the matter.
-                quantile = NormalDist().inv_cdf(0.5 + stopping.confidence_level / 2)
-                own = self.errors[-1] / self.tally.replicates**0.5
-                least = quantile * np.hypot(own, self.design.unseen_error(self.n))
-                residuals = self.means.residuals(self.design.controls.coefficients)
-                values = self.design.integrand.origin + residuals.mean(axis=(0, 1))
-                if (excess := (least / stopping.tolerance(values)).max() ** 2) > _NEAR:
-                    return float(excess) * _MARGIN, True
-            result = self.result
-            excess = (stopping.half_width(result) / stopping.tolerance(result.values)).max() ** 2
-        fewest = max(LEAST_EXACT_DRAWS * bool(result.uncertainty.unseen.any()), stopping.min_n)
-        growth = math.inf if np.isnan(excess) else max(float(excess), fewest / self.n)
+            excess = float((stopping.half_width(result) / tolerance).max() ** 2)
+        fewest = max(draws_to_trust(self.means.spread, tolerance), stopping.min_n)
+        if result.uncertainty.unseen.any():
+            fewest = max(fewest, LEAST_EXACT_DRAWS)
+        growth = math.inf if math.isnan(excess) else max(excess, fewest / self.n)
         return growth, not is_shaky(result).any()
+
+    def _least_shortfall(self, stopping: Stopping) -> float:
+        """A lower bound that needs no jackknife, and usually settles the matter."""
+        assert self.errors is not None
+        design, quantile = self.design, NormalDist().inv_cdf(0.5 + stopping.confidence_level / 2)
+        residuals = self.means.residuals(design.controls.coefficients)
+        tolerance = stopping.tolerance(design.integrand.origin + residuals.mean(axis=(0, 1)))
+        with np.errstate(all="ignore"):
+            error = np.hypot(
+                self.errors[-1] / self.tally.replicates**0.5, design.unseen_error(self.n)
+            )
+            excess = float((quantile * error / tolerance).max() ** 2)
+        least = draws_to_trust(self.means.spread, tolerance) / self.n
+        return max(excess * _MARGIN if excess > _NEAR else 0, least)
 
 
 @dataclass
@@ -75,35 +88,31 @@ class Growth:
     """
 
     stopping: Stopping
-    options: Options
-    replicates: int | None
-    executor: Executor | None
+    settings: Settings
     began: float
     on_task: Callable[[Design, Tally, float, float | None], None]
     draws_per_second: float
+    forecast: float = 0
 
-    def looks(self, design: Design, tally: Tally) -> Iterator[Look]:
-        stopping, forecast = self.stopping, float(self.stopping.n or 0)
-        while True:
-            look = Look(design, self._filled(design, tally, forecast), self.options)
-            (shortfall, is_sure), most = look.shortfall(stopping), self.most_draws(look.n)
-            is_estimated = stopping.has_tolerance and design.integrand.declared.noise is not None
-            noise = stopping.noise_finding(look.result) if is_estimated else None
-            shape = self._next_shape(look, shortfall, is_sure, most / design.unit)
-            if noise is not None and noise.doubt:
-                findings = (*look.result.findings, noise)
-                look.ending = replace(look.result, converged=False, findings=findings)
-            elif shortfall <= 1 and is_sure:
-                look.ending = stopping.concluded(look.result, True, "")
-            elif shape == (tally.replicates, tally.size):
-                look.ending = stopping.concluded(look.result, False, self._limit(most, look.n))
-            else:
-                rate = 1.25 if look.errors is None else decay_rate(design, look.errors)
-                look.forecast = forecast = min(look.n * max(shortfall, 1) ** (1 / rate), most)
-            yield look
-            if look.ending is not None:
-                return
-            tally = look.tally.grown(*shape)
+    def look(self, design: Design, tally: Tally) -> Look:
+        """Complete the tally, and either end the run or plan its next size."""
+        stopping = self.stopping
+        look = Look(design, self._filled(design, tally), self.settings.options)
+        (shortfall, is_sure), most = look.shortfall(stopping), self.most_draws(look.n)
+        is_estimated = stopping.has_tolerance and design.integrand.declared.noise is not None
+        shape = self._next_shape(look, shortfall, is_sure, most / design.unit)
+        if shortfall <= 1 and is_sure:
+            look.ending = stopping.concluded(look.result, True, "")
+        elif is_estimated and (obstacle := stopping.noise_finding(look.result)):
+            findings = (*look.result.findings, obstacle)
+            look.ending = replace(look.result, converged=False, findings=findings)
+        elif shape == (tally.replicates, tally.size):
+            look.ending = stopping.concluded(look.result, False, self._limit(most, look.n))
+        else:
+            rate = 1.25 if look.errors is None else decay_rate(design, look.errors)
+            look.forecast = self.forecast = min(look.n * max(shortfall, 1) ** (1 / rate), most)
+            look.next_tally = look.tally.grown(*shape)
+        return look
 
     def most_draws(self, done: int = 0) -> float:
         if self.stopping.seconds is None:
@@ -118,8 +127,10 @@ class Growth:
                 f"{stopping.most_draws} draws are too few for an error: {design.rule.name} points "
                 f"come {unit} at a time. Allow at least {2 * unit}."
             )
-        regressed = len(design.integrand.declared.names) * (self.options.coefficients is None)
-        count = self.replicates or min(max(REPLICATES, 4 * regressed), _MOST_REPLICATES)
+        regressed = len(design.integrand.declared.names) * (
+            self.settings.options.coefficients is None
+        )
+        count = self.settings.replicates or min(max(REPLICATES, 4 * regressed), _MOST_REPLICATES)
         draws = self.most_draws()
         if stopping.n is None or stopping.seconds is not None:
             cheap = min(max(_LOOK_COST / design.cost, _FIRST_DRAWS[0]), _FIRST_DRAWS[1])
@@ -127,15 +138,16 @@ class Growth:
             draws = min(draws, max(cheap, least_draws, stopping.min_n, count * unit))
         units = max(int(draws) // unit, 2)
         size = 1 << min(max(units // count, 1).bit_length() - 1, MOST_LEVELS)
-        is_spent = draws == stopping.n and self.replicates is None
+        is_spent = draws == stopping.n and self.settings.replicates is None
         return Tally.empty(units // size if is_spent else min(count, units), size, design.width)
 
-    def _filled(self, design: Design, tally: Tally, forecast: float) -> Tally:
+    def _filled(self, design: Design, tally: Tally) -> Tally:
         if not (share_new := np.count_nonzero(tally.is_pending) / tally.is_pending.size):
             return tally
         began, draws, is_resumed = time.perf_counter(), tally.units * design.unit, tally.tasks_done
+        forecast = self.stopping.n or self.forecast
         goal = round(max(forecast, draws)) if 0 < forecast < math.inf else None
-        for state, done in fill(design, tally, self.executor):
+        for state, done in fill(design, tally, self.settings.executor):
             self.on_task(design, state, round(draws * (1 - share_new * (1 - done))), goal)
             tally = state
         if not is_resumed:
@@ -159,4 +171,4 @@ class Growth:
     def _limit(self, most: float, draws: int) -> str:
         if most < self.stopping.most_draws:
             return f"its limit of {self.stopping.seconds:g} seconds, after {draws:,} draws"
-        return f"its limit of draws (max_n), after {draws:,}"
+        return f"its limit (max_n), after {draws:,} draws"

@@ -40,7 +40,7 @@ class Integrand:
     cost: float
     first: Points
     first_table: Array
-    first_seconds: float
+    draws_per_second: float
     origin: Array
     unit: Array
 
@@ -57,7 +57,15 @@ class Integrand:
         size = _FIRST_DRAWS + 2 * (len(law.loc) == _FIRST_DRAWS)
         first = independent_points(law, rng, size)
         began = time.perf_counter()
-        values, controls = _call(function, law, means is not None, first.z.copy())
+        try:
+            values, controls = _call(function, law, means is not None, first.z.copy())
+        except (TypeError, ValueError, IndexError) as error:
+            if not isinstance(error, InputError):
+                error.add_note(
+                    "cvmc.expect gives the function many draws at once, one a row, as floats of "
+                    f"shape {law.place(first.z).shape}. For a function of one, use np.vectorize."
+                )
+            raise
         seconds = time.perf_counter() - began
         table = np.hstack([values.take(slice(None)), controls.take(slice(None))])
         require_finite(table, law, first.z)
@@ -74,7 +82,7 @@ class Integrand:
             cost or 20 + 5 * len(law.loc) + 5 * table.shape[1],
             first,
             table,
-            seconds,
+            size / max(seconds, 1e-6),
             origin,
             power_of_two_below(np.where(reach > TINY, reach, np.abs(origin) + (origin == 0))),
         )

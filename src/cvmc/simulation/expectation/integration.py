@@ -2,37 +2,28 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.declared import declare_coefficients
 from cvmc.core.result import Estimate
 from cvmc.core.rng import stream
-from cvmc.simulation.expectation import menus
+from cvmc.simulation.expectation import budgets, menus
 from cvmc.simulation.expectation.control_sets import richest_polynomials
 from cvmc.simulation.expectation.fitting import MOST_COLUMNS, Sample
-from cvmc.simulation.expectation.growth import REPLICATES, Growth, Look
+from cvmc.simulation.expectation.growth import REPLICATES, Growth
 from cvmc.simulation.expectation.independent import drive_independent
 from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError
 from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.pilot import LEAST_DRAWS, Choice, Pilot
-from cvmc.simulation.expectation.resuming import Journal, open_checkpoint
+from cvmc.simulation.expectation.pilot import LEAST_DRAWS, Choice, Pilot, Search
+from cvmc.simulation.expectation.resuming import Journal
 from cvmc.simulation.expectation.rules import Independent, Rule
 from cvmc.simulation.expectation.settings import Settings
 from cvmc.simulation.expectation.tally import Design, Tally
 from cvmc.simulation.progress import Report, reporting
-from cvmc.simulation.stopping import Stopping, is_shaky
+from cvmc.simulation.stopping import Stopping
 
-# A pilot takes about this share of the draws ahead, and this many operations of its own.
-_PILOT_SHARE = 1 / 12
-_PILOT_COST = 3e6
-_LEAST_PILOTED_DRAWS = 2048
-# Forecasts are rough, so pilots grow in steps: a small one often shortens the run enough.
-_FIRST_PILOT_DRAWS, _PILOT_GROWTH, _MOST_PILOT_DRAWS = 2048, 16, 1 << 17
 # The driver's streams are 0 and 1.
 _FIRST_STREAM, _FIT_STREAM, _RUN_STREAM = 2, 3, 4
 
@@ -45,25 +36,22 @@ def integrate(
         raise InputError(f"f is {f!r:.60}. Give a function of the draws, then the distribution.")
     rules = menus.rules_for(settings.points, law)
     function, means = menus.function_for(f, law, settings.controls, settings.means)
-    with (
-        open_checkpoint(stopping, settings, rules[0]) as saved,
-        reporting(settings.progress) as report,
-    ):
+    journal = Journal.open(stopping, settings, rules[0])
+    with journal.saved as saved, reporting(settings.progress) as report:
         first = stream(saved.seed, _FIRST_STREAM)
         integrand = Integrand.of(function, law, means, settings.cost, first)
         controls = menus.control_set_for(settings.controls, integrand, f)
-        base = Design(
-            integrand, rules[0], controls, (saved.seed, _RUN_STREAM, 0), settings.batch_size
-        )
-        job = _Job(stopping, settings, Journal(saved, []), report, base)
+        key = saved.seed, _RUN_STREAM, 0
+        base = Design(integrand, rules[0], controls, key, settings.batch_size)
+        job = _Job(stopping, settings, journal, report, len(integrand.first_table) + controls.draws)
         try:
-            design, result = job.run(base, rules)
+            design, result = job.run(base)
         except NotFiniteError:
             # Stretched points go further than a plain run would, where a formula may overflow.
-            if (plain := menus.rules_for(settings.points, law, stretches=False)) == rules:
+            if not journal.stretches or menus.rules_for(settings.points, law, False) == rules:
                 raise
-            saved.state, job.journal.pilots = None, []
-            design, result = job.run(replace(base, rule=plain[0]), plain)
+            job.journal = journal.without_stretching()
+            design, result = job.run(base)
     details = {
         "seed": result.details.get("seed", saved.seed),
         "seconds": max(time.perf_counter() - saved.began, result.details.get("seconds", 0)),
@@ -74,62 +62,49 @@ def integrate(
     return replace(result, details=details)
 
 
+@dataclass
 class _Job:
     """`spent` counts the draws that are not in the estimate."""
 
-    def __init__(
-        self, stopping: Stopping, settings: Settings, journal: Journal, report: Report, base: Design
-    ) -> None:
-        self.stopping, self.settings, self.journal, self.report = (
-            stopping,
-            settings,
-            journal,
-            report,
-        )
-        first = len(base.integrand.first_table)
-        self.spent = first + base.controls.draws
-        self.growth = Growth(
-            stopping,
-            settings.options,
-            settings.replicates,
-            settings.executor,
-            journal.saved.began,
-            self._on_task,
-            first / max(base.integrand.first_seconds, 1e-6),
-        )
+    stopping: Stopping
+    settings: Settings
+    journal: Journal
+    report: Report
+    spent: int
 
-    def run(self, base: Design, rules: list[Rule]) -> tuple[Design, Estimate]:
-        stopping, settings, design = self.stopping, self.settings, self._settled(base)
+    def run(self, base: Design) -> tuple[Design, Estimate]:
+        stopping, settings, integrand = self.stopping, self.settings, base.integrand
+        rules = menus.rules_for(settings.points, integrand.law, self.journal.stretches)
+        began, pace = self.journal.saved.began, integrand.draws_per_second
+        growth = Growth(stopping, settings, began, self._on_task, pace)
+        design = self._settled(base if base.rule == rules[0] else replace(base, rule=rules[0]))
+        searches = self.journal.earlier_searches(integrand)
         can_choose = settings.controls == "auto" or len(rules) > 1
-        earlier = self.journal.earlier_pilots(base.integrand)
-        if stopping.n is not None and stopping.n < _LEAST_PILOTED_DRAWS and not settings.pilot:
+        if stopping.n is not None and stopping.n < budgets.LEAST_PILOTED and not settings.pilot:
             design, can_choose = self._unpiloted(design, stopping.n), False
         elif can_choose and (base.rule == Independent() or (stopping.n and not stopping.seconds)):
-            draws = stopping.n or min(1 << 15, self.growth.most_draws())
-            budget = settings.pilot or int(min(max(draws * _PILOT_SHARE, 512), _MOST_PILOT_DRAWS))
-            earlier, can_choose = earlier or [(budget, draws, None, 0)], False
-        for pilot in earlier:
-            design = self._piloted(design, rules, *pilot).design
+            # No look at the run will forecast its length, so the one pilot comes first.
+            draws = stopping.n or min(1 << 15, growth.most_draws())
+            searches, can_choose = searches or [budgets.at_start(draws, settings.pilot)], False
+        for search in searches:
+            design = self._piloted(design, rules, search).design
         if design.rule == Independent():
-            began = self.journal.saved.began
             return design, drive_independent(design, stopping, settings, began, self.report)
-        tally = self.journal.earlier_tally(design) or self.growth.first_tally(design)
-        while True:
-            for look in self.growth.looks(design, tally):
-                if look.ending is not None:
-                    return design, look.ending
-                if can_choose and (budget := self._pilot_budget(look)):
-                    limit = (
-                        stopping.tolerance(look.result.values) if stopping.has_tolerance else None
-                    )
-                    choice = self._piloted(design, rules, budget, look.forecast, limit, look.n)
-                    break
-            is_kept, design = choice.design.key == design.key, choice.design
-            tally = (
-                look.tally
-                if is_kept
-                else self.growth.first_tally(design, max(choice.forecast / 4, LEAST_DRAWS))
-            )
+        return self._replicated(design, rules if can_choose else [], growth)
+
+    def _replicated(
+        self, design: Design, rules: list[Rule], growth: Growth
+    ) -> tuple[Design, Estimate]:
+        """Grow the run, and start afresh whenever a pilot among `rules` finds a better design."""
+        tally = self.journal.earlier_tally(design) or growth.first_tally(design)
+        while (look := growth.look(design, tally)).ending is None:
+            tally, earlier = look.next_tally, self.journal.searches
+            if rules and (search := budgets.due(look, earlier, self.stopping, self.settings.pilot)):
+                choice = self._piloted(design, rules, search)
+                if choice.design.key != design.key:
+                    tally = growth.first_tally(choice.design, max(choice.forecast / 4, LEAST_DRAWS))
+                design = choice.design
+        return design, look.ending
 
     def _settled(self, design: Design) -> Design:
         """Freeze coefficients that were given, or that are too many to fit between replicates."""
@@ -149,44 +124,15 @@ class _Job:
         """A run too short to spare a pilot takes the few polynomials that it can fit by itself."""
         if self.settings.controls != "auto":
             return design
-        most = (
-            min(n // 20, MOST_COLUMNS)
-            if design.rule == Independent()
-            else min(n // design.unit // 16, 5)
-        )
+        is_random = design.rule == Independent()
+        most = min(n // 20, MOST_COLUMNS) if is_random else min(n // design.unit // 16, 5)
         return replace(design, controls=richest_polynomials(design.integrand.law, most))
 
-    def _pilot_budget(self, look: Look) -> int:
-        """The draws for a pilot now: none, unless enough of the run is ahead to repay them."""
-        pilots, ahead = self.journal.pilots, look.forecast - look.n
-        if self.settings.pilot is not None:
-            budget = 0 if pilots else self.settings.pilot
-        else:
-            first = _FIRST_PILOT_DRAWS * max(look.design.integrand.law.dimension // 16, 1)
-            most = min(pilots[-1][0] * _PILOT_GROWTH if pilots else first, _MOST_PILOT_DRAWS)
-            budget = int(min(max(ahead * _PILOT_SHARE, 512), most))
-            is_long = (
-                ahead > _LEAST_PILOTED_DRAWS
-                and ahead * look.design.cost > _PILOT_COST * 4 ** len(pilots)
-            )
-            budget *= is_long and (not pilots or budget >= 4 * pilots[-1][0])
-        # While events are still rare, a pilot would be blind to them.
-        is_blind = budget and (is_shaky(look.result) | np.isnan(look.result.standard_error)).all()
-        return 0 if is_blind else budget
-
-    def _piloted(
-        self,
-        design: Design,
-        rules: list[Rule],
-        budget: int,
-        forecast: float,
-        tolerance: Array | None,
-        drawn: int,
-    ) -> Choice:
-        pilot = Pilot(design, self.settings.options, budget, forecast, tolerance)
+    def _piloted(self, design: Design, rules: list[Rule], search: Search) -> Choice:
+        pilot = Pilot(design, self.settings.options, search)
         choice = pilot.choose(rules, self.settings.controls == "auto")
-        self.journal.pilots.append((budget, forecast, tolerance, drawn))
-        self.spent += choice.spent + drawn * (choice.design.key != design.key)
+        self.journal.searches.append(search)
+        self.spent += choice.spent + search.drawn * (choice.design.key != design.key)
         return choice
 
     def _on_task(self, design: Design, tally: Tally, done: float, goal: float | None) -> None:

@@ -17,7 +17,14 @@ from cvmc.simulation.expectation.laws import Law
 from cvmc.simulation.expectation.rules import Independent, Rule, Sobol, Spherical
 
 PointsName = Literal[
-    "auto", "random", "antithetic", "sobol", "sobol-antithetic", "sobol-tails", "spherical-radial"
+    "auto",
+    "random",
+    "antithetic",
+    "sobol",
+    "sobol-antithetic",
+    "sobol-tails",
+    "sobol-antithetic-tails",
+    "spherical-radial",
 ]
 # Each stretched coordinate multiplies the weights' mean square by 1.2.
 MOST_STRETCHED = 4
@@ -35,15 +42,16 @@ def rules_for(points: str, law: Law, stretches: bool = True) -> list[Rule]:
             f"{MOST_SPHERICAL_DIMENSIONS:,} dimensions, and this one is "
             f"{f'in {d:,}' if law.is_normal else 'not normal'}. Use points='sobol'."
         )
-    if points == "sobol-tails" and d > 2 * MOST_STRETCHED:
+    if points.endswith("tails") and d > 2 * MOST_STRETCHED:
         raise InputError(
-            f"points='sobol-tails' has weights that are too uneven past {2 * MOST_STRETCHED} "
+            f"points={points!r} has weights that are too uneven past {2 * MOST_STRETCHED} "
             f"dimensions, and there are {d:,}. Use points='sobol'."
         )
     if points != "auto":
-        named = [Independent(), Independent(True), Spherical()]
-        sequences = [Sobol(), Sobol(True), Sobol(False, everywhere)]
-        return [rule for rule in (*named, *sequences) if rule.name == points]  # type: ignore[attr-defined,misc]
+        is_mirrored = "antithetic" in points
+        if points.startswith("sobol"):
+            return [Sobol(is_mirrored, everywhere if points.endswith("tails") else ())]
+        return [Spherical() if points == "spherical-radial" else Independent(is_mirrored)]
     if not law.has_quick_quantiles or d > MOST_SOBOL_DIMENSIONS:
         return [Independent()]
     # Mirror images would cancel the very tails that show a mean not to exist.
@@ -69,7 +77,7 @@ def _tails(law: Law) -> tuple[int, ...]:
 
 
 def read_controls(controls: Any, means: Any) -> Any:
-    """ "auto", None, a request or a function."""
+    """The argument as ``"auto"``, None, a request or a function."""
     if isinstance(controls, str):
         require_choice("controls", controls, ["auto", *_NAMED_CONTROLS])
         controls = _NAMED_CONTROLS.get(controls, "auto" if means is None else None)

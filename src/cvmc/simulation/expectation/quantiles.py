@@ -36,6 +36,8 @@ class PolynomialTable:
             misfit = np.abs(basis @ coefficients - (values - middle)).max(axis=0)
             is_good = misfit <= _ACCURACY * (np.abs(middle) + np.abs(coefficients[-2]) * _CELLS / 8)
             coefficients[-1] += middle
+        # Beside a bound, a logarithm or a root needs relative accuracy.
+        is_good[[0, -1]] = False
         return cls(exact, np.where(is_good, coefficients, np.nan))
 
     def __call__(self, u: Array) -> Array:
@@ -67,3 +69,19 @@ def _completed(x: Array, u: Array, exact: Quantile) -> Array:
     if is_missing.any():
         x[is_missing] = exact(u[is_missing])
     return x
+
+
+def solved(cdf: Quantile, support: tuple[float, float], u: Array) -> Array:
+    """Invert a distribution or survival function at every `u` at once; NaN where that fails."""
+    from scipy.optimize.elementwise import bracket_root, find_root
+
+    def gap(x: Array, level: Array) -> Array:
+        return np.asarray(cdf(x) - level)
+
+    low, high = support
+    width = min(high - low, 3.0) / 3
+    left = min(max(low + width, -width / 2), high - 2 * width)
+    with np.errstate(all="ignore"):
+        found = bracket_root(gap, left, left + width, xmin=low, xmax=high, args=(u,), maxiter=400)
+        root = find_root(gap, found.bracket, args=(u,), tolerances={"fatol": 0.0}, maxiter=200)
+    return np.where(root.success, root.x, np.nan)

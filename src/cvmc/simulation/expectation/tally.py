@@ -117,8 +117,8 @@ def fill(design: Design, tally: Tally, executor: Executor | None) -> Iterator[tu
             yield tally, done / len(tasks)
 
 
-def filled(design: Design, tally: Tally, executor: Executor | None) -> Tally:
-    for state, _ in fill(design, tally, executor):
+def filled(design: Design, tally: Tally) -> Tally:
+    for state, _ in fill(design, tally, None):
         tally = state
     return tally
 

@@ -61,14 +61,14 @@ def expect(
         A request is a `cvmc.controls.Polynomials`, `Taylor` or `SteinField`. A callable is your
         own cheaper approximation, or several as columns, with its mean in `means`.
     points : str
-        ``"random"``, ``"antithetic"``, ``"sobol"``, ``"sobol-antithetic"``, ``"sobol-tails"``
-        (weighted to reach further into the tails) or, for normals, ``"spherical-radial"``. Where
-        `points` or `controls` is ``"auto"``, a short pilot picks by variance times cost, if the
-        run is long enough to repay one. `details` names the choice.
+        ``"random"``, ``"antithetic"``, ``"sobol"``, ``"sobol-antithetic"``, either of the last two
+        with ``"-tails"`` (weighted to reach further into the tails) or, for normals,
+        ``"spherical-radial"``. Where `points` or `controls` is ``"auto"``, a short pilot picks by
+        variance times cost, if the run is long enough to repay one. `details` names the choice.
     means : float, sequence, mapping or Mean, optional
         The true means of your own controls. If they share work with `f`, leave `controls` out and
         let `f` return ``(values, controls)``.
-    n, atol, rtol, seconds, max_n, min_n, confidence_level
+    n, atol, rtol, seconds, max_n, min_n, confidence_level : optional
         When to stop, as in `simulate`; by default at 16,384 draws. Replicates are equal, so `n`
         may be rounded down, by at most 3%. A pilot's draws are extra.
     replicates : int, optional
@@ -79,7 +79,7 @@ def expect(
     cost : float, optional
         The operations, or nanoseconds, that `f` takes for one draw. By default it is taken for a
         short formula. State it for a slow `f`, so that the pilot values draws above its own work.
-    rng, executor, batch_size, checkpoint, progress, fit, coefficients, check_means
+    rng, executor, batch_size, checkpoint, progress, fit, coefficients, check_means : optional
         As in `simulate`.
 
     Returns
