@@ -105,3 +105,29 @@ def variable_selection(size=100, rows=200):
 
     name = f"variable selection, {size} Bernoulli variables"
     return Model(name, log_joint, {"logits": jnp.zeros(size)}, {"family": "bernoulli"})
+
+
+def belief_network(rows=32, units=20):
+    """Each row's binary causes of 100 binary pixels."""
+    rng = np.random.default_rng(5)
+    weights = jnp.asarray(rng.normal(size=(units, 100)) / 2, jnp.float32)
+    chances = jax.nn.sigmoid((rng.random((rows, units)) < 0.5) @ weights)
+    signs = jnp.where(rng.random(chances.shape) < chances, 1.0, -1.0)
+
+    def log_joint(on):
+        return jnp.sum(jax.nn.log_sigmoid(signs * (on @ weights)), axis=1)
+
+    name = f"belief network, {rows} rows of {units} Bernoulli variables"
+    start = {"logits": jnp.zeros((rows, units))}
+    return Model(name, log_joint, start, {"family": "bernoulli", "batched": True})
+
+
+def rough(size=60):
+    """Interactions of every order, which no control here can learn."""
+    weights = jnp.asarray(np.random.default_rng(6).normal(size=size), jnp.float32)
+
+    def log_joint(on):
+        return 3 * jnp.cos(on @ weights) - 2 * jnp.sum(on)
+
+    name = f"cosine of a sum of {size} Bernoulli variables"
+    return Model(name, log_joint, {"logits": jnp.zeros(size)}, {"family": "bernoulli"})

@@ -13,6 +13,8 @@ import cvmc
 from benchmarks.harness import best_times
 
 DRAWS = 16
+# The likeliest come first, so that the others can be abandoned sooner.
+RATES = (0.003, 0.014, 0.01, 0.002, 0.0014, 0.02, 0.005)
 
 
 def ours(model, method="auto"):
@@ -86,18 +88,16 @@ def stages(runner):
     return {"start": path[0], "middle": path[200 // runner.length], "end": path[-1]}
 
 
-def steps_to_reach(runner, is_close, rates=(0.1, 0.05, 0.03, 0.02, 0.01, 0.005, 0.003, 0.001)):
-    """The median of five seeds' steps until `is_close(params)`, at the best constant rate."""
-    best = 20_000
-
-    def steps(rate, seed):
-        carry, key = runner.first, jax.random.key(seed)
-        for done in range(runner.length, best, runner.length):
-            carry, _ = runner.run(carry, jax.random.fold_in(key, done), rate)
-            if is_close(carry[0]):
-                return done
-        return best
-
-    for rate in sorted(rates, key=lambda rate: abs(np.log(rate / 0.01))):
-        best = int(np.median([steps(rate, seed) for seed in range(5)]))
+def steps_to_reach(runner, is_close):
+    """The median of three seeds' steps until `is_close(params)`, at the best constant rate."""
+    best = 15_000
+    for rate in RATES:
+        carries, done = dict.fromkeys(range(3), runner.first), 0
+        while len(carries) > 1 and done < best:
+            done += runner.length
+            for seed, carry in list(carries.items()):
+                carries[seed], _ = runner.run(carry, jax.random.key(3 * done + seed), rate)
+                if is_close(carries[seed][0]):
+                    del carries[seed]
+        best = done
     return best

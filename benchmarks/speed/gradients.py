@@ -27,7 +27,7 @@ COST = "variance x s"
 def rows():
     torch.set_num_threads(1)
     model = models.breast_cancer()
-    runners = Runner(model, ours(model), 50), Runner(model, blackjax_stl(model), 50)
+    runners = Runner(model, ours(model)), Runner(model, blackjax_stl(model))
     points = stages(runners[0])
     yield from noise_rows(model, runners, "BlackJAX", points, 4)
     yield training_row(model, runners)

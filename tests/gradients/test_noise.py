@@ -69,7 +69,28 @@ def test_one_huge_step_does_not_undo_what_was_learned(family):
     before = replicates(elbo, family, 4000)[1][:, :-1].var(axis=0).sum()
     replicates(elbo.train(), family, 8, lambda z, weight: curved(z, 1e9 * weight))
     after = replicates(taught(elbo, family, 5), family, 4000)[1][:, :-1].var(axis=0).sum()
-    assert after < min(10 * before, variance(family, "leave-one-out", n_draws=16))
+    plain = variance(family, "leave-one-out" if family == "bernoulli" else "stl", n_draws=16)
+    assert after < 2 * before + plain / 2
+
+
+@pytest.mark.parametrize("logit", [0.0, -5.0])
+def test_pairs_are_learned_at_the_optimum_even_of_rare_classes(logit):
+    """There, no variable has an effect of its own left."""
+    couplings, chance = torch.randn(6, 6).triu(1), torch.tensor(logit).sigmoid()
+
+    def log_joint(z):
+        return logit * z.sum(-1) + (((z - chance) @ couplings) * (z - chance)).sum(-1)
+
+    def noise(elbo, rows):
+        logits = torch.full((rows, 6), logit, requires_grad=True)
+        elbo(log_joint, dist.Independent(dist.Bernoulli(logits=logits), 1)).backward()
+        return logits.grad.square().mean()
+
+    elbo = cvmc.gradients.torch.Elbo()
+    for _ in range(150):
+        noise(elbo, 1)
+    plain = noise(cvmc.gradients.torch.Elbo(method="leave-one-out"), 20_000)
+    assert noise(elbo, 20_000) < plain * (0.1 if logit == 0 else 1.5)
 
 
 def test_double_reparameterisation_quietens_a_tight_bound():

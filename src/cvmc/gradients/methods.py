@@ -9,8 +9,8 @@ from cvmc.backends import Tensor
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.gradients.estimators import (
-    additive,
     delta,
+    effects,
     importance,
     normal,
     pathwise,
@@ -86,7 +86,7 @@ _POLYNOMIAL = Method(
     partial(polynomial.start, higher=True),
     period=4,
 )
-_ADDITIVE = Method(partial(score.controlled, model=additive.predict), "score", additive.start)
+_EFFECTS = Method(partial(score.controlled, model=effects.predict), "score", effects.start)
 
 
 def checked_options(
@@ -121,7 +121,7 @@ def method_for(family: Family, options: Options) -> Method:
     methods = METHODS[options.objective]
     if options.method == "auto":
         if methods is not METHODS["importance-weighted"] and isinstance(family, Normal | Discrete):
-            return _POLYNOMIAL if isinstance(family, Normal) else _ADDITIVE
+            return _POLYNOMIAL if isinstance(family, Normal) else _EFFECTS
         order = ["dreg", "weighted-stl", "pathwise", "leave-one-out", "moving-average"]
     else:
         order = [options.method]

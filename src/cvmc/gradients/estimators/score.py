@@ -27,7 +27,8 @@ class Controls:
     columns : list of (draws, rows, variables or 1) arrays
         Each variable's share.
     means : list of numbers
-        Their expectations, as functions of the parameters with the columns held fixed.
+        Their expectations, as functions of the parameters with the columns held fixed. Any that
+        are zero for all parameters come last, and are left out.
     learn : callable
         Maps the centred signals, and a factor on the step, to the model's new state.
     trusted : bool
