@@ -13,7 +13,10 @@ CORRELATED = stats.multivariate_normal(np.zeros(8), 0.5 + 0.5 * np.eye(8))
 
 
 def case(problem, f, distribution, truth, repeats=200, **stopping):
-    goal = ", ".join(f"{name}={value:.3g}" for name, value in stopping.items())
+    goal = ", ".join(
+        f"{name}={value:,}" if name == "n" else f"{name}={value:.3g}"
+        for name, value in stopping.items()
+    )
     return Case(
         "expect",
         f"{problem}; {goal}",
@@ -43,7 +46,7 @@ CASES = [
     case("exp(Z)", np.exp, NORMAL, np.exp(0.5), n=100),
     case("exp(2Z)", lambda z: np.exp(2 * z), NORMAL, np.exp(2), rtol=1e-3),
     case("min(Z, 3)", lambda z: np.minimum(z, 3), NORMAL, 3 * NORMAL.sf(3) - NORMAL.pdf(3), n=200),
-    case("|t(3)|", np.abs, stats.t(3), 2 * 3**0.5 / np.pi, n=4096),
+    case("size of a t(3)", np.abs, stats.t(3), 2 * 3**0.5 / np.pi, n=4096),
     case("cos of a Cauchy", np.cos, stats.cauchy(), np.exp(-1), atol=2e-3),
     case("Pareto(2.5)^1.2", lambda x: x**1.2, stats.pareto(2.5), 2.5 / 1.3, rtol=1e-3),
     case(
@@ -70,6 +73,13 @@ CASES = [
         [stats.bernoulli(0.3)] * 12,
         stats.binom.sf(7, 12, 0.3),
         rtol=0.1,
+    ),
+    case(
+        "U + a jump on 1 draw in 5,000",
+        lambda u: u[:, 0] + (u < 0.0002 ** (1 / 3)).all(axis=1),
+        [UNIFORM] * 3,
+        0.5002,
+        atol=5e-5,
     ),
     case("Z > 4.5", lambda z: z > 4.5, NORMAL, NORMAL.sf(4.5), rtol=0.1),
     case(

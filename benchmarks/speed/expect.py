@@ -1,14 +1,15 @@
 """The time to a given error on Genz's integrands, as a geometric mean over his six families.
 
-Each problem's peer is the quickest of `qmc_quad` and three QMCPy rules. `qmc_quad` cannot stop by
-itself, so its points are doubled from its default until its interval is narrow enough. The last row
-tells it the answer to that search for free. The peers hold their points in memory, so they are cut
-off at a limit, and then count as having met the error.
+Each problem's peer is the quickest of `qmc_quad` and three QMCPy rules, among those whose root mean
+square error is within the tolerance. `qmc_quad` cannot stop by itself, so its points are doubled
+from its default until its interval is narrow enough. The last row tells it the answer to that
+search for free. The peers hold their points in memory, so they are cut off at a limit, and then
+count as exact. Each call here returns its error.
 """
 
 import itertools
+import time
 from importlib.util import find_spec
-from timeit import timeit
 
 import numpy as np
 from scipy import integrate, stats
@@ -31,7 +32,7 @@ def ours(problem, atol):
     def run():
         result = cvmc.expect(problem.f, cube, atol=atol, rng=next(SEEDS))
         assert result.converged
-        assert abs(result.value - problem.truth) < 3 * atol
+        return result.value - problem.truth
 
     return run
 
@@ -40,23 +41,24 @@ def qmc_quad(problem, atol):
     """One call that doubles the points, and one that has the least number that will do."""
     corner, quantile = np.ones(problem.dimension), stats.t.isf(0.025, 7)
 
-    def half_width(points):
-        result = integrate.qmc_quad(
+    def run(points):
+        return integrate.qmc_quad(
             lambda x: problem.f(x.reshape(len(x), -1).T),
             0 * corner,
             corner,
             n_points=points,
             qrng=stats.qmc.Sobol(problem.dimension, rng=next(SEEDS)),
         )
-        return quantile * result.standard_error
 
     def search(points):
-        while half_width(points) > atol and 2 * points * problem.dimension <= MOST_NUMBERS:
+        while quantile * (result := run(points)).standard_error > atol:
+            if 2 * points * problem.dimension > MOST_NUMBERS:
+                return points, 0
             points *= 2
-        return points
+        return points, result.integral - problem.truth
 
-    least = search(32)
-    return [lambda: search(1024), lambda: half_width(least)]
+    least, error = search(32)
+    return [lambda: search(1024)[1], lambda: run(least) and error]
 
 
 def qmcpy_rules(problem, atol):
@@ -72,7 +74,8 @@ def qmcpy_rules(problem, atol):
                 qmcpy.Uniform(sampler),
                 lambda x: problem.f(x.reshape(-1, problem.dimension)).reshape(x.shape[:-1]),
             )
-            criterion(integrand, abs_tol=atol, n_limit=limit, **options).integrate()
+            value, data = criterion(integrand, abs_tol=atol, n_limit=limit, **options).integrate()
+            return (float(value) - problem.truth) * (data.n_total < limit)
 
         return run
 
@@ -87,12 +90,17 @@ def median_times(problem, atol):
     """Ours, the best peer's, and the best if `qmc_quad` need not search. Long calls run once."""
     calls = [ours(problem, atol), *qmc_quad(problem, atol)]
     calls += qmcpy_rules(problem, atol) if find_spec("qmcpy") else []
-    runs = [[] for _ in calls]
+    times, errors = [[] for _ in calls], [[] for _ in calls]
     for _ in range(REPEATS):
-        for call, own in zip(calls, runs):
-            if sum(own) < 0.2 or own is runs[0]:
-                own.append(timeit(call, number=1))
-    own, searching, told, *others = map(np.median, runs)
+        for call, own_times, own_errors in zip(calls, times, errors):
+            if sum(own_times) < 0.2 or call is calls[0]:
+                began = time.perf_counter()
+                own_errors.append(call() / atol)
+                own_times.append(time.perf_counter() - began)
+    seconds = np.array([np.median(each) for each in times])
+    is_off = np.array([np.mean(np.square(each)) > 1 for each in errors])
+    assert not is_off[0]
+    own, searching, told, *others = np.where(is_off, seconds[1:].max(), seconds)
     return own, min([searching, *others]), min([told, *others])
 
 

@@ -15,9 +15,7 @@ from cvmc.simulation.expectation.readings import ROUNDING, Means, hidden_step, p
 from cvmc.simulation.expectation.regression import adjusted
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.tally import Design
-
-# An exact fit is not believed sooner, as in `cvmc.simulate`.
-LEAST_EXACT_DRAWS = 1 << 15
+from cvmc.simulation.stopping import LEAST_EXACT_DRAWS
 
 
 def assess(

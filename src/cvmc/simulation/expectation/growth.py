@@ -13,12 +13,12 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
 from cvmc.points.sobol import MOST_LEVELS
-from cvmc.simulation.expectation.assessment import LEAST_EXACT_DRAWS, assess, draws_to_trust
+from cvmc.simulation.expectation.assessment import assess, draws_to_trust
 from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.settings import Settings
 from cvmc.simulation.expectation.tally import Design, Tally, fill
-from cvmc.simulation.stopping import Stopping, is_shaky
+from cvmc.simulation.stopping import LEAST_EXACT_DRAWS, TIME_SHARE, Stopping, is_shaky
 
 REPLICATES = 32
 _MOST_REPLICATES = 256
@@ -26,9 +26,8 @@ _MOST_REPLICATES = 256
 _NEAR = 1.5
 _MARGIN = 1.15
 # A look costs about this many operations, so cheaper steps are not worth taking.
-_LOOK_COST = 3e5
+_LOOK_COST = 5e5
 _FIRST_DRAWS = 1024, 4096
-_TIME_SHARE = 0.9
 
 
 class Look:
@@ -118,7 +117,7 @@ class Growth:
         if self.stopping.seconds is None:
             return self.stopping.most_draws
         left = self.stopping.seconds - (time.perf_counter() - self.began)
-        return min(self.stopping.most_draws, done + _TIME_SHARE * left * self.draws_per_second)
+        return min(self.stopping.most_draws, done + TIME_SHARE * left * self.draws_per_second)
 
     def first_tally(self, design: Design, least_draws: float = 0) -> Tally:
         stopping, unit = self.stopping, design.unit

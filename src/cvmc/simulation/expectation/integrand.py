@@ -79,7 +79,7 @@ class Integrand:
             values.names,
             values.is_vector,
             float(values.precision.max()),
-            cost or 20 + 5 * len(law.loc) + 5 * table.shape[1],
+            cost or 5 + 4 * len(law.loc) + 3 * table.shape[1],
             first,
             table,
             size / max(seconds, 1e-6),
@@ -94,9 +94,9 @@ class Integrand:
 
     def table(self, z: Array) -> Array:
         """The same as one matrix, values first, which may hold NaN."""
+        if self.means is None:
+            return _values(self.function, self.law, z).ordered_as(self.names).take(slice(None))
         values, controls = self.columns(z)
-        if not controls.width:
-            return values.take(slice(None))
         return np.vstack([values.take(slice(None)).T, controls.take(slice(None)).T]).T
 
 
@@ -116,29 +116,38 @@ def require_finite(table: Array, law: Law, z: Array) -> None:
 def _call(
     function: Callable[[Array], Any], law: Law, has_controls: bool, z: Array
 ) -> tuple[Columns, Columns]:
-    x, size = law.place(z), z.shape[1]
-    # A result that is not finite gets its own message, and any other overflow was harmless.
-    with np.errstate(all="ignore"):
-        output = function(x)
     if not has_controls:
-        if isinstance(output, tuple):
-            raise InputError(
-                "f returned a tuple. For several outputs, return one (n, m) array or a dict of "
-                "vectors; for (values, controls), give the controls' means."
-            )
-        output = output, np.empty((size, 0))
+        return _values(function, law, z), as_columns(np.empty((z.shape[1], 0)), "controls")
+    output, shape = _output(function, law, z)
     if not (isinstance(output, tuple) and len(output) == 2):
         raise InputError(
             "means was given without controls. Pass a function of the draws as controls, or let f "
             "return (values, controls)."
         )
-    return _read(output[0], "values", x.shape), _read(output[1], "controls", x.shape)
+    return _read(output[0], "values", shape), _read(output[1], "controls", shape)
+
+
+def _values(function: Callable[[Array], Any], law: Law, z: Array) -> Columns:
+    output, shape = _output(function, law, z)
+    if isinstance(output, tuple):
+        raise InputError(
+            "f returned a tuple. For several outputs, return one (n, m) array or a dict of "
+            "vectors; for (values, controls), give the controls' means."
+        )
+    return _read(output, "values", shape)
+
+
+def _output(function: Callable[[Array], Any], law: Law, z: Array) -> tuple[Any, tuple[int, ...]]:
+    x = law.place(z)
+    # A result that is not finite gets its own message, and any other overflow was harmless.
+    with np.errstate(all="ignore"):
+        return function(x), x.shape
 
 
 def _read(output: Any, role: str, shape: tuple[int, ...]) -> Columns:
-    backend = backend_of(output)
-    output = output if backend is None else backend.to_numpy(output)
-    is_table = not np.isscalar(output) and getattr(output, "ndim", 1) in (1, 2)
+    if not isinstance(output, np.ndarray) and (backend := backend_of(output)) is not None:
+        output = backend.to_numpy(output)
+    is_table = getattr(output, "ndim", 0 if isinstance(output, float | int | str) else 1) in (1, 2)
     columns = as_columns(output, role) if is_table and output is not None else None
     if columns is None or columns.n != shape[0] or (role == "values" and not columns.width):
         found = (

@@ -73,9 +73,10 @@ def hidden_step(errors: Array, replicates: int) -> Array:
 
 
 def decay_rate(design: Design, errors: Array) -> float:
-    """The power of the size by which the variance falls, pulled towards a usual one."""
+    """The power of the size by which the variance falls, pulled towards the dimension's own."""
     if not isinstance(design.rule, Sobol):
         return 1.0
     halvings = np.log2(errors[0] + TINY) - np.log2(errors[-1] + TINY)
     seen = 2 * float(halvings.sum()) / len(halvings) / max(len(errors) - 1, 1)
-    return (min(max(seen, 1), 4) + 1.5) / 2
+    usual = 1.5 + 1.5 / design.integrand.law.dimension
+    return (min(max(seen, 1), 4) + usual) / 2

@@ -17,7 +17,7 @@ from cvmc.simulation.expectation.rules import Extent, Rule, Sobol
 # A replicate is summed in quarters, which show how its error falls with its size.
 PARTS = 4
 # A call's arrays hold about this many numbers, so that they stay in the processor's cache.
-_CALL_NUMBERS = 1 << 16
+_CALL_NUMBERS = 1 << 17
 _MOST_CALL_OPERATIONS = 1e8
 _TASKS = 24
 _MOST_TASK_CALLS = 256
@@ -66,7 +66,7 @@ class Design:
     def call_size(self) -> int:
         """The most points for one call of the function."""
         numbers = self.integrand.law.dimension + self.width
-        cached = max(_CALL_NUMBERS // numbers, min(512, 32 * _CALL_NUMBERS // numbers))
+        cached = max(_CALL_NUMBERS // numbers, min(512, 16 * _CALL_NUMBERS // numbers))
         return self.batch_size or int(min(cached, _MOST_CALL_OPERATIONS / self.cost))
 
 
@@ -146,30 +146,35 @@ class _Work:
         pending, blocks = np.divmod(np.arange(task.start, task.stop), self.blocks_a_part)
         parts, replicates = self.parts[pending], self.replicates[pending]
         blocks += parts * self.blocks_a_part
-        calls = [slice(first, first + task.step) for first in range(0, len(blocks), task.step)]
-        return parts, replicates, np.vstack([self._sums(replicates[c], blocks[c]) for c in calls])
-
-    def _sums(self, replicates: Array, blocks: Array) -> Array:
-        integrand, points = self.design.integrand, self.draw(replicates, blocks)
-        shape = (self.design.unit, len(blocks), self.block)
-        built = self.design.controls.rows(points).T
-        table = integrand.table(points.z)
+        sums = np.empty((len(blocks), self.design.width))
         with np.errstate(all="ignore"):
-            table = table - integrand.origin
-            table /= integrand.unit
-            table, built = table.reshape(*shape, -1), built.reshape(*shape, -1)
-            if points.weights is None:
-                sums = [np.einsum("hgck->gk", each) for each in (table, built)]
-                sums += [np.einsum("hgck,hgck->gk", table, table)]
-                sums += [np.full((len(blocks), 1), shape[0] * shape[2])]
-            else:
-                weights = points.weights.reshape(shape)
-                sums = [np.einsum("hgc,hgck->gk", weights, each) for each in (table, built)]
-                sums += [np.einsum("hgc,hgck,hgck->gk", weights, table, table)]
-                sums += [weights.sum(axis=(0, 2))[:, None]]
-        joined = np.concatenate(sums, axis=1)
-        if not np.isfinite(joined[:, : table.shape[-1]]).all():
-            z = self.draw(replicates, blocks).z
-            require_finite(table.reshape(z.shape[1], -1), integrand.law, z)
+            for first in range(0, len(blocks), task.step):
+                call = slice(first, first + task.step)
+                self._sum_into(sums[call], replicates[call], blocks[call])
+        return parts, replicates, sums
+
+    def _sum_into(self, sums: Array, replicates: Array, blocks: Array) -> None:
+        design, points = self.design, self.draw(replicates, blocks)
+        integrand, own = design.integrand, len(design.integrand.origin)
+        shape = (design.unit, len(blocks), self.block)
+        weights = None if points.weights is None else points.weights.reshape(shape)
+        if design.controls.names:
+            built = design.controls.rows(points).T.reshape(*shape, -1)
+            sums[:, own : -own - 1] = _block_sums(built, weights)
+        table = integrand.table(points.z) - integrand.origin
+        table *= 1 / integrand.unit
+        by_block = table.reshape(*shape, own)
+        sums[:, :own] = _block_sums(by_block, weights)
+        if not np.isfinite(sums[:, :own]).all():
+            require_finite(table, integrand.law, self.draw(replicates, blocks).z)
             raise NotFiniteError("The function's values overflow when summed. Scale them down.")
-        return joined
+        by_block *= by_block
+        sums[:, -own - 1 : -1] = _block_sums(by_block, weights)
+        sums[:, -1] = design.unit * self.block if weights is None else weights.sum(axis=(0, 2))
+
+
+def _block_sums(columns: Array, weights: Array | None) -> Array:
+    """From (member of a unit, block, unit, column) to (block, column)."""
+    if weights is None:
+        return np.asarray(np.einsum("hgck->gk", columns))
+    return np.asarray(np.einsum("hgc,hgck->gk", weights, columns))
