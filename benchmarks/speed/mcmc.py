@@ -41,7 +41,7 @@ WORK = [
     ("semi-exact functional, low rank", 100_000, 10, SEMI_EXACT, None, None),
     ("each default", 200, 3, "auto", "zvcv(x, x, s)", 2),
     ("each default", 4_000, 10, "auto", "zvcv(x, x, s)", 2),
-    ("each default", 40_000, 10, "auto", "zvcv(x, x, s)", 2),
+    ("each default", 20_000, 10, "auto", "zvcv(x, x, s)", 2),
     ("default", 4_000, 1_000, "auto", None, None),
 ]
 

@@ -33,7 +33,7 @@ DENSITIES = [
 
 
 def score(runs, truth, method="auto", support="real"):
-    """Each moment's gain, and the share of intervals that cover, over (parameters, draws, scores)."""
+    """Each moment's gain, and the share covered, over runs of (parameters, draws, scores)."""
     errors, covered, known = [], [], np.isfinite(truth)
     truth, floor = truth[known], TRUTH_ERROR * np.abs(truth[known])
     for parameters, draws, scores in runs:
@@ -60,7 +60,7 @@ def heading(*names):
 
 
 def on_posteriors():
-    heading("Posterior", "Order 2", "Order 3", "auto", "auto over the better", "The same, for means",
+    heading("Posterior", "Order 2", "Order 3", "auto", "Lead", "Lead, means only",
             "Least gain", "Covered, %")  # fmt: skip
     for sampler, load in (("NUTS", posteriors.nuts_draws), ("walk", posteriors.walk_draws)):
         for name in posteriors.MODELS:

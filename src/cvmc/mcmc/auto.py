@@ -22,7 +22,7 @@ _BUDGET, _SIDE_BUDGET, _STRETCHED_BUDGET = 850, 450, 1400
 
 def estimate_auto(chains: Chains) -> Estimate:
     """The estimate from chains that are already read and checked."""
-    targets, folds = Targets.of(chains), Folds.of(chains.shares)
+    targets, folds = Targets.of(chains), Folds.of(chains.shares, chains.memory)
     average, room = Average(targets, folds), min(folds.fitted.n, chains.moves) * 3 // 4
     with np.errstate(all="ignore"):
         frame = unbounded_frame(chains)

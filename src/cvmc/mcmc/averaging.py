@@ -8,15 +8,15 @@ import numpy as np
 
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.result import Estimate
-from cvmc.core.uncertainty import Uncertainty
 from cvmc.mcmc.crossfit import Family, cross_fit, weighted_variance
 from cvmc.mcmc.folds import Folds
-from cvmc.mcmc.targets import Targets
+from cvmc.mcmc.targets import Outcome, Targets
 
 _TARGETS_AT_ONCE = 2048
 _LEAST_REPORTED_WEIGHT = 0.005
 # At this many degrees of freedom, the candidates' dissent counts in full towards the variance.
 _DISSENT_DEGREES = 6
+_CLEAR_GAIN = 2
 
 
 class Average:
@@ -45,15 +45,36 @@ class Average:
             record = merit, held_out @ self.folds.shares, fit.dissent[is_used]
             self.records[family.name][:, used] = record
 
-    def estimate(self) -> Estimate:
-        """The estimate, whose details give each target's weight on each family."""
+    def outcome(self) -> tuple[Outcome, Array]:
+        """The average, and the (families, targets) weights that make it."""
+        table, folds = self.targets.table, self.folds
         merits, means, dissents = np.array(list(self.records.values())).swapaxes(0, 1)
         total = merits.sum(axis=0)[:, None]
         shares = merits / total.T
-        shifts, residuals = self.folds.centred(self.targets.table - self.held_out / total)
         dissent = weighted_variance(means, shares) + (shares * dissents).sum(axis=0)
-        error = self._error(residuals, self.feedback / total, dissent)
-        result = self.targets.estimate(shifts, error, residuals**2 @ self.folds.shares)
+        shifts, residuals = folds.centred(table - self.held_out / total)
+        # The folds share their training rows, which their spread alone does not show.
+        plain, alone = folds.deviations(table), folds.deviations(residuals)
+        coupled = alone + self.feedback / total
+        is_larger = folds.error(coupled).standard_error > folds.error(alone).standard_error
+        deviations = np.where(is_larger[:, None], coupled, alone)
+        dropped = 1 - _share_worth_keeping(plain, deviations)
+        residuals += dropped[:, None] * (table - residuals)
+        deviations += dropped[:, None] * (plain - deviations)
+        shares *= 1 - dropped
+        shares[0] += dropped
+        # When a few draws make the error, the winning candidates were partly lucky on them, and
+        # the tails beyond them are unseen. How far the candidates disagree measures both.
+        error = folds.error(deviations)
+        unseen = _DISSENT_DEGREES / error.tail_degrees * dissent
+        deviations *= np.sqrt(1 + unseen / np.maximum(error.standard_error**2, TINY**0.5))[:, None]
+        unexplained = residuals**2 @ folds.shares
+        return Outcome(shifts * (1 - dropped), deviations, 0 * shifts, unexplained), shares
+
+    def estimate(self) -> Estimate:
+        """The estimate, whose details give each target's weight on each family."""
+        outcome, shares = self.outcome()
+        result = self.targets.estimate(outcome, self.folds)
         chosen = {
             name: {f: round(w, 2) for f, w in zip(self.records, own) if w > _LEAST_REPORTED_WEIGHT}
             for name, own in zip(result.names, shares.T.tolist())
@@ -61,16 +82,13 @@ class Average:
         fitted_on = "each fold from the others"
         return replace(result, fit="ridge", fitted_on=fitted_on, details={"chosen": chosen})
 
-    def _error(self, residuals: Array, feedback: Array, dissent: Array) -> Uncertainty:
-        folds = self.folds
-        # The folds share their training rows, which their spread alone does not show.
-        alone = folds.deviations(residuals)
-        coupled = alone + feedback
-        is_larger = folds.error(coupled).standard_error > folds.error(alone).standard_error
-        deviations = np.where(is_larger[:, None], coupled, alone)
-        # When a few draws make the error, the winning candidates were partly lucky on them, and
-        # the tails beyond them are unseen. How far the candidates disagree measures both.
-        error = folds.error(deviations)
-        unseen = _DISSENT_DEGREES / error.tail_degrees * dissent
-        stretch = np.sqrt(1 + unseen / np.maximum(error.standard_error**2, TINY**0.5))
-        return folds.error(deviations * (stretch * self.targets.scale)[:, None])
+
+def _share_worth_keeping(plain: Array, adjusted: Array) -> Array:
+    """How much of each adjustment minimises the jackknife's variance, unless it clearly helps.
+
+    Held-out variance misses what the coefficients' noise costs, which can outweigh a small gain.
+    """
+    change = plain - adjusted
+    best = np.vecdot(plain, change) / np.maximum(np.vecdot(change, change), TINY)
+    is_clear = _CLEAR_GAIN * np.vecdot(adjusted, adjusted) < np.vecdot(plain, plain)
+    return np.where(is_clear, 1.0, np.clip(best, 0, 1))

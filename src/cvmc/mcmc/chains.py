@@ -14,7 +14,7 @@ from cvmc.controls.stein_inputs import (
     require_finite,
     shape_of,
 )
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import TINY, Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.columns import Columns
@@ -41,12 +41,22 @@ class Chains(ScoredDraws):
     def shares(self) -> Array:
         """Each draw's share of the weight."""
         relative = np.ones(self.n) if self.weights is None else self.weights / self.weights.max()
-        return relative / relative.sum()
+        return np.asarray(relative / relative.sum())
 
     @cached_property
     def moves(self) -> int:
         """How many draws differ from the one before. A Metropolis chain repeats the others."""
         return 1 + int(np.count_nonzero((self.draws[1:] != self.draws[:-1]).any(axis=1)))
+
+    @cached_property
+    def memory(self) -> float:
+        """Half the coordinates' median autocorrelation time, were each an autoregression."""
+        rows = np.arange(0, self.n - 1, max(self.n // 2048, 1))
+        now, later = self.draws[rows], self.draws[rows + 1]
+        # One less the lag-one correlation, from distances, which resist heavy tails.
+        steps, reach = (np.abs(now - other).mean(axis=0) for other in (later, self.centre))
+        decay = float(np.median(steps / np.maximum(reach, steps / 2 + TINY))) ** 2 / 2
+        return 1 / max(decay, 1 / self.n) - 0.5
 
     @cached_property
     def centre(self) -> Array:

@@ -70,6 +70,7 @@ def cross_fit(family: Family, targets: Array, folds: Folds) -> Adjustment:
         coefficients = np.zeros((len(sample.slices), m, len(path.columns)))
         feedback, held_out = np.zeros((m, sample.blocks)), np.zeros(y.shape)
         merits, means, costs = np.zeros((3, len(family.penalties), len(family.widths), m))
+        plain = sample.long_run_variances(sample.centred(y)[1])
         active, least_pivot = np.arange(m), 0.0
         floor = float(sample.n > _AMPLE_ROWS * len(path.columns))
         for step, penalty in enumerate(family.penalties):
@@ -83,7 +84,7 @@ def cross_fit(family: Family, targets: Array, folds: Folds) -> Adjustment:
             for stage, (width, fit) in enumerate(zip(family.widths, candidates)):
                 mean, residuals = sample.centred(y[own] - fit.held_out)
                 cost = fit.influence @ fit.influence * sample.effective_rows
-                merit = _merit(residuals**2 @ sample.shares * cost)
+                merit = _merit(sample.long_run_variances(residuals) / plain[own] * cost)
                 merits[step, stage, own], means[step, stage, own] = merit, mean
                 costs[step, stage] = cost
                 weights = merit[:, None]
@@ -102,7 +103,10 @@ def cross_fit(family: Family, targets: Array, folds: Folds) -> Adjustment:
         )
     shares = (merits / total).reshape(-1, m)
     cost = (shares * costs.reshape(-1, m)).sum(axis=0)
-    merit = _merit(folds.centred(targets - held_out)[1] ** 2 @ folds.shares * cost) * (cost > 0)
+    before, after = (
+        folds.long_run_variances(folds.centred(table)[1]) for table in (targets, targets - held_out)
+    )
+    merit = _merit(after / before * cost) * (cost > 0)
     # The coefficients' noise multiplies the controls' mean over all rows, not only those fitted.
     thinning = sample.effective_rows / folds.effective_rows
     feedback *= thinning**0.5 / total[:, None]

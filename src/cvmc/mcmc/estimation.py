@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from cvmc.core.errors import InputError
-from cvmc.core.findings import warn_of
+from cvmc.core.findings import Finding, warn_of
 from cvmc.core.result import Estimate
 from cvmc.mcmc.auto import estimate_auto
 from cvmc.mcmc.chains import read_chains, without_idle_coordinates
@@ -102,4 +102,11 @@ def estimate_quietly(
         method.require_affordable(chains)
     doubts = check_chains(chains)
     result = estimate_auto(chains) if isinstance(method, str) else method.estimate(chains)
-    return replace(result, findings=(*dropped, *doubts, *result.findings))
+    return replace(result, findings=(*dropped, *doubts, *map(_for_chains, result.findings)))
+
+
+def _for_chains(finding: Finding) -> Finding:
+    """Near a normal posterior an exact fit is expected; and draws have no `row_order` to set."""
+    sentences = [text for text in finding.message.split(". ") if "row_order" not in text]
+    message = ". ".join(sentences).removesuffix(".") + "."
+    return Finding(finding.code, message, finding.doubt and finding.code != "exact-fit")

@@ -9,25 +9,29 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
 
-_BLOCKS, _FOLDS = 48, 8
+_BLOCKS, _FOLDS, _LEAST_BATCHES = 48, 8, 64
 # More rows than this would barely improve the coefficients, so a longer run is thinned to fit them.
 _MOST_FITTED_ROWS = 20_000
 
 
 @dataclass(frozen=True)
 class Folds:
-    """Rows with `shares` of the weight, of which block b runs from `edges[b]` to `edges[b + 1]`."""
+    """Rows with `shares` of the weight, of which block b runs from `edges[b]` to `edges[b + 1]`.
+
+    `memory` is about how many neighbouring rows are correlated.
+    """
 
     shares: Array
     edges: Array
+    memory: float = 1.0
 
     @classmethod
-    def of(cls, shares: Array) -> "Folds":
+    def of(cls, shares: Array, memory: float = 1.0) -> "Folds":
         # Each block holds as many rows that have any weight as each other.
         live = shares.nonzero()[0]
         blocks = min(_BLOCKS, len(live))
         starts = live[np.arange(1, blocks) * len(live) // blocks]
-        return cls(shares, np.r_[0, starts, len(shares)])
+        return cls(shares, np.r_[0, starts, len(shares)], memory)
 
     @property
     def n(self) -> int:
@@ -59,7 +63,8 @@ class Folds:
     def fitted(self) -> "Folds":
         """The same blocks, within `fitted_rows`."""
         shares, positions = self.shares[self.fitted_rows], np.arange(self.n)[self.fitted_rows]
-        return Folds(shares / shares.sum(), np.searchsorted(positions, self.edges))
+        edges = np.searchsorted(positions, self.edges)
+        return Folds(shares / shares.sum(), edges, self.memory * len(shares) / self.n)
 
     @cached_property
     def effective_rows(self) -> float:
@@ -69,6 +74,15 @@ class Folds:
         """The weighted means of an (m, n) table, and the table less those."""
         means = table @ self.shares
         return means, table - means[:, None]
+
+    def long_run_variances(self, centred: Array) -> Array:
+        """By batch means. Controls that suit single rows can still add noise that is slow."""
+        length = min(round(self.memory), self.n // _LEAST_BATCHES)
+        if length < 2:
+            return np.asarray(centred**2 @ self.shares)
+        starts = np.arange(0, self.n, length)
+        sums = np.add.reduceat(centred * np.sqrt(self.shares), starts, axis=1)
+        return np.asarray(np.vecdot(sums, sums))
 
     def means_of_others(self, table: Array) -> Array:
         """The weighted means of an (m, n) table without each fold, as (folds, m)."""

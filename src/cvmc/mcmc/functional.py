@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any, get_args
 
@@ -18,6 +19,7 @@ from cvmc.mcmc.crossfit import Family
 from cvmc.mcmc.cubature import cubature
 from cvmc.mcmc.folds import Folds
 from cvmc.mcmc.frames import unbounded_frame
+from cvmc.mcmc.interpolation import interpolated
 from cvmc.mcmc.kernels import KernelName, SteinKernel
 from cvmc.mcmc.polynomial import polynomial_columns, require_affordable_order
 from cvmc.mcmc.targets import Targets
@@ -41,7 +43,9 @@ class ControlFunctional:
     accurate.
 
     Up to 6,000 distinct draws, the interpolation is exact and keeps the first of any repeated
-    draw; it needs no weights, which then affect only `plain`. Longer runs use `rank`.
+    draw; it needs no weights. Longer runs use `rank`. Interpolation fails on rough values and under
+    heavy tails, so with a tuned length scale it is checked against the low-rank estimate, which
+    replaces it where they disagree or that one is more precise; see ``details["interpolated"]``.
 
     Parameters
     ----------
@@ -106,11 +110,13 @@ class ControlFunctional:
         targets = Targets.of(chains)
         with np.errstate(all="ignore"):
             kernel, length_scale = self._kernel(chains, targets, polynomials, distinct)
-            if self.rank is None and len(distinct) <= _MOST_EXACT_DRAWS:
-                result = _exact(_on(kernel, distinct), polynomials(distinct), targets, distinct)
+            centres = _spaced(distinct, self.rank or min(_USUAL_RANK, len(distinct) // 2))
+            low_rank = partial(_low_rank, kernel, polynomials, targets, centres, chains)
+            if self.rank or len(distinct) > _MOST_EXACT_DRAWS:
+                result = replace(low_rank().estimate(), details={"rank": len(centres)})
             else:
-                centres = _spaced(distinct, self.rank or _USUAL_RANK)
-                result = _low_rank(kernel, polynomials, targets, centres, chains)
+                check = low_rank() if self.length_scale is None else None
+                result = interpolated(kernel, polynomials(distinct), targets, distinct, check)
         details = {"method": repr(self), **length_scale, **result.details}
         return replace(result, details={**details, "distinct_draws": len(distinct)})
 
@@ -153,25 +159,13 @@ class ControlFunctional:
         return scaled(frame.u.T, frame.scores.T, best), {"whitened_length_scale": float(best)}
 
 
-def _exact(kernel: SteinKernel, polynomials: Array, targets: Targets, rows: Array) -> Estimate:
-    table, folds = targets.table[:, rows].T, Folds.of(np.full(len(rows), 1 / len(rows)))
-    fit = cubature(kernel, polynomials, table, folds.edges)
-    deviations = folds.block_sums(fit.weights, fit.residuals.T) * targets.scale[:, None]
-    # Bias dominates, and Quenouille's estimate of it is B − 1 times the mean deviation.
-    bias = (folds.blocks - 1) * deviations.mean(axis=1)[None]
-    error = folds.error(deviations).plus(bias)
-    result = targets.estimate(fit.weights @ table, error, (fit.residuals**2).mean(axis=0))
-    details = {"nugget": fit.nugget}
-    return replace(result, fit="kernel interpolation", fitted_on="from these rows", details=details)
-
-
 def _low_rank(
     kernel: SteinKernel,
     polynomials: Callable[[Any], Array],
     targets: Targets,
     centres: Array,
     chains: Chains,
-) -> Estimate:
+) -> Average:
     k, positions = polynomials(centres[:1]).shape[1], np.arange(chains.n)
     step = max(_TILE_SIZE // len(centres), 64)
 
@@ -183,13 +177,9 @@ def _low_rank(
             table[start : start + step, k:] = kernel.between(chosen[start : start + step], centres)
         return table.T
 
-    average = Average(targets, Folds.of(chains.shares))
+    average = Average(targets, Folds.of(chains.shares, chains.memory))
     average.add(Family("kernel", columns, [k, k + len(centres)] if k else [len(centres)]))
-    return replace(average.estimate(), details={"rank": len(centres)})
-
-
-def _on(kernel: SteinKernel, rows: Array) -> SteinKernel:
-    return replace(kernel, draws=kernel.draws[rows], scores=kernel.scores[rows])
+    return average
 
 
 def _spaced(rows: Array, most: int) -> Array:

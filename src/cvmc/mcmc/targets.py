@@ -1,6 +1,7 @@
 """The values in standard units, and the way back from their adjustment to an `Estimate`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,38 @@ from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import read_rows
 from cvmc.core.result import Estimate
-from cvmc.core.uncertainty import Uncertainty
 from cvmc.mcmc.chains import Chains
+from cvmc.mcmc.folds import Folds
 
 # Residuals with this share of the values' variance are rounding.
 _EXACT = 1e-14
 _LEAST_GAIN = 1.05
+
+
+class Outcome(NamedTuple):
+    """What a method makes of m standardised targets.
+
+    Attributes
+    ----------
+    shifts : (m,) array
+        The estimates, less the plain means.
+    deviations : (m, blocks) array
+        What deleting each block does to them.
+    bias, unexplained : (m,) arrays
+        An allowance to add to the error, and the residuals' variance.
+    """
+
+    shifts: Array
+    deviations: Array
+    bias: Array
+    unexplained: Array
+
+    def standard_error(self, folds: Folds) -> Array:
+        return np.asarray(np.hypot(folds.error(self.deviations).standard_error, self.bias))
+
+    def where(self, is_kept: Array, other: "Outcome") -> "Outcome":
+        """This one for the targets that are kept, and `other` for the rest."""
+        return Outcome(*(np.where(is_kept, a.T, b.T).T for a, b in zip(self, other)))
 
 
 @dataclass(frozen=True)
@@ -40,11 +67,12 @@ class Targets:
         table *= varies / scale
         return cls(plain, table.T, scale, varies, chains.values.precision, 1 / (shares @ shares))
 
-    def estimate(self, shifts: Array, error: Uncertainty, unexplained: Array) -> Estimate:
-        """The result whose `table` has means `shifts`, and residual variances `unexplained`.
-
-        `error` is in the values' own units.
-        """
+    def estimate(self, outcome: Outcome, folds: Folds) -> Estimate:
+        """The result in the values' own units, with its findings."""
+        shifts, deviations, bias, unexplained = outcome
+        error = folds.error(deviations * self.scale[:, None])
+        if bias.any():
+            error = error.plus((bias * self.scale)[None])
         plain, names = self.plain, self.plain.names
         values = plain.values + shifts * self.scale
         rounding = 2 * self.precision * np.hypot(plain.values / self.scale, 1)
