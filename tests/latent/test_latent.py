@@ -126,7 +126,7 @@ def test_the_result_counts_prints_and_converts():
         return np.exp(z)
 
     result = cvmc.latent.expect(decoder, LOC, 0.5, points="sobol", controls="taylor", rng=1)
-    assert sum(calls[1:]) == 2 * result.evaluations
+    assert sum(calls[2:]) == 2 * result.evaluations
     assert "2 rows of 3 outputs" in repr(result)
     assert json.loads(json.dumps(result.to_dict()))["value"] == result.value.tolist()
     assert result.to_polars()["value"].to_list() == result.value.ravel().tolist()
@@ -143,9 +143,13 @@ def test_the_result_counts_prints_and_converts():
         ((np.exp, LOC, np.ones(2)), {}, "scale has shape"),
         ((np.exp, LOC, np.ones((2, 3, 3))), {}, "Cholesky"),
         ((np.multiply, LOC, 1, np.ones(5)), {}, "Covariate 0"),
+        ((np.multiply, LOC, 1, {"size": np.ones(2)}), {}, "a mapping"),
         ((lambda z: z.sum(axis=0), LOC, 1), {}, "one row for each"),
         ((lambda z: (z, z), LOC, 1), {}, "one array"),
         ((lambda z: np.where(z > 2, np.inf, z), LOC, 2), {}, "not finite"),
+        ((lambda z: z - z.mean(axis=0), LOC, 1), {}, "mixes its rows"),
+        ((lambda z: np.random.default_rng().normal(z), LOC, 1), {}, "is random"),
+        ((lambda z: z * np.ones(20_000), np.zeros((10_000, 1)), 1), {}, "some of the rows"),
         ((np.exp, LOC, 1), {"n": 2}, "n is 2"),
         ((np.exp, LOC, 1), {"n": 8, "points": "spherical-radial"}, "Raise n"),
         ((np.exp, LOC, 1), {"controls": "stein"}, "controls is"),

@@ -1,6 +1,6 @@
 """The decoder, the posteriors and the covariates, checked once and then called on NumPy noise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,6 +10,9 @@ from cvmc.backends import backend_of
 from cvmc.controls import taylor
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
+
+# A result and its working space take about 10 GB at this limit.
+MOST_PREDICTIONS = 100_000_000
 
 
 class Model:
@@ -31,9 +34,18 @@ class Model:
         self.scale = _scale(_numbers(scale, "scale"), self.loc.shape)
         self.covariates = [_covariate(each, j, self.rows) for j, each in enumerate(covariates)]
         self.shape: tuple[int, ...] | None = None
-        first = self(np.arange(1), np.zeros((1, 2 + (self.dimension == 2), self.dimension)))
+        # With as many draws as dimensions, a decoder of the wrong axis would go unnoticed.
+        noise = np.zeros((1, 2 + (self.dimension == 2), self.dimension))
+        first = self(np.arange(1), noise).copy()
         self.outputs = first.shape[2]
         self.precision = float(np.finfo(first.dtype).eps) if first.dtype.itemsize < 8 else EPS
+        if self.rows * self.outputs > MOST_PREDICTIONS:
+            raise InputError(
+                f"{self.rows:,} rows of {self.outputs:,} outputs are past the limit of "
+                f"{MOST_PREDICTIONS:,} predictions. Pass some of the rows at a time."
+            )
+        noise[0, -1] = 1
+        self._require_same(first[0, 0], self(np.arange(1), noise)[0, 0])
 
     def __call__(self, rows: Array, noise: Array) -> Array:
         z = (self.loc[rows, None] + self._steps(rows, noise)).reshape(-1, self.dimension)
@@ -69,6 +81,16 @@ class Model:
                 self._native(steps.reshape(-1, self.dimension)),
             )
         return slopes.reshape(shape), curvatures.reshape(shape)
+
+    def _require_same(self, first: Array, again: Array) -> None:
+        """The outputs at one z, from two calls whose other rows differ."""
+        size = np.abs(first).max(initial=0, where=np.isfinite(first))
+        if not np.allclose(first, again, 0, self.precision**0.5 * size, equal_nan=True):
+            raise InputError(
+                "The decoder gave two answers for one z, so it is random or mixes its rows. Turn "
+                "off dropout and batch statistics (in PyTorch, call .eval()), return a mean and "
+                "not a draw, and normalise along the last axis."
+            )
 
     def _steps(self, rows: Array, noise: Array) -> Array:
         scale = self.scale[rows]
@@ -122,6 +144,10 @@ def _scale(scale: Array, shape: tuple[int, ...]) -> Array:
 
 def _covariate(given: Any, number: int, rows: int) -> Any:
     """A table with one entry a row, or a constant, which is passed on as it is."""
+    if isinstance(given, Mapping):
+        raise InputError(
+            f"Covariate {number} is a mapping. Pass each of its arrays as a covariate."
+        )
     if np.ndim(given) == 0:
         return given
     table = given if backend_of(given) is not None else np.asarray(given)
