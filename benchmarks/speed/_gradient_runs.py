@@ -1,6 +1,7 @@
 """How a gradient estimator's noise and time are measured."""
 
 import time
+from functools import cached_property
 
 import blackjax
 import jax
@@ -59,17 +60,21 @@ class Runner:
         self.compile_seconds = time.perf_counter() - began
         self.warm, _ = self.run(self.first, jax.random.key(0), 0.01)
 
-    def path(self, rate, loops, seed=0):
-        """The parameters at the start and after each loop."""
-        carry, path = self.first, [self.first[0]]
-        for key in jax.random.split(jax.random.key(seed), loops):
-            carry, _ = self.run(carry, key, rate)
-            path.append(carry[0])
-        return path
+    @cached_property
+    def stages(self):
+        """The parameters and the state at the start, and after 200 and 2,000 Adam steps."""
+        path = [self.first]
+        for key in jax.random.split(jax.random.key(0), 2000 // self.length):
+            path.append(self.run(path[-1], key, 0.01)[0])
+        return {"start": path[0], "middle": path[200 // self.length], "end": path[-1]}
 
-    def variance(self, params, loops=5):
-        """Summed over the coordinates, at fixed parameters, after one loop of learning there."""
-        carry, grads = (params, *self.first[1:]), []
+    def variance(self, stage, guide, loops=5):
+        """Summed over the coordinates, at the parameters that `guide` has at this stage.
+
+        The state is this runner's own at that stage, after one more loop of learning there.
+        """
+        state = self.stages[stage][1] if self.fresh else self.fresh
+        carry, grads = (guide.stages[stage][0], state, self.first[2]), []
         for key in jax.random.split(jax.random.key(1), loops + 1):
             carry, some = self.run(carry, key, 0.0)
             grads.append(np.asarray(some, float))
@@ -80,12 +85,6 @@ def step_seconds(*runners, seconds=0.5):
     key = jax.random.key(2)
     calls = [lambda r=r: jax.block_until_ready(r.run(r.warm, key, 0.01)) for r in runners]
     return [took / r.length for took, r in zip(best_times(*calls, seconds=seconds), runners)]
-
-
-def stages(runner):
-    """The parameters at the start, and after 200 and 2,000 Adam steps."""
-    path = runner.path(0.01, 2000 // runner.length)
-    return {"start": path[0], "middle": path[200 // runner.length], "end": path[-1]}
 
 
 def steps_to_reach(runner, is_close):

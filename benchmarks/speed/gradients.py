@@ -16,7 +16,6 @@ from benchmarks.speed._gradient_runs import (
     Runner,
     blackjax_stl,
     ours,
-    stages,
     step_seconds,
     steps_to_reach,
 )
@@ -28,26 +27,26 @@ def rows():
     torch.set_num_threads(1)
     model = models.breast_cancer()
     runners = Runner(model, ours(model)), Runner(model, blackjax_stl(model))
-    points = stages(runners[0])
-    yield from noise_rows(model, runners, "BlackJAX", points, 4)
+    middle = runners[0].stages["middle"][0]
+    yield from noise_rows(model, runners, "BlackJAX", ["start", "middle", "end"], 4)
     yield training_row(model, runners)
     first, second = (runner.compile_seconds for runner in runners)
     yield Row(f"compiling a training loop; {model.name}", first, "BlackJAX", second, None)
-    yield from pyro_rows(model, points["middle"])
-    yield numpyro_row(model, points["middle"])
+    yield from pyro_rows(model, middle)
+    yield numpyro_row(model, middle)
     for model, peer, theirs in [
         (models.wide_logistic(), "BlackJAX", blackjax_stl),
         (models.amortised(), "BlackJAX", blackjax_stl),
         (models.variable_selection(), "leave-one-out", lambda m: ours(m, "leave-one-out")),
     ]:
         runners = Runner(model, ours(model)), Runner(model, theirs(model))
-        yield from noise_rows(model, runners, peer, {"end": stages(runners[0])["end"]}, 2)
+        yield from noise_rows(model, runners, peer, ["end"], 2)
 
 
-def noise_rows(model, runners, peer, points, target):
+def noise_rows(model, runners, peer, stages, target):
     times = step_seconds(*runners)
-    for stage, params in points.items():
-        first, second = (r.variance(params) * took for r, took in zip(runners, times))
+    for stage in stages:
+        first, second = (r.variance(stage, runners[0]) * took for r, took in zip(runners, times))
         yield Row(f"gradient at the {stage}; {model.name}", first, peer, second, target, COST)
 
 

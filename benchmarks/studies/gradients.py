@@ -9,7 +9,7 @@ from jax.nn import log_sigmoid
 
 import cvmc
 from benchmarks.speed import _gradient_models as models
-from benchmarks.speed._gradient_runs import Runner, blackjax_stl, ours, stages, step_seconds
+from benchmarks.speed._gradient_runs import Runner, blackjax_stl, ours, step_seconds
 
 
 def header(*names):
@@ -20,10 +20,10 @@ def short(number):
     return f"{float(f'{number:.2g}'):,.10g}"
 
 
-def gains(label, runner, peer, points, loops=5):
+def gains(label, runner, peer, loops=5):
     """The peer's variance x time over the runner's, with the ratio of variances in brackets."""
     took, peer_took = step_seconds(runner, peer, seconds=1.5)
-    ratios = [peer.variance(x, loops) / runner.variance(x, loops) for x in points.values()]
+    ratios = [peer.variance(x, peer, loops) / runner.variance(x, peer, loops) for x in peer.stages]
     cells = [f"{short(ratio * peer_took / took)} ({short(ratio)})" for ratio in ratios]
     cells += [short(took / peer_took), f"{runner.compile_seconds:.1f} / {peer.compile_seconds:.1f}"]
     print(f"| {label} | {' | '.join(cells)} |", flush=True)
@@ -35,11 +35,10 @@ COLUMNS = "Start", "Middle", "End", "Step time", "Compile (s), ours / theirs"
 def methods():
     model = models.breast_cancer()
     peer = Runner(model, blackjax_stl(model))
-    points = stages(peer)
     header("Method", *COLUMNS)
     names = "leave-one-out black-box score-delta pathwise weighted-stl centred delta quadratic"
     for name in names.split():
-        gains(f"`{name}`", Runner(model, ours(model, name)), peer, points)
+        gains(f"`{name}`", Runner(model, ours(model, name)), peer)
 
 
 def other_models():
@@ -51,20 +50,20 @@ def other_models():
         (models.funnel(), 200),
     ]:
         runner = Runner(model, ours(model))
-        gains(model.name, runner, Runner(model, blackjax_stl(model)), stages(runner), loops)
+        gains(model.name, runner, Runner(model, blackjax_stl(model)), loops)
 
 
 def discrete():
     header("Model", *COLUMNS)
     for model in models.variable_selection(), models.belief_network(), models.rough():
         runner = Runner(model, ours(model))
-        gains(model.name, runner, Runner(model, ours(model, "leave-one-out")), stages(runner))
+        gains(model.name, runner, Runner(model, ours(model, "leave-one-out")))
 
 
 def audits(runs=10):
     warnings.simplefilter("ignore", cvmc.EstimateWarning)
     model = models.breast_cancer()
-    points = stages(Runner(model, ours(model)))
+    points = {stage: carry[0] for stage, carry in Runner(model, ours(model)).stages.items()}
     names = ["stl", "black-box", "auto", "same-sample-black-box"]
     results = [
         cvmc.gradients.audit(model.log_joint, points["start"], methods=names, rng=seed)

@@ -20,10 +20,14 @@ def standard(size=()):
 
 def test_it_catches_the_same_sample_coefficient_and_passes_the_rest(rng):
     jnp = pytest.importorskip("jax.numpy")
+
+    def function(z, weight, name):
+        return {"curved": curved}[name](z, weight)
+
     params = {name: jnp.array(x) for name, x in PARAMS["normal"].items()}
     methods = ["black-box", "same-sample-black-box", "auto"]
     with pytest.warns(cvmc.EstimateWarning, match="same-sample-black-box"):
-        result = audit(curved, params, methods=methods, repeats=4096, rng=rng)
+        result = audit(function, params, 1.0, "curved", methods=methods, repeats=4096, rng=rng)
     assert result.agrees.all(axis=1).tolist() == [True, True, False, True]
     assert np.isnan(result.efficiency[2]).all()
     assert "DIFFERS" in repr(result)

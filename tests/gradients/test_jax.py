@@ -48,7 +48,7 @@ def test_the_frameworks_agree_on_the_same_noise(objective, family, method, rng):
             noise = draw.get(family.removeprefix("full-"), rng.random)((6, 2))
             (loss, state), (grads, own) = step(None, arrays(family), state, 1.0, noise=noise)
             params, weight = tensors(family), torch.ones((), dtype=torch.float64).requires_grad_()
-            other = theirs(curved, distribution(family, params), weight, noise=torch.tensor(noise))
+            other = theirs(curved, distribution(family, params), weight, noise=noise)
             expected = flat(
                 [other.detach(), *torch.autograd.grad(other, [*params.values(), weight])]
             )

@@ -78,6 +78,7 @@ def test_a_dict_of_unlike_distributions_with_named_factors():
     [
         ({}, curved, torch.zeros(2), "q is a Tensor"),
         ({}, torch.sin, dist.Normal(torch.zeros(2), 1), r"returned shape \(2,\)"),
+        ({}, dist.Normal(0.0, 1), curved, "first argument is a Normal"),
         ({}, lambda z: 1.0, dist.Normal(0.0, 1), "returned a float"),
         ({"method": "delta"}, torch.sin, dist.Laplace(0.0, 1), "needs a normal family"),
         ({"method": "pathwise"}, torch.sin, dist.Poisson(1.0), "differentiable"),

@@ -20,7 +20,7 @@ from cvmc.core.inputs.options import require_choice
 from cvmc.gradients.families import Parametric
 from cvmc.gradients.families.named import PARAMETERS, named_family, require_parameters
 from cvmc.gradients.methods import checked_options
-from cvmc.gradients.problem import Objective, Problem, State
+from cvmc.gradients.problem import Objective, Problem, State, require_function
 from cvmc.gradients.step import first_state, step
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
@@ -57,8 +57,7 @@ class Estimator:
         vectorized: bool = False,
         rank: int = 8,
     ) -> None:
-        if not callable(function):
-            raise InputError(f"The first argument is {function!r}. Give a function of one draw.")
+        require_function(function)
         require_choice("family", family, PARAMETERS)
         self.function, self.family, self.batched = function, family, batched
         self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)

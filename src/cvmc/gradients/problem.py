@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
-from cvmc.backends import Tensor
+from cvmc.backends import Tensor, backend_of
 from cvmc.core.errors import InputError
 from cvmc.gradients.factors import Factors
 from cvmc.gradients.families import Family
@@ -42,6 +42,14 @@ class Options:
                 f"rank is {self.rank:,}, past its limit of {MOST_RANK}: the control holds rank³ "
                 "numbers. The default, 8, suits thousands of dimensions."
             )
+
+
+def require_function(function: object) -> None:
+    if not callable(function):
+        raise InputError(
+            f"The first argument is a {type(function).__name__}. Give the function of one draw "
+            "first, and the distribution or its parameters afterwards."
+        )
 
 
 class Problem:
@@ -100,10 +108,10 @@ class Problem:
 
     def _array(self, draw: Any) -> Tensor:
         value = self._function(draw)
-        if not hasattr(value, "dtype"):
+        if backend_of(value) is not self.backend:
             raise InputError(
-                f"{self._name} returned a {type(value).__name__}. Return an array that is computed "
-                "from the draw with the framework's own operations."
+                f"{self._name} returned a {type(value).__name__}. Return one of the framework's "
+                "own arrays."
             )
         return value
 

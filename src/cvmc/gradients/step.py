@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cvmc.backends import Tensor
+from cvmc.backends import Tensor, backend_of
 from cvmc.core.errors import InputError
 from cvmc.gradients import jumps
 from cvmc.gradients.estimators.memory import next_state
@@ -73,6 +73,8 @@ def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:
     family, xp = problem.family, problem.xp
     if not isinstance(family, Parametric):
         raise InputError(f"noise cannot be given for {family.name}, which makes its own draws.")
+    if backend_of(noise) is None:
+        noise = problem.backend.from_numpy(noise, family.like)
     shape = family.noise_shape(problem.n)
     expected = shape if family.layout.batched else (shape[0], shape[2])
     if tuple(noise.shape) != expected:

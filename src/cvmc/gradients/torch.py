@@ -13,11 +13,10 @@ require("torch", "torch")
 import torch
 
 from cvmc.backends import Tensor
-from cvmc.core.errors import InputError
 from cvmc.gradients.families import Family
 from cvmc.gradients.families.distributions import family_of
 from cvmc.gradients.methods import checked_options
-from cvmc.gradients.problem import Objective, Problem, State
+from cvmc.gradients.problem import Objective, Problem, State, require_function
 from cvmc.gradients.step import first_state, step
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
@@ -52,11 +51,7 @@ class Estimator(torch.nn.Module):
         The gradient reaches whatever made `q`, `args`, and the function's own parameters. `noise`
         is as in `cvmc.gradients.jax.Elbo.loss`; without it, draws use the global generator.
         """
-        if not callable(function):
-            raise InputError(
-                f"The first argument is a {type(function).__name__}. Give the function of one "
-                "draw, and then the distribution."
-            )
+        require_function(function)
         family = family_of(q, self.batched, self.options.n_draws)
         problem = Problem(family, lambda draw: function(draw, *args), self.options)
         signature = [family.name, sum(family.layout.sizes), sum(family.variables)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import jax
@@ -36,8 +37,11 @@ class JaxSubject:
             assert isinstance(method, Options)
             return self._model.loss(*self._prepared(params, args), method, key, state)
 
-        @jax.jit
-        def gradient(params: Any, number: int, state: State, args: Any) -> tuple[Tensor, State]:
+        @partial(jax.jit, static_argnums=(4, 5))
+        def compiled(
+            params: Any, number: int, state: State, arrays: Any, others: Any, tree: Any
+        ) -> tuple[Tensor, State]:
+            args = tree.unflatten([other if x is None else x for x, other in zip(arrays, others)])
             key = jax.random.fold_in(self._key, number)
             if isinstance(method, Options):
                 grads, state = jax.grad(loss, has_aux=True)(params, key, state, args)
@@ -51,7 +55,15 @@ class JaxSubject:
             groups = [groups_of(grads)[name] for name in groups_of(self._params)]
             return jnp.concatenate([x.ravel() for x in jax.tree.leaves(groups)]), state
 
-        return lambda *arguments: gradient(self._params, *arguments)
+        def gradient(number: int, state: State, args: tuple[Any, ...]) -> tuple[Tensor, State]:
+            # Whole numbers, strings and the like may steer Python, so they are not traced.
+            leaves, tree = jax.tree.flatten(args)
+            arrays = [x if isinstance(x, float) or hasattr(x, "dtype") else None for x in leaves]
+            others = tuple(leaf if x is None else None for x, leaf in zip(arrays, leaves))
+            flat, state = compiled(self._params, number, state, arrays, others, tree)
+            return flat, state
+
+        return gradient
 
     def _prepared(self, params: Any, args: tuple[Any, ...]) -> tuple[Family, Any]:
         q, *rest = self._model.split(params, args)

@@ -18,7 +18,7 @@ from cvmc.gradients.auditing.result import Audit
 from cvmc.gradients.auditing.subject import Model, Subject, is_torch
 from cvmc.gradients.families.named import PARAMETERS
 from cvmc.gradients.methods import BIASED, METHODS, checked_options, suitable
-from cvmc.gradients.problem import NoSlopeError, Objective, Options
+from cvmc.gradients.problem import NoSlopeError, Objective, Options, require_function
 from cvmc.gradients.step import first_state
 
 # The blocks' means of two methods are held at once: 2 GB at this limit.
@@ -84,6 +84,7 @@ def audit(
     >>> result.agree, result.methods, bool(result.variance[1].max() < 1e-12)
     (True, ('pathwise', 'stl'), True)
     """
+    require_function(function)
     require_choice("objective", objective, METHODS)
     require_choice("family", family, PARAMETERS)
     for name, count, least in (("repeats", repeats, _FEWEST_REPEATS), ("warmup", warmup, 0)):

@@ -8,16 +8,17 @@ and A, and a field of higher Hermite polynomials has 0 and 0, whatever its coeff
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cvmc.backends import Tensor
-from cvmc.gradients.arrays import centred, zeros
+from cvmc.gradients.arrays import centred, identity, zeros
 from cvmc.gradients.estimators.memory import no_memory, reweigh
 from cvmc.gradients.families import Family, Normal
 from cvmc.gradients.problem import Options, Outcome, Problem, State
 
 # Centring multiplies the variance of even terms by n / (n − 1), which is noticeable below this.
 _FEWEST_TO_CENTRE = 4
+_MOST_BY_PRODUCT = 64
 _CONSTANT_RATE = 0.1
 
 
@@ -64,7 +65,7 @@ def controlled(
     if centre:
         # Each draw is still standard normal, but they sum to zero. That removes the linear part
         # of every average exactly: the loss's, the location's and the model parameters'.
-        noise = centred(xp, noise) * math.sqrt(n / (n - 1))
+        noise = _centred_noise(xp, noise)
     draws = family.frozen.draw(noise)
     value, slopes = problem.slopes(draws)
     slopes = family.whiten(draws, slopes)
@@ -103,3 +104,13 @@ def controlled(
         return learned | prediction.learn(target, damping)
 
     return problem.backend.with_gradients(value, family.gradients(mean, moment)), learn
+
+
+def _centred_noise(xp: Any, noise: Tensor) -> Tensor:
+    n = len(noise)
+    scale = math.sqrt(n / (n - 1))
+    if n > _MOST_BY_PRODUCT:
+        return centred(xp, noise) * scale
+    # XLA stores a product, whereas it would generate the noise again for each of its users.
+    projection = identity(xp, n, noise) - 1 / n
+    return xp.reshape(projection @ xp.reshape(noise, (n, -1)), noise.shape) * scale
