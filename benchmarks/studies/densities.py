@@ -54,6 +54,17 @@ def student(d, degrees):
     )
 
 
+def sinh_normal(d):
+    """The sinh of independent normals: lognormal tails, which no polynomial field fits exactly."""
+    return Density(
+        lambda rng, n: np.sinh(rng.normal(size=(n, d))),
+        lambda x: -(np.arcsinh(x) ** 2 + np.log1p(x * x)).sum(axis=-1) / 2,
+        lambda x: -np.arcsinh(x) / np.hypot(1, x) - x / (1 + x * x),
+        np.zeros(d),
+        np.full(d, np.expm1(2) / 2),
+    )
+
+
 def funnel(d, spread=1.0):
     """The first coordinate is the log variance of the others."""
 

@@ -19,25 +19,23 @@ DENSITIES = [
     ("log-gamma", densities.log_gamma(200), independent, 4, 1000, 10),
     ("t(10)", densities.student(200, 10), independent, 4, 1000, 10),
     ("log-gamma", densities.log_gamma(30), independent, 4, 1000, 20),
-    ("t(5)", densities.student(3, 5), independent, 4, 250, 200),
-    ("t(5)", densities.student(3, 5), metropolis, 4, 250, 200),
-    ("t(3), means", densities.student(3, 3), metropolis, 4, 250, 200),
+    ("sinh-normal", densities.sinh_normal(3), independent, 4, 250, 200),
+    ("sinh-normal", densities.sinh_normal(3), metropolis, 4, 250, 200),
     ("funnel", densities.funnel(5), metropolis, 4, 250, 200),
     ("two modes", densities.two_modes(3), metropolis, 4, 250, 200),
     ("half-normal", densities.half_normal(3), metropolis, 4, 250, 200),
     ("log-gamma", densities.log_gamma(10), independent, 1, 30, 400),
-    ("t(5)", densities.student(3, 5), independent, 1, 30, 400),
+    ("sinh-normal", densities.sinh_normal(3), independent, 1, 30, 400),
     ("log-gamma", densities.log_gamma(10), metropolis, 1, 100, 400),
-    ("t(5)", densities.student(3, 5), metropolis, 1, 100, 400),
+    ("sinh-normal", densities.sinh_normal(3), metropolis, 1, 100, 400),
 ]
 
 
 def score(runs, truth, method="auto", support="real"):
     """Each moment's gain, and the share covered, over runs of (parameters, draws, scores)."""
-    errors, covered, known = [], [], np.isfinite(truth)
-    truth, floor = truth[known], TRUTH_ERROR * np.abs(truth[known])
+    errors, covered, floor = [], [], TRUTH_ERROR * np.abs(truth)
     for parameters, draws, scores in runs:
-        values = np.concatenate([parameters, parameters**2], axis=-1)[..., known]
+        values = np.concatenate([parameters, parameters**2], axis=-1)
         result = cvmc.mcmc.estimate(values, draws, scores, support=support, method=method)
         low, high = result.confidence_interval()
         errors.append(np.hypot([result.plain.value - truth, result.value - truth], floor))
@@ -81,8 +79,7 @@ def on_densities():
         rng, d = np.random.default_rng(1), len(density.mean)
         paths = (sampler(density, rng, chains, length) for _ in range(repeats))
         runs = ((x, x, density.score(x)) for x in paths)
-        truth = np.r_[density.mean, np.full(d, np.nan)] if "means" in name else density.moments
-        gains, covered = score(runs, truth, support=density.support)
+        gains, covered = score(runs, density.moments, support=density.support)
         label = f"{name}, d = {d}, {sampler.__name__}, {chains} x {length:,}"
         show(label, typical(gains[:d]), typical(gains[-d:]), gains.min(), 100 * covered)
 

@@ -35,6 +35,12 @@ def test_true_scores_are_seldom_doubted_and_never_refused(rng):
     assert_rate_at_most(["doubtful-scores" in codes(result) for result in results], 0.02)
 
 
+def test_weight_on_a_few_draws_does_not_condemn_the_scores(rng):
+    x, weights = rng.normal(size=(300, 3)), np.isin(np.arange(300), [3, 9, 200])
+    result = mcmc.estimate(np.sin(x), x, -x, support="real", weights=weights * 1.0)
+    assert "doubtful-scores" not in codes(result)
+
+
 def test_chains_that_disagree_are_reported(rng):
     x = rng.normal(size=(4, 500, 1))
     draws = x + np.array([0, 0, 0, 8])[:, None, None]

@@ -57,9 +57,9 @@ class Support:
             return
         is_outside = (draws < self.lower) | (draws > self.upper)
         if is_outside.any():
-            row, j = np.unravel_index(is_outside.argmax(), draws.shape)
+            row, j = divmod(int(is_outside.argmax()), draws.shape[1])
             raise InputError(
-                f"draws: {names[int(j)]!r} is {draws[row, j]:.10g} at row {row}, outside its support "
+                f"draws: {names[j]!r} is {draws[row, j]:.10g} at row {row}, outside its support "
                 f"[{self.lower[j]:g}, {self.upper[j]:g}]. Declare the support of these draws, as "
                 "(lower, upper); unconstrained draws have support='real'."
             )

@@ -11,7 +11,7 @@ from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
 from cvmc.mcmc.chains import Chains
 
 _BLOCKS = 64
-_LEAST_CHECKED_DRAWS = 8
+_LEAST_CHECKED_DRAWS, _LEAST_WEIGHTED_BLOCKS = 8, 4
 # Two-sided chances over all the coordinates together.
 _REFUSE_BELOW, _WARN_BELOW = 1e-8, 1e-3
 # A coordinate that has not mixed breaks the identity too, through no fault of the scores.
@@ -106,6 +106,8 @@ def _split_r_hat(blocks: _Blocks, count: int) -> tuple[Array, float]:
 
 def _check_scores(blocks: _Blocks, names: tuple[str, ...], agrees: Array) -> list[Finding]:
     """Test that each score has mean 0, and covariance −1 with its coordinate."""
+    if not 0 < np.square(blocks.shares).sum() < 1 / _LEAST_WEIGHTED_BLOCKS:
+        return []
     d, excess = len(names), blocks.products + blocks.tapers
     covariances = blocks.products.sum(axis=0) / blocks.tapers.sum(axis=0)
     if covariances.mean() > _WRONG_COVARIANCE:
