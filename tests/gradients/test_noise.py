@@ -20,6 +20,22 @@ def rough(z, weight):
     return weight * torch.cos(5.0 * z).sum(-1) / 5
 
 
+def heavy(z, weight):
+    """Under a wide q, the slope that suits the location's control does not suit the scale's."""
+    return -torch.log1p((30.0 * z) ** 2).sum(-1)
+
+
+@pytest.mark.parametrize("n_draws", [1, 2, 8])
+def test_the_scale_is_not_made_noisier_for_the_sake_of_the_location(n_draws):
+    def of_scale(method):
+        elbo = taught(
+            cvmc.gradients.torch.Elbo(method=method, n_draws=n_draws), "normal", 100, heavy
+        )
+        return replicates(elbo, "normal", 10_000, heavy)[1][:, 2:4].var(axis=0).sum()
+
+    assert of_scale("auto") < 1.25 * of_scale("pathwise")
+
+
 @pytest.mark.parametrize("function", [curved, rough])
 @pytest.mark.parametrize("family", METHODS)
 def test_auto_is_never_noticeably_noisier_than_the_best_plain_method(family, function):

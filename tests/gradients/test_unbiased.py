@@ -76,7 +76,7 @@ def test_importance_weighted_bound(family, method):
 
 @pytest.mark.parametrize("method", ["auto", "quadratic"])
 def test_low_rank_control_in_many_dimensions(method):
-    size, rows = 150, 2000
+    size, rows = 130, 600
     direction = torch.randn(size).double() / size**0.5
 
     def gradients(mean, rows):

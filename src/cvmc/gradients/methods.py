@@ -58,7 +58,7 @@ _MEAN = {
         partial(normal.controlled, model=normal.no_model, centre=True),
         "normal",
         normal.start,
-        period=4,
+        period=8,
     ),
     "delta": Method(
         partial(normal.controlled, model=delta.pathwise_control), "normal", delta.start_pathwise
@@ -67,7 +67,7 @@ _MEAN = {
         partial(normal.controlled, model=polynomial.predict),
         "normal",
         partial(polynomial.start, higher=False),
-        period=4,
+        period=8,
     ),
 }
 METHODS: dict[Objective, dict[str, Method]] = {
@@ -84,7 +84,7 @@ _POLYNOMIAL = Method(
     partial(normal.controlled, model=polynomial.predict, centre=True),
     "normal",
     partial(polynomial.start, higher=True),
-    period=4,
+    period=8,
 )
 _EFFECTS = Method(partial(score.controlled, model=effects.predict), "score", effects.start)
 

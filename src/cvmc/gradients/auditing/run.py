@@ -10,9 +10,10 @@ import numpy as np
 
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
-from cvmc.core.findings import Finding, listing, warn_of
+from cvmc.core.findings import listing, warn_of
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.rng import Seed, seed_of
+from cvmc.gradients.auditing.checks import findings_of
 from cvmc.gradients.auditing.measure import Comparison, Stream, compare, error_of_mean, measure
 from cvmc.gradients.auditing.result import Audit
 from cvmc.gradients.auditing.subject import Model, Subject, is_torch
@@ -102,7 +103,7 @@ def audit(
     with subject.seeded(), np.errstate(invalid="ignore", over="ignore"):
         args = args or (tuple(minibatches[0]) if minibatches else ())
         result = _run(subject, options, methods, args, minibatches, repeats, warmup)
-    result = replace(result, findings=tuple(_findings(result)), seed=seed)
+    result = replace(result, findings=tuple(findings_of(result)), seed=seed)
     warn_of(result.findings)
     return result
 
@@ -245,27 +246,3 @@ def _between(stream: Stream, batches: list[Any], size: int, groups: list[slice])
         mean, latent = mean + (own - mean) / count, latent + variance / size
     excess = squares / (len(batches) - 1) - latent / len(batches)
     return np.maximum([excess[group].sum() for group in groups], 0)
-
-
-def _findings(result: Audit) -> Iterable[Finding]:
-    for i, method in enumerate(result.methods):
-        if not np.isfinite(result.variance[i]).all():
-            yield Finding(
-                "gradient-not-finite",
-                f"{method!r} gave a gradient that is not finite, so it cannot be compared. Check "
-                "that the function and its slope are finite wherever the distribution can draw.",
-                doubt=True,
-            )
-        elif not result.agrees[i].all() and np.isfinite(result.variance[0]).all():
-            j = int(np.argmin(result.agrees[i]))
-            yield Finding(
-                "gradients-disagree",
-                f"The mean of {method!r} differs from that of {result.reference!r} in "
-                f"{listing(result.groups, np.flatnonzero(~result.agrees[i]))}, by "
-                f"{result.bias[i, j]:.2g} where the gradient's norm is "
-                f"{result.gradient_norm[j]:.2g}, so one of them is biased and no gain is given. "
-                "The usual causes are a jump in the function, which biases every pathwise method; "
-                "a variable left out of factors; rows that are not independent; or a coefficient "
-                "fitted on the draws that it adjusts.",
-                doubt=True,
-            )

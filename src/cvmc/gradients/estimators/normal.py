@@ -16,10 +16,12 @@ from cvmc.gradients.estimators.memory import no_memory, reweigh
 from cvmc.gradients.families import Family, Normal
 from cvmc.gradients.problem import Options, Outcome, Problem, State
 
-# Centring multiplies the variance of even terms by n / (n − 1), which is noticeable below this.
-_FEWEST_TO_CENTRE = 4
+# The mean of fewer draws than this is too noisy to subtract, so earlier steps give the baseline.
+FEWEST_TO_CENTRE = 4
 _MOST_BY_PRODUCT = 64
-_CONSTANT_RATE = 0.1
+_CONSTANT_RATE = 0.03
+# The scale has weights of its own: a control that quietens the location can add noise there.
+_SCALE = "scale_"
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,11 @@ def no_model(*_: object) -> Prediction:
 
 
 def start(family: Family, options: Options, fields: int = 0) -> State:
-    state = no_memory(family, fields + 1)
-    if options.n_draws == 1:
-        state["constant"] = zeros(family.xp, (sum(family.layout.sizes),), family.like)
+    memory = no_memory(family, fields + 1)
+    state = memory | {_SCALE + name: array for name, array in no_memory(family, fields + 1).items()}
+    if options.n_draws < FEWEST_TO_CENTRE:
+        for name in ("constant", _SCALE + "constant"):
+            state[name] = zeros(family.xp, (sum(family.layout.sizes),), family.like)
     return state
 
 
@@ -61,7 +65,8 @@ def controlled(
 ) -> Outcome:
     family, xp, n = problem.family, problem.xp, problem.n
     assert isinstance(family, Normal)
-    centre = centre and n >= _FEWEST_TO_CENTRE
+    few = n < FEWEST_TO_CENTRE
+    centre = centre and not few
     if centre:
         # Each draw is still standard normal, but they sum to zero. That removes the linear part
         # of every average exactly: the loss's, the location's and the model parameters'.
@@ -71,8 +76,45 @@ def controlled(
     slopes = family.whiten(draws, slopes)
     prediction = model(problem, family, noise, state)
 
+    control, known = _combined(problem, family, noise, prediction, state["weights"])
+    mean = xp.mean(slopes - control, axis=0)
+    # The field Aε is the slope of εᵀAε / 2, which makes a control for the value as well.
+    value = value - 0.5 * (problem.mean(control * noise) - family.trace(known))
+
+    control, known = _combined(problem, family, noise, prediction, state[_SCALE + "weights"])
+    residuals = slopes - control
+    # Any baseline cancels against centred noise. Otherwise, dividing by n − 1 makes the mean one
+    # that leaves each draw out.
+    baseline = state["constant"] if few else mean if centre else xp.mean(residuals, axis=0)
+    moment = family.moment(residuals - baseline, noise) / (n if centre or few else n - 1) + known
+    if problem.has_entropy:
+        value, moment = value + family.frozen.entropy(), moment + family.identity()
+
+    def learn() -> State:
+        target = slopes + noise if problem.has_entropy else slopes
+        target = target - baseline if few else centred(xp, target)
+        varying = [x if few else centred(xp, x) for x in (noise, *prediction.fields)]
+        last = target - varying[1] if prediction.trusted else target
+        learned, damping = reweigh(family, state, [*varying, last])
+        columns = _felt_by_scale(problem, family, noise, prediction, [*varying, last], state)
+        memory, _ = reweigh(family, {name: state[_SCALE + name] for name in learned}, columns)
+        learned |= {_SCALE + name: array for name, array in memory.items()}
+        if few:
+            rate = damping * xp.clip(1 / learned["steps"], min=_CONSTANT_RATE)
+            learned["constant"] = baseline + rate * xp.mean(mean - baseline, axis=0)
+            change = rate * xp.mean(columns[-1][:n], axis=(0, 1))
+            learned[_SCALE + "constant"] = state[_SCALE + "constant"] + change
+        return learned | prediction.learn(target, damping)
+
+    return problem.backend.with_gradients(value, family.gradients(mean, moment)), learn
+
+
+def _combined(
+    problem: Problem, family: Normal, noise: Tensor, prediction: Prediction, learned: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the controls, and each row's second moment of it."""
     # ε is minus the slope of log q, so the first weight is the one on the score term.
-    own, *weights = xp.unstack(state["weights"])
+    own, *weights = problem.xp.unstack(learned)
     own = own - int(problem.has_entropy)
     control, known = own * noise, own * family.identity()
     if prediction.fields:
@@ -80,30 +122,34 @@ def controlled(
         known = known + weights[0] * prediction.moment
     for weight, field in zip(weights, prediction.fields):
         control = control + weight * field
-    residuals = slopes - control
-    mean = xp.mean(residuals, axis=0)
-    # Without centred noise, dividing by n − 1 makes `mean` a baseline that leaves each draw out.
-    baseline = state["constant"] if n == 1 else mean
-    moment = family.moment(residuals - baseline, noise) / (n if centre else max(n - 1, 1)) + known
+    return control, problem.xp.broadcast_to(known, family.parameters[1].shape)
 
-    # The field Aε is the slope of εᵀAε / 2, which makes a control for the value as well.
-    known = xp.broadcast_to(known, moment.shape)
-    value = value - 0.5 * (problem.mean(control * noise) - family.trace(known))
-    if problem.has_entropy:
-        value, moment = value + family.frozen.entropy(), moment + family.identity()
 
-    def learn() -> State:
-        target = slopes + noise if problem.has_entropy else slopes
-        target = target - baseline if n == 1 else centred(xp, target)
-        varying = [x if n == 1 else centred(xp, x) for x in (noise, *prediction.fields)]
-        last = target - varying[1] if prediction.trusted else target
-        learned, damping = reweigh(family, state, [*varying, last])
-        if n == 1:
-            rate = damping * xp.clip(1 / learned["steps"], min=_CONSTANT_RATE)
-            learned["constant"] = baseline + rate * xp.mean(mean - baseline, axis=0)
-        return learned | prediction.learn(target, damping)
-
-    return problem.backend.with_gradients(value, family.gradients(mean, moment)), learn
+def _felt_by_scale(
+    problem: Problem,
+    family: Normal,
+    noise: Tensor,
+    prediction: Prediction,
+    fields: list[Tensor],
+    state: State,
+) -> list[Tensor]:
+    """The noise that each field, and last the slope, puts into the scale's gradient."""
+    xp = problem.xp
+    products = [field * noise for field in fields]
+    if problem.n >= FEWEST_TO_CENTRE:
+        products = [centred(xp, product) for product in products]
+    else:
+        products[0], products[-1] = products[0] - 1, products[-1] - state[_SCALE + "constant"]
+        if prediction.fields:
+            moment = prediction.moment
+            products[1] = products[1] - (
+                moment if family.is_diagonal else xp.linalg.diagonal(moment)
+            )
+    if family.is_diagonal:
+        return products
+    # Below the diagonal, a field meets the noise of other coordinates, which acts as a constant.
+    below = math.sqrt((noise.shape[-1] - 1) / 2)
+    return [xp.concat([product, below * field]) for product, field in zip(products, fields)]
 
 
 def _centred_noise(xp: Any, noise: Tensor) -> Tensor:

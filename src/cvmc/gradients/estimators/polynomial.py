@@ -68,7 +68,7 @@ def predict(problem: Problem, family: Normal, noise: Tensor, state: State) -> no
 
     def learn(slopes: Tensor, damping: Tensor) -> State:
         def deviations(field: Tensor) -> Tensor:
-            if problem.n > 1:
+            if problem.n >= normal.FEWEST_TO_CENTRE:
                 field = centred(xp, xp.reshape(field, shape))
             return xp.reshape(field, flat.shape)
 
