@@ -85,6 +85,11 @@ def test_the_name_asked_for_tells_the_code_page(name, encoding, write):
     assert read_table(path, [name]).numbers[name].to_list() == [1.5, 2.5]
 
 
+def test_quoted_labels_after_padding_are_alike_on_every_row(write):
+    table = read_table(write(b"y, site\n" + b'1.5, "north"\n' * 5000), ["y"], ["site"])
+    assert table.labels["site"].unique().to_list() == ["north"]
+
+
 def test_a_name_in_another_encoding_is_refused_with_the_remedy(write):
     with pytest.raises(InputError, match="save the file as UTF-8"):
         read(write(CLEAN.encode("mac-roman")))

@@ -66,6 +66,7 @@ def _tidied(block: bytes, separator: str) -> bytes:
     text = re.sub(rb"\n(?:# [^\n]*|#?[ \t\r" + mark + rb"]*)(?=\n)", b"", text)
     if b" " in text and b'"' not in text and separator == " ":
         text = re.sub(rb"  +", b" ", text).replace(b"\n ", b"\n").replace(b" \n", b"\n")
+        text = text.replace(b" \r\n", b"\n")
     return text[1:]
 
 
@@ -78,6 +79,8 @@ def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
         block, separator = block.translate(_SWAP_MARKS), separator.translate(_SWAP_MARKS)
     as_floats = set(header.numbers) - set(header.labels) - reader.flags
     has_quotes = b'"' in block
+    if (has_quotes or separator == b" ") and _is_read_otherwise(block, separator):
+        return None
     try:
         frame = pl.read_csv(
             block,
@@ -93,11 +96,24 @@ def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
     if frame.height != rows or not _is_rectangular(frame, block, separator, last):
         return None
     labels = [frame[str(j)].str.strip_chars() for j in header.labels]
+    if any(column.str.contains('^["\ufeff]').any() for column in labels):
+        return None  # a quote after padding, or the start of a file that was joined on
     if reader.mark == ",":
         labels = [column.str.replace_many([".", ","], [",", "."]) for column in labels]
     if reader.mark is None and any((column != column.floor()).any() for column in numbers):
         return None  # the first fractions show the decimal mark
     return reader.checked(numbers, pl.DataFrame(labels))
+
+
+def _is_read_otherwise(block: bytes, separator: bytes) -> bool:
+    """polars passes a stray carriage return, and takes padding with spaces for empty cells."""
+    codes = np.frombuffer(block, np.uint8)
+    if b"\r" in block and ((codes[:-1] == ord("\r")) & (codes[1:] != ord("\n"))).any():
+        return True
+    if separator != b" ":
+        return False
+    is_blank = codes <= ord(" ")
+    return bool(is_blank[0] or (is_blank[:-1] & is_blank[1:] & (codes[:-1] != ord("\r"))).any())
 
 
 def _is_rectangular(frame: pl.DataFrame, block: bytes, separator: bytes, last: int) -> bool:

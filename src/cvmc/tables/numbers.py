@@ -10,7 +10,7 @@ _WORDS = {"true": 1.0, "false": 0.0}
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)")
 _DRESSED = re.compile(
     r"(?P<sign>[+-]?) ?[$€£¥]? ?(?P<late_sign>-?)"
-    r"(?P<digits>[.,]?[0-9](?:[0-9.,' ]*[0-9])?[.,]?)(?:[ed](?P<power>[+-]?[0-9]{1,4}))?"
+    r"(?P<digits>[.,]?[0-9](?:[0-9.,' ]*[0-9])?[.,]?)(?:[ed](?P<power>[+-]?[0-9]{1,999}))?"
     r" ?(?P<unit>[%$€£¥]?)"
 )
 _DIGITS = {

@@ -75,6 +75,6 @@ class RunningSums:
         last, others = rows[-1], np.abs(rows[:-1])
         with np.errstate(all="ignore"):
             is_sum = np.abs(self.sums - 2 * last) <= 1e-4 * np.abs(last)
-        # Among a few small counts, such a row can be chance.
-        is_telling = (np.abs(last) > 4 * others.max(axis=0)) | (last != np.round(last))
+            # Among a few small counts, such a row can be chance.
+            is_telling = (np.abs(last) > 4 * others.max(axis=0)) | (last != np.round(last))
         return bool(is_sum.all() and (is_telling & (np.count_nonzero(others, axis=0) > 4)).any())
