@@ -5,7 +5,6 @@ each of them, and the oldest dependencies that are declared on the first.
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -33,10 +32,7 @@ def check(requirement, python, extras=(), oldest=False):
     with tempfile.TemporaryDirectory() as folder:
 
         def run(*command, check=True):
-            environment = {**os.environ, "VIRTUAL_ENV": folder}
-            done = subprocess.run(
-                command, cwd=folder, env=environment, capture_output=True, text=True
-            )
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if check and done.returncode:
                 sys.exit(f"{command} failed:\n{done.stderr}")
             return done
@@ -44,7 +40,7 @@ def check(requirement, python, extras=(), oldest=False):
         run(*UV, "venv", "--python", python, folder)
         name = f"cvmc[{','.join(extras)}]" if extras else "cvmc"
         bounds = oldest_versions(extras) if oldest else []
-        run(*UV, "pip", "install", f"{name} @ {requirement}", *bounds)
+        run(*UV, "pip", "install", "--python", folder, f"{name} @ {requirement}", *bounds)
         files = sorted(DRAWS.glob("*_diagnostic_*.csv"))
         arguments = ["--target", "mu", "--control", "g_*=0", "--json"]
         printed = run(f"{folder}/bin/cvmc", "estimate", *files, *arguments).stdout
