@@ -96,7 +96,7 @@ def test_thousands_of_quantities(draws, rng):
     table = summary(draws, model=score, derived={"y": draws["x"] @ weights}, var_names="y")
     assert np.median(table.gain) > 5
     assert_moments(table, {f"y[{j}]": (0, SD * np.hypot(*weights[:, j])) for j in (0, 1999)})
-    assert "1,960 more quantities" in " ".join(repr(table).split())
+    assert "1,960 more rows" in " ".join(repr(table).split())
 
 
 def test_bounds_by_name(draws, rng):

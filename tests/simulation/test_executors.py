@@ -4,7 +4,9 @@ import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
+import numpy as np
 import pytest
+from scipy import stats
 from threadpoolctl import threadpool_info
 
 import cvmc
@@ -96,3 +98,8 @@ def test_dask_gives_the_serial_answer_when_a_worker_is_killed(tmp_path):
         assert run(GOALS[0], client.get_executor(), fatal_once) == run(GOALS[0])
         assert marker.exists()
         assert run(GOALS[1], client.get_executor()) == run(GOALS[1])
+        here, there = (
+            cvmc.expect(np.cos, stats.norm(), atol=1e-7, rng=1, executor=executor)
+            for executor in (None, client.get_executor())
+        )
+        assert answer(there) == answer(here)

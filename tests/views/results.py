@@ -142,6 +142,7 @@ RESULTS = {
     "polynomial summary": lambda rng: summary(rng, method=cvmc.mcmc.Polynomial(2)),
     "comparison": compared,
     "audit": audited,
+    "prediction": lambda rng: cvmc.latent.expect(np.tanh, np.ones((90, 3)), 0.5, rng=rng),
     "allocation": lambda rng: planned(),
     "several models": several_models,
     "table of runs": table_of_runs,

@@ -7,7 +7,7 @@ from typing import Any
 
 from cvmc.core.findings import Finding
 from cvmc.core.result import Estimate, strict_json
-from cvmc.core.text import aligned, as_factor, estimate_cells, finding_lines
+from cvmc.core.text import aligned, as_factor, finding_lines
 from cvmc.views import estimate_sections
 from cvmc.views.contents import page_of
 from cvmc.views.page import Page, Picture, Section
@@ -49,10 +49,10 @@ class Demo:
         return self.cases[0].exact_variance / case.exact_variance
 
     def cells(self, confidence_level: float) -> list[list[str]]:
-        header = estimate_cells(self.main, confidence_level, None)[0]
+        header = self.main.cells(confidence_level)[0]
         table = [[*header[:4], "gain", "exact gain"]]
         for case in self.cases:
-            row = estimate_cells(case.estimate, confidence_level, None)[1]
+            row = case.estimate.cells(confidence_level)[1]
             gains = case.estimate.variance_reduction_factor, self.exact_gain(case)
             table.append([case.name, *row[1:4], as_factor(gains[0]), f"{gains[1]:.4g}x"])
         return table

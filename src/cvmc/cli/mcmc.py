@@ -1,7 +1,7 @@
 """`cvmc mcmc`: posterior means and standard deviations from CmdStan's files."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -32,5 +32,5 @@ def run(
     order
         Use zero-variance polynomials of this order, which are quicker and usually less accurate.
     """
-    method = "auto" if order is None else Polynomial(order)
+    method: Literal["auto"] | Polynomial = "auto" if order is None else Polynomial(order)
     output.show(summary(samples, diagnostics=diagnostics, var_names=var_names, method=method))

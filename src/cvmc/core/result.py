@@ -13,12 +13,14 @@ from cvmc.core.findings import Finding
 from cvmc.core.gains import gains_of
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.records import Control, RowTable, Spread
+from cvmc.core.tabular import Tabular
+from cvmc.core.text import describe_run, estimate_cells
 from cvmc.core.transform import jacobian, vector_function
 from cvmc.core.uncertainty import Uncertainty
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimate:
+class Estimate(Tabular):
     """One or more expectations, with their error and a record of how they were estimated.
 
     Numbers are floats when the values were one vector, and otherwise arrays with one entry for
@@ -203,31 +205,13 @@ class Estimate:
         }
         return dict(strict_json(record))
 
-    def to_pandas(self, confidence_level: float = 0.95) -> Any:
-        """A pandas dataframe with one row a target."""
-        import pandas
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
+        return estimate_cells(self, confidence_level, most_rows)
 
-        return pandas.DataFrame(self._columns(confidence_level))
-
-    def to_polars(self, confidence_level: float = 0.95) -> Any:
-        """A polars dataframe with one row a target."""
-        import polars
-
-        return polars.DataFrame(self._columns(confidence_level))
-
-    def to_text(self, confidence_level: float = 0.95, *, most_rows: int | None = None) -> str:
-        """The table and findings that `print` shows, at any level and with every target."""
-        from cvmc.core.text import as_text
-
-        return as_text(self, confidence_level, most_rows)
-
-    def __repr__(self) -> str:
-        return self.to_text(most_rows=40)
-
-    def _repr_html_(self) -> str:
-        from cvmc.core.text import as_html
-
-        return as_html(self, 0.95, most_rows=40)
+    def notes(self) -> list[str]:
+        return [describe_run(self)]
 
     def _shaped(self, numbers: Array) -> Any:
         return float(numbers[0]) if self.is_scalar else numbers.copy()

@@ -29,6 +29,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), _WIDTH)
+
+
 def to_precision(value: float, error: float) -> str:
     """`value`, down to the second significant digit of `error`."""
     if not math.isfinite(value):
@@ -111,7 +115,7 @@ def estimate_cells(result: "Estimate", level: float, most_rows: int | None) -> l
     return table
 
 
-def describe_run(result: "Estimate", most_rows: int | None = None) -> str:
+def describe_run(result: "Estimate") -> str:
     """One sentence on the rows, the controls and the fit."""
     text = f"{result.n:,} rows"
     if result.n_groups is not None:
@@ -123,20 +127,7 @@ def describe_run(result: "Estimate", most_rows: int | None = None) -> str:
         text += f"; coefficients: {_FITS.get(result.fit, result.fit)}{source}"
     if result.converged is not None:
         text += "; tolerance met" if result.converged else "; tolerance NOT met"
-    if most_rows is not None and len(result.names) > most_rows:
-        text += f"; {len(result.names) - most_rows:,} more targets not shown"
     return text + "."
-
-
-def as_text(result: "Estimate", level: float, most_rows: int | None) -> str:
-    run = textwrap.fill(printable(describe_run(result, most_rows)), _WIDTH)
-    table = aligned(estimate_cells(result, level, most_rows))
-    return "\n".join([*table, run, *finding_lines(result.findings)])
-
-
-def as_html(result: "Estimate", level: float, most_rows: int | None) -> str:
-    notes = [describe_run(result, most_rows), *finding_lines(result.findings)]
-    return html_table(estimate_cells(result, level, most_rows), notes)
 
 
 def _error_cell(error: float) -> str:

@@ -10,14 +10,15 @@ from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.result import strict_json
-from cvmc.core.text import aligned, finding_lines, html_table, to_precision
+from cvmc.core.tabular import Tabular
+from cvmc.core.text import to_precision
 from cvmc.core.uncertainty import Uncertainty
 
 _SHOWN = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prediction:
+class Prediction(Tabular):
     """A decoder's mean for each row and output, with its Monte Carlo error.
 
     The rows' errors are uncorrelated. One row's outputs share their draws, so theirs are not.
@@ -72,29 +73,6 @@ class Prediction:
         }
         return dict(strict_json(record))
 
-    def to_pandas(self, confidence_level: float = 0.95) -> Any:
-        """A pandas dataframe with one line for each row and output."""
-        import pandas
-
-        return pandas.DataFrame(self._columns(confidence_level))
-
-    def to_polars(self, confidence_level: float = 0.95) -> Any:
-        """A polars dataframe with one line for each row and output."""
-        import polars
-
-        return polars.DataFrame(self._columns(confidence_level))
-
-    def to_text(self, confidence_level: float = 0.95) -> str:
-        """The first few predictions, and the findings."""
-        table = aligned(self._cells(confidence_level))
-        return "\n".join([*table, self._summary(), *finding_lines(self.findings)])
-
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def _repr_html_(self) -> str:
-        return html_table(self._cells(0.95), [self._summary(), *finding_lines(self.findings)])
-
     def _columns(self, confidence_level: float, most: int | None = None) -> dict[str, Array]:
         require_confidence_level(confidence_level)
         error, values = self.uncertainty.select(slice(most)), self.value.ravel()[:most]
@@ -109,15 +87,24 @@ class Prediction:
             "high": values + above,
         }
 
-    def _cells(self, level: float) -> list[list[str]]:
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
+        level = confidence_level
         cells = [["row, output", "estimate", "std. error", f"{100 * level:g}% interval"]]
-        for row, output, value, error, *ends in zip(*self._columns(level, _SHOWN).values()):
+        for row, output, value, error, *ends in zip(*self._columns(level, most_rows).values()):
             value, shown_error, low, high = (to_precision(x, error) for x in (value, error, *ends))
             cells.append([f"{row}, {output}", value, shown_error, f"[{low}, {high}]"])
         return cells
 
-    def _summary(self) -> str:
-        return (
+    def notes(self) -> list[str]:
+        return [
             f"{len(self.value):,} rows of {self.value[0].size:,} outputs; {self.n:,} "
             f"{self.details['points']} draws a row, in {self.n_groups:,} replicates."
-        )
+        ]
+
+    def _length(self) -> int:
+        return self.value.size
+
+    def __repr__(self) -> str:
+        return self.to_text(most_rows=_SHOWN)

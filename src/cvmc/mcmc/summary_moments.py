@@ -32,7 +32,11 @@ def summarise(
             f"Each of {listing(names)} is constant or not finite, so there is nothing to estimate. "
             "Choose other quantities or, if these are parameters, find why the chains are stuck."
         )
-    count, labels, unit = len(kept), [names[j] for j in kept], power_of_two_below(reach[kept])
+    count, labels, unit = (
+        len(kept),
+        [names[j] for j in kept.tolist()],
+        power_of_two_below(reach[kept]),
+    )
     targets = np.empty((*values.shape[:2], 2 * count))
     targets[..., :count] = values[..., kept]
     np.square((targets[..., :count] - centre[kept]) / unit, out=targets[..., count:])

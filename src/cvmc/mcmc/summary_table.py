@@ -1,7 +1,6 @@
 """The table of posterior means and standard deviations."""
 
 import math
-import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,14 +10,15 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding
 from cvmc.core.result import Estimate, strict_json
-from cvmc.core.text import aligned, as_factor, finding_lines, html_table, printable, to_precision
+from cvmc.core.tabular import Tabular
+from cvmc.core.text import as_factor, to_precision
 
 _COLUMNS = ("mean", "sd", "mcse_mean", "mcse_sd", "plain_mcse", "gain")
 _MORE_COLUMNS = ("plain_mean", "plain_sd", "plain_mcse_sd", "gain_sd")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Summary:
+class Summary(Tabular):
     """Posterior means and standard deviations, with their Monte Carlo errors.
 
     Each array has one entry for each of `names`. An error that the draws cannot measure is NaN.
@@ -79,7 +79,7 @@ class Summary:
             "plain_mean": "plain_value",
             "plain_mcse": "plain_standard_error",
         }
-        table = {"name": self.names, **self._columns(confidence_level)}
+        table = self._columns(confidence_level)
         record = {
             "n": self.n,
             "chains": self.chains,
@@ -97,24 +97,11 @@ class Summary:
 
     def to_pandas(self, confidence_level: float = 0.95) -> Any:
         """A pandas dataframe indexed by label, as ArviZ's summary is."""
-        import pandas
+        return super().to_pandas(confidence_level).set_index("name")
 
-        index = pandas.Index(self.names, name="name")
-        return pandas.DataFrame(self._columns(confidence_level), index=index)
-
-    def to_polars(self, confidence_level: float = 0.95) -> Any:
-        """A polars dataframe with the labels in the column ``name``."""
-        import polars
-
-        return polars.DataFrame({"name": list(self.names), **self._columns(confidence_level)})
-
-    def to_text(self, confidence_level: float = 0.95, *, most_rows: int | None = None) -> str:
-        """The table and findings that `print` shows, at any level and with every quantity."""
-        table = aligned(self.cells(confidence_level, most_rows))
-        run = textwrap.fill(printable(self.describe_run(most_rows)), 96)
-        return "\n".join([*table, run, *finding_lines(self.findings)])
-
-    def cells(self, confidence_level: float, most_rows: int | None = None) -> list[list[str]]:
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
         """A header, then one row of formatted cells for each quantity."""
         low, high = self.confidence_interval(confidence_level)
         table = [["", *_COLUMNS, f"mean, {100 * confidence_level:g}% interval"]]
@@ -134,22 +121,11 @@ class Summary:
             )
         return table
 
-    def describe_run(self, most_rows: int | None = None) -> str:
-        """One sentence on the chains and the controls."""
+    def notes(self) -> list[str]:
         text = f"{self.chains:,} chain{'s' * (self.chains > 1)} of {self.n // self.chains:,} draws"
-        text += f" from {self.sampler}; method: {self.estimate.details.get('method')}"
-        if most_rows is not None and len(self.names) > most_rows:
-            text += f"; {len(self.names) - most_rows:,} more quantities not shown"
-        return text + "."
+        return [f"{text} from {self.sampler}; method: {self.estimate.details.get('method')}."]
 
-    def __repr__(self) -> str:
-        return self.to_text(most_rows=40)
-
-    def _repr_html_(self) -> str:
-        notes = [self.describe_run(40), *finding_lines(self.findings)]
-        return html_table(self.cells(0.95, 40), notes)
-
-    def _columns(self, confidence_level: float) -> Mapping[str, Array]:
+    def _columns(self, confidence_level: float) -> Mapping[str, Any]:
         low, high = self.confidence_interval(confidence_level)
         first, more = ({key: getattr(self, key) for key in k} for k in (_COLUMNS, _MORE_COLUMNS))
-        return {**first, "low": low, "high": high, **more}
+        return {"name": list(self.names), **first, "low": low, "high": high, **more}

@@ -8,12 +8,13 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.result import strict_json
-from cvmc.core.text import aligned, as_factor, html_table
+from cvmc.core.tabular import Tabular
+from cvmc.core.text import as_factor
 from cvmc.multifidelity.ensemble import ModelSet
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Allocation:
+class Allocation(Tabular):
     """How many inputs to draw for each set of models. Model 0 is the target.
 
     Attributes
@@ -66,45 +67,24 @@ class Allocation:
         record["model_sets"] = [dict(zip(table, row)) for row in zip(*table.values())]
         return dict(strict_json(record))
 
-    def to_pandas(self) -> Any:
-        """A pandas dataframe with one row a set of models."""
-        import pandas
-
-        return pandas.DataFrame(self._columns())
-
-    def to_polars(self) -> Any:
-        """A polars dataframe with one row a set of models."""
-        import polars
-
-        return polars.DataFrame(self._columns())
-
-    def to_text(self, confidence_level: float = 0.95) -> str:
-        """The table that `print` shows."""
-        return "\n".join([*aligned(self.cells()), self.describe_run()])
-
-    def cells(self, confidence_level: float = 0.95) -> list[list[str]]:
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
         """A header, then one row of formatted cells for each set of models."""
         rows = [
             [", ".join(map(str, models)), f"{count:,}", f"{cost:.4g}"]
             for models, count, cost, _ in zip(*self._columns().values())
         ]
-        return [["models", "draws", "cost"], *rows]
+        return [["models", "draws", "cost"], *rows[:most_rows]]
 
-    def describe_run(self) -> str:
-        """One sentence on the variance and the cost."""
-        return (
+    def notes(self) -> list[str]:
+        return [
             f"{self.method.upper()}: variance {self.variance:.3g} for {self.cost:.6g} of "
             f"{self.budget:.6g}; gain over plain Monte Carlo: "
             f"{as_factor(self.variance_reduction_factor)}."
-        )
+        ]
 
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def _repr_html_(self) -> str:
-        return html_table(self.cells(), [self.describe_run()])
-
-    def _columns(self) -> dict[str, list[Any]]:
+    def _columns(self, confidence_level: float = 0.95) -> dict[str, list[Any]]:
         sets = self.model_sets
         return {
             "models": [list(models) for models in sets],

@@ -17,7 +17,7 @@ def plan_blue(ensemble: Ensemble, budget: float) -> Plan:
     """The draws of each set of models, and the coefficients of that set's means."""
     draws = further_draws(ensemble, budget, {})
     if sum(count for models, count in draws.items() if models[0] == 0) < LEAST_TARGET_DRAWS:
-        options = [{(0,): affordable(budget, ensemble.costs[0])}]
+        options: list[Draws] = [{(0,): affordable(budget, ensemble.costs[0])}]
         for models in _companions(ensemble, budget):
             first = {models: LEAST_TARGET_DRAWS}
             left = budget - LEAST_TARGET_DRAWS * ensemble.costs_of([models])[0]

@@ -105,7 +105,7 @@ class Campaign:
         """The next draws, with the models numbered by their place in `useful`."""
         left = max(self.budget * (1 - 1e-14) - self.spent, 0) * share * self.speedup
         if len(useful) == 1:
-            plan = {(0,): affordable(left, self.costs[0] + self.overhead)}
+            plan: Draws = {(0,): affordable(left, self.costs[0] + self.overhead)}
         else:
             # No model is planned to be so cheap that it would run far past the limit.
             costs = np.maximum(self.costs[list(useful)], left * 1e-12)

@@ -65,7 +65,8 @@ class Ensemble:
             costs = np.concatenate([costs, costs + cost])
             residuals = np.concatenate([rest, rest - slopes * leading[:, None]])
         costs[0] = np.inf
-        return squares / costs
+        merits: Array = squares / costs
+        return merits
 
     @cached_property
     def _eliminations(self) -> list[tuple[Array, Array]]:

@@ -98,7 +98,7 @@ def _regressions(runs: Runs) -> dict[ModelSet, list[ModelSet]]:
 def _equation(runs: Runs, models: ModelSet, sets: list[ModelSet]) -> Equation:
     counts, _, products = centred(_with_and_without(runs.pooled(models)))
     squares = products[0].diagonal()
-    kept = eliminate(products[0, :-1, :-1], EXACT * squares[:-1])[0] if len(models) > 1 else []
+    kept = eliminate(products[0, :-1, :-1], EXACT * squares[:-1])[0]
     # A block may hold all the variation of a rare model; without it, the ridge gives a slope of 0.
     normal = products[:, kept][:, :, kept] + np.diag(EXACT / 100 * squares[kept])
     mixed = products[:, kept, -1]

@@ -7,7 +7,7 @@ import numpy as np
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.multifidelity.allocation import Allocation
-from cvmc.multifidelity.blue import plan_blue
+from cvmc.multifidelity.blue import Plan, plan_blue
 from cvmc.multifidelity.classical import plan_mfmc, plan_mlmc
 from cvmc.multifidelity.ensemble import Ensemble, read_budget, read_costs, read_covariance
 from cvmc.multifidelity.rounding import affordable, require_enough
@@ -67,11 +67,8 @@ def allocate(covariance: Any, costs: Any, budget: float, *, method: Method = "bl
     used = np.r_[0, np.flatnonzero(is_useful)]
     scale = deviations[used]
     if len(used) == 1:
-        scale, draws, weights = (
-            np.ones(1),
-            {(0,): affordable(budget, prices[0])},
-            {(0,): np.ones(1)},
-        )
+        alone: Plan = {(0,): affordable(budget, prices[0])}, {(0,): np.ones(1)}
+        scale, (draws, weights) = np.ones(1), alone
     else:
         ensemble, scale = Ensemble.of(matrix[np.ix_(used, used)], prices[used]), scale / scale[0]
         if method == "mlmc":

@@ -110,7 +110,8 @@ class Conditional:
         """Of Y."""
         variances = self.contract.step_variances.cumsum()
         covariance: Array = np.minimum.outer(variances, variances)
-        return covariance - np.outer(self.exposures, self.exposures)
+        covariance -= np.outer(self.exposures, self.exposures)
+        return covariance
 
     @cached_property
     def _components(self) -> tuple[Array, Array]:

@@ -86,7 +86,7 @@ def read_chunks(
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources
     if not (paths and request.names):
         raise InputError("Name at least one file and one column to read.")
-    for path in map(os.fspath, paths):
+    for path in (os.fspath(source) for source in paths):
         place, rows, sums = "standard input" if path == "-" else path, 0, RunningSums()
         with _opened(path) as file:
             position = 0
@@ -131,7 +131,7 @@ def _tables(file: IO[bytes], place: str, request: Request) -> Iterator[Table]:
         yield from read_workbook(head + file.read(), place, request)
     elif head.startswith(b"\x1f\x8b"):
         try:
-            with gzip.open(Replayed(head, file)) as text:
+            with io.BufferedReader(gzip.open(Replayed(head, file))) as text:
                 yield from read_delimited(text, text.read(BLOCK_BYTES), place, request)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{place} is cut off or damaged ({error}). Copy it again.") from error

@@ -48,7 +48,8 @@ def _find_sheet(
         raise InputError(
             f"{place} has no sheet {request.sheet!r}. Its sheets are {listing(book.sheet_names)}."
         )
-    found, misses = [], []
+    found: list[tuple[str, Header, pl.DataFrame]] = []
+    misses = found.copy()
     for name in book.sheet_names if request.sheet is None else [request.sheet]:
         text = _load(book, name, "string").fill_null("")
         rows = [(i, x) for i, x in enumerate(text.head(MOST_TITLE_ROWS).rows(), 1) if _is_row(x)]

@@ -5,14 +5,16 @@ from typing import Any
 
 from cvmc.core.errors import InputError
 from cvmc.core.result import Estimate
-from cvmc.core.text import as_factor, estimate_cells
+from cvmc.core.text import as_factor
 from cvmc.gradients import Audit
+from cvmc.latent import Prediction
 from cvmc.mcmc import Summary
 from cvmc.multifidelity import Allocation
 from cvmc.simulation import Comparison
 from cvmc.views import estimate_sections as parts
 from cvmc.views import plot
 from cvmc.views.page import Highlight, Page, Picture, Section
+from cvmc.views.plot.canvas import MOST_ROWS
 
 
 @singledispatch
@@ -26,7 +28,7 @@ def page_of(result: Any, level: float) -> Page:
 
 @page_of.register
 def _estimate(result: Estimate, level: float) -> Page:
-    count, table = len(result.names), estimate_cells(result, level, None)
+    count, table = len(result.names), result.cells(level)
     if result.plain is not result:  # a phone shows each cell apart from its neighbours
         table[0][-2] = "plain std. error"
     answer = Section(
@@ -52,7 +54,7 @@ def _summary(result: Summary, level: float) -> Page:
     )
     answer = Section(
         "Result",
-        [result.describe_run(), note],
+        [*result.notes(), note],
         result.cells(level),
         pictures=list(parts.overview(result, level)),
     )
@@ -71,7 +73,7 @@ def _comparison(result: Comparison, level: float) -> Page:
         )
         for target, name in enumerate(result.names[: parts.MOST_PLOTTED_TARGETS])
     ]
-    answer = Section("Result", [result.describe_run()], result.cells(level), pictures=pictures)
+    answer = Section("Result", result.notes(), result.cells(level), pictures=pictures)
     reference = {"reference": dict(zip(result.names, result.reference.values))}
     budget = Section("Budget and method", facts=parts.run_facts(result.details | reference))
     return Page("Estimators at equal time", answer, result.findings, [budget], result.details)
@@ -98,9 +100,24 @@ def _audit(result: Audit, level: float) -> Page:
 
 
 @page_of.register
+def _prediction(result: Prediction, level: float) -> Page:
+    table = result.cells(level, MOST_ROWS)
+    names, shown = tuple(row[0] for row in table[1:]), slice(MOST_ROWS)
+    first = Estimate(result.value.ravel()[shown], result.uncertainty.select(shown), names, result.n)
+    note = (
+        f"The first {len(names)} predictions are shown. Their errors are Monte Carlo errors "
+        "alone: more draws add no rows, cells or donors."
+    )
+    pictures = list(parts.overview(first, level))
+    answer = Section("Result", [*result.notes(), note], table, pictures=pictures)
+    budget = Section("Budget and method", facts=parts.run_facts(result.details))
+    return Page("Mean predictions", answer, result.findings, [budget], result.details)
+
+
+@page_of.register
 def _allocation(result: Allocation, level: float) -> Page:
     note = "This is a plan: its variance holds only if the covariance that it was given is right."
-    text = [result.describe_run(), note]
+    text = [*result.notes(), note]
     answer = Section("Plan", text, result.cells(level), pictures=[parts.plan(result)])
     models = [
         [f"model {j}", f"{cost:.4g}", f"{draws:,}", f"{cost * draws / result.cost:.1%}"]

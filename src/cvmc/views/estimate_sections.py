@@ -7,7 +7,7 @@ from typing import Any
 
 from cvmc.core.records import Control
 from cvmc.core.result import Estimate
-from cvmc.core.text import describe_run, estimate_cells, to_precision
+from cvmc.core.text import to_precision
 from cvmc.views import plot
 from cvmc.views.page import Highlight, Picture, Section
 
@@ -21,13 +21,13 @@ def highlights(result: Estimate, level: float) -> list[Highlight]:
         return []
 
     def of(label: str, each: Estimate) -> Highlight:
-        _, value, _, interval, *_ = estimate_cells(each, level, None)[1]
+        _, value, _, interval, *_ = each.cells(level)[1]
         note = "interval withheld" if interval == "-" else f"{100 * level:g}% interval {interval}"
         return Highlight(label, value, note)
 
     if result.plain is result:
         return [of("Estimate", result)]
-    gain = estimate_cells(result, level, None)[1][-1]
+    gain = result.cells(level)[1][-1]
     return [
         of("Estimate", result),
         of("Plain, without controls", result.plain),
@@ -71,7 +71,7 @@ def _coefficients(result: Estimate) -> Section:
     if result.fit == "none":
         return Section("Coefficients", ["All are zero."] if result.controls else [])
     names = result.names[:_MOST_COEFFICIENT_COLUMNS]
-    text = [describe_run(result)]
+    text = result.notes()
     if "pilot" in result.fitted_on:
         text.append("A pilot's coefficients go stale when the settings change.")
     rows = [

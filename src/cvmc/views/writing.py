@@ -32,7 +32,7 @@ def report(result: Any, path: str | os.PathLike[str], *, confidence_level: float
     Parameters
     ----------
     result
-        Any result of cvmc: an `Estimate`, an MCMC summary, a comparison, an audit or an allocation.
+        Any result of cvmc: an `Estimate`, an MCMC summary, a comparison, and so on.
     path : str or path
         A file that is already there is replaced, once the new one is complete.
     confidence_level : float

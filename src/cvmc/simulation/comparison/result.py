@@ -1,7 +1,6 @@
 """The result of `cvmc.compare`."""
 
 import math
-import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
@@ -12,7 +11,8 @@ import numpy as np
 from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.result import strict_json
-from cvmc.core.text import aligned, as_factor, finding_lines, html_table, printable, to_precision
+from cvmc.core.tabular import Tabular
+from cvmc.core.text import as_factor, to_precision
 from cvmc.simulation.comparison.repeats import Repeats
 from cvmc.simulation.comparison.scores import FALSE_ALARM, Reference, Score, score
 
@@ -32,7 +32,7 @@ _EXPLANATIONS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Tabular):
     """Estimators compared at equal time. ``comparison[name]`` is that estimator's `Score`.
 
     Attributes
@@ -103,42 +103,19 @@ class Comparison:
         }
         return dict(strict_json(record))
 
-    def to_pandas(self, confidence_level: float = 0.95) -> Any:
-        """A pandas dataframe with one row for each estimator and target."""
-        import pandas
-
-        return pandas.DataFrame(self._rows(confidence_level))
-
-    def to_polars(self, confidence_level: float = 0.95) -> Any:
-        """A polars dataframe with one row for each estimator and target."""
-        import polars
-
-        return polars.DataFrame(self._rows(confidence_level), infer_schema_length=None)
-
-    def to_text(self, confidence_level: float = 0.95) -> str:
-        """The table and findings that `print` shows."""
-        summary = textwrap.fill(printable(self.describe_run()), 96)
-        table = aligned(self.cells(confidence_level))
-        return "\n".join([*table, summary, *finding_lines(self.findings)])
-
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def _repr_html_(self) -> str:
-        return html_table(self.cells(0.95), [self.describe_run(), *finding_lines(self.findings)])
-
-    def describe_run(self) -> str:
-        """One sentence on the repeats, the baseline and the reference."""
-        return (
+    def notes(self) -> list[str]:
+        return [
             f"{len(self.runs[0].values):,} repeats of {self.seconds:g} s each; efficiency against "
             f"{self.runs[0].name!r}; reference: {self.reference.source}."
-        )
+        ]
 
-    def cells(self, confidence_level: float = 0.95) -> list[list[str]]:
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
         """A header, then one row of formatted cells for each estimator and target."""
         interval = f"{100 * confidence_level:g}% interval"
         table = [["", "draws", "bias", "p", "RMSE", "coverage", "efficiency", interval, "verdict"]]
-        for row in self._rows(confidence_level):
+        for row in self._rows(confidence_level)[:most_rows]:
             low, high = as_factor(row["efficiency_low"]), as_factor(row["efficiency_high"])
             cells = [
                 row["name"] if len(self.names) == 1 else f"{row['name']}: {row['target']}",
@@ -157,6 +134,10 @@ class Comparison:
     def _scores(self, level: float) -> list[Score]:
         require_confidence_level(level)
         return [score(runs, self.runs[0], self.reference, level) for runs in self.runs]
+
+    def _columns(self, confidence_level: float) -> dict[str, list[Any]]:
+        rows = self._rows(confidence_level)
+        return {key: [row[key] for row in rows] for key in rows[0]}
 
     def _rows(self, level: float) -> list[dict[str, Any]]:
         rows = [

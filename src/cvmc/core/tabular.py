@@ -1,0 +1,61 @@
+"""What every result can do: print itself, render in a notebook, and become a dataframe."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from cvmc.core.text import aligned, finding_lines, html_table, wrapped
+
+_SHOWN_ROWS = 40
+
+
+class Tabular(ABC):
+    """A subclass gives its numbers as columns, and as formatted cells with sentences under them."""
+
+    def to_pandas(self, confidence_level: float = 0.95) -> Any:
+        """The table as a pandas dataframe."""
+        import pandas
+
+        return pandas.DataFrame(self._columns(confidence_level))
+
+    def to_polars(self, confidence_level: float = 0.95) -> Any:
+        """The table as a polars dataframe."""
+        import polars
+
+        return polars.DataFrame(self._columns(confidence_level))
+
+    def to_text(self, confidence_level: float = 0.95, *, most_rows: int | None = None) -> str:
+        """The table and findings that `print` shows, at any level and by default in full."""
+        table, notes = self._shown(confidence_level, most_rows)
+        return "\n".join([*aligned(table), *map(wrapped, notes), *self._finding_lines()])
+
+    @abstractmethod
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
+        """A header, then the table's first rows as formatted cells."""
+
+    @abstractmethod
+    def notes(self) -> list[str]:
+        """The sentences that go under the table."""
+
+    @abstractmethod
+    def _columns(self, confidence_level: float) -> Mapping[str, Any]: ...
+
+    def __repr__(self) -> str:
+        return self.to_text(most_rows=_SHOWN_ROWS)
+
+    def _repr_html_(self) -> str:
+        table, notes = self._shown(0.95, _SHOWN_ROWS)
+        return html_table(table, [*notes, *self._finding_lines()])
+
+    def _shown(self, level: float, most_rows: int | None) -> tuple[list[list[str]], list[str]]:
+        hidden = 0 if most_rows is None else self._length() - most_rows
+        more = [f"{hidden:,} more rows of the table are not shown."] * (hidden > 0)
+        return self.cells(level, most_rows), [*self.notes(), *more]
+
+    def _length(self) -> int:
+        return len(next(iter(self._columns(0.95).values())))
+
+    def _finding_lines(self) -> list[str]:
+        return finding_lines(getattr(self, "findings", ()))
