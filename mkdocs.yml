@@ -55,3 +55,7 @@ nav:
   - Benchmarks:
       - benchmarks/speed.md
       - benchmarks/calibration.md
+      - benchmarks/mcmc.md
+      - benchmarks/expect.md
+      - benchmarks/gradients.md
+      - benchmarks/latent.md
