@@ -1,4 +1,4 @@
-"""The command from a cold start, beside a script that reads with pandas and fits with statsmodels."""
+"""The command from a cold start, beside a script that uses pandas and statsmodels."""
 
 import os
 import subprocess

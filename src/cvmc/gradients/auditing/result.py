@@ -1,7 +1,6 @@
 """What an audit found."""
 
 import math
-import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,12 +10,13 @@ from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.result import strict_json
-from cvmc.core.text import aligned, as_factor, finding_lines, html_table, printable
+from cvmc.core.tabular import Tabular
+from cvmc.core.text import as_factor
 from cvmc.core.uncertainty import Uncertainty
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Audit:
+class Audit(Tabular):
     """Estimators compared with a reference, which is the first of `methods`.
 
     Arrays have the shape (methods, groups) unless stated. A group's variance is the sum over its
@@ -107,29 +107,14 @@ class Audit:
         record["findings"] = [asdict(finding) for finding in self.findings]
         return dict(strict_json(record))
 
-    def to_pandas(self, confidence_level: float = 0.95) -> Any:
-        """A pandas dataframe with one row for each group and method."""
-        import pandas
-
-        return pandas.DataFrame(self._columns(confidence_level))
-
-    def to_polars(self, confidence_level: float = 0.95) -> Any:
-        """A polars dataframe with one row for each group and method."""
-        import polars
-
-        return polars.DataFrame(self._columns(confidence_level))
-
-    def to_text(self, confidence_level: float = 0.95) -> str:
-        notes = [textwrap.fill(printable(note), 96) for note in self.notes()]
-        table = aligned(self.cells(confidence_level))
-        return "\n".join([*table, *notes, *finding_lines(self.findings)])
-
-    def cells(self, confidence_level: float = 0.95) -> list[list[str]]:
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
         """A header, then a row of formatted cells for each group and method."""
         columns = self._columns(confidence_level)
         header = ["", "mean", "could see", "variance", f"{100 * confidence_level:g}% interval"]
         table = [[*header, "gain", "ms", "gain x time"]]
-        for row in (dict(zip(columns, values)) for values in zip(*columns.values())):
+        for row in (dict(zip(columns, values)) for values in [*zip(*columns.values())][:most_rows]):
             verdict = "agrees" if row["agrees"] else "DIFFERS"
             seen, share = row["detectable_bias"], row["detectable_share"]
             table.append(
@@ -162,12 +147,6 @@ class Audit:
                 limit = f", which caps any gain at {cap}" if between else ""
                 notes.append(f"Minibatches add a variance of {between:.2g} to {group}{limit}.")
         return notes
-
-    def __repr__(self) -> str:
-        return self.to_text()
-
-    def _repr_html_(self) -> str:
-        return html_table(self.cells(), [*self.notes(), *finding_lines(self.findings)])
 
     def _gain(self, costs: Array) -> Array:
         with np.errstate(all="ignore"):

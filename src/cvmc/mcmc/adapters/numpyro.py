@@ -1,6 +1,6 @@
 """NumPyro returns constrained draws, and differentiates the negative log density."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ def from_numpyro(mcmc: Any) -> Posterior:
     samples = mcmc.get_samples(group_by_chain=True)
     fields = mcmc.get_extra_fields(group_by_chain=True)
     variables = named_leaves(samples)
+    draws: Mapping[str, Array]
     if getattr(mcmc.sampler, "model", None) is None:
         draws, scores = variables, _potential_scores(mcmc, samples, fields.get("z_grad"))
     else:
