@@ -13,20 +13,8 @@ Result = TypeVar("Result")
 
 # The pass is bound by memory bandwidth well before it runs out of cores.
 _MOST_WORKERS = 8
-
-
-class _BlasLimit:
-    """Holds BLAS to one thread while anyone asks. The setting is per process, so it is counted."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.holders = 0
-        self.restore = ExitStack()
-
-
-_limit = _BlasLimit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_limit, "lock", threading.Lock()))
+# Held by the caller that has limited BLAS, whose setting is for the whole process.
+_LIMITING = threading.Lock()
 
 
 @cache
@@ -38,18 +26,15 @@ def _controller() -> Any:
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """Run NumPy's BLAS on one thread; the last caller to leave restores the setting."""
-    with _limit.lock:
-        if _limit.holders == 0:
-            _limit.restore.enter_context(_controller().limit(limits=1))
-        _limit.holders += 1
-    try:
+    """Run NumPy's BLAS on one thread, unless another caller has already seen to that.
+
+    The thread that set the limit must lift it: threadpoolctl ignores any other's request.
+    """
+    with ExitStack() as stack:
+        if _LIMITING.acquire(blocking=False):
+            stack.callback(_LIMITING.release)
+            stack.enter_context(_controller().limit(limits=1))
         yield
-    finally:
-        with _limit.lock:
-            _limit.holders -= 1
-            if _limit.holders == 0:
-                _limit.restore.close()
 
 
 def core_count() -> int:

@@ -1,7 +1,6 @@
 """Control functionals: Stein controls from a kernel."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Real
@@ -14,7 +13,6 @@ from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.result import Estimate
-from cvmc.core.threads import serial_blas
 from cvmc.mcmc.averaging import Average
 from cvmc.mcmc.chains import Chains
 from cvmc.mcmc.crossfit import Family
@@ -28,7 +26,6 @@ from cvmc.mcmc.targets import Targets
 
 # The exact matrix takes 290 MB at its limit.
 _MOST_EXACT_DRAWS, _MOST_DRAWS = 6_000, 250_000
-_MOST_SERIAL_DRAWS = 1_500
 _USUAL_RANK, _MOST_RANK = 600, 2_000
 _TUNING_DRAWS, _TUNING_NUGGET = 600, 1e-10
 # Of the median distance between draws.
@@ -111,9 +108,7 @@ class ControlFunctional:
         distinct = np.sort(np.unique(chains.draws, axis=0, return_index=True)[1])
         polynomials = self._polynomials(chains, len(distinct))
         targets = Targets.of(chains)
-        # The solves magnify rounding, which differs with BLAS's threads; few draws need only one.
-        is_large = len(distinct) > _MOST_SERIAL_DRAWS
-        with np.errstate(all="ignore"), nullcontext() if is_large else serial_blas():
+        with np.errstate(all="ignore"):
             kernel, length_scale = self._kernel(chains, targets, polynomials, distinct)
             centres = _spaced(distinct, self.rank or min(_USUAL_RANK, len(distinct) // 2))
             low_rank = partial(_low_rank, kernel, polynomials, targets, centres, chains)

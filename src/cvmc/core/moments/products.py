@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 TILE_SIZE = 1 << 17
 _LEAST_TILE_ROWS = 256
 # Each task is large enough to repay a thread, and does not depend on the number of cores.
-_TASK_SIZE, _MOST_TASKS = 1 << 19, 16
+_TASK_SIZE, _MOST_TASKS = 1 << 20, 16
 # Below this many numbers a block, a product's call costs more than a copy that saves four of them.
 _SHORT_BLOCK = 512
 
@@ -176,10 +176,18 @@ def _add_tiles(
                 xy += products[..., width:]
                 continue
             x, y = x.reshape(repeats, length, x.shape[1]), y.reshape(repeats, length, y.shape[1])
-            lead = ones[None, :length] if root is None else root.reshape(repeats, 1, length)
-            xx[:, :1, :1] += length if root is None else lead @ lead.mT
-            xx[:, :1, 1:] += lead @ x
-            xx[:, 1:, 1:] += x.mT @ x
-            xy[:, :1] += lead @ y
-            xy[:, 1:] += x.mT @ y
+            lead = ones[None, :length, None] if root is None else root.reshape(repeats, length, 1)
+            xx[:, :1, :1] += length if root is None else _crossed(lead, lead)
+            xx[:, :1, 1:] += _crossed(lead, x)
+            xx[:, 1:, 1:] += _crossed(x, x)
+            xy[:, :1] += _crossed(lead, y)
+            xy[:, 1:] += _crossed(x, y)
     return yy
+
+
+def _crossed(left: Array, right: Array) -> Array:
+    """``left.mT @ right``. For a small result `matmul` holds the GIL, and `dot` does not."""
+    if len(right) == 1 and left.flags.forc and right.flags.forc:
+        crossed: Array = np.dot(left[0].T, right[0])
+        return crossed
+    return left.mT @ right

@@ -128,7 +128,7 @@ def _first_basis(rows: Rows, precision: Array) -> Basis:
     """Settle on a spread-out probe first, so that a large input is seldom read twice."""
     identity = Basis.identity(rows.controls.width, rows.values.width)
     stride = rows.n // max(8 * rows.controls.width, 256)
-    if stride < 16 or rows.n * rows.width < TILE_SIZE:
+    if stride < 16 or rows.n * rows.width < 8 * TILE_SIZE:
         return identity
     probe = replace(rows.sliced(slice(None, None, stride)), labels=None)
     if not np.isfinite(probe.take(slice(None))).all():
