@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import cvmc
 from tests.assertions import assert_near
@@ -39,8 +40,8 @@ def grouped(rng, size):
 # The runs behind the files in version_1/: simulator, options, and the draws before the failure.
 STORED = {
     "pilot": (square, {"atol": 0.004, "pilot": 600}, 900),
-    "awkward": (awkward, {"n": 1500, "fit": "long-run"}, 700),
-    "grouped": (grouped, {"n": 1500}, 700),
+    "awkward": (awkward, {"n": 15_000, "fit": "long-run"}, 7000),
+    "grouped": (grouped, {"n": 20_000}, 10_000),
 }
 
 
@@ -206,3 +207,22 @@ def test_files_of_version_1_still_resume(name, path):
     assert result.n == expected.n
     assert np.all(np.abs(result.value - expected.value) < 1e-5 * expected.standard_error)
     assert result.standard_error == pytest.approx(expected.standard_error, rel=1e-5)
+
+
+def product(x):
+    return np.prod(1 + np.abs(x - 0.3), axis=1)
+
+
+STORED_EXPECTATION = {"distribution": [stats.uniform()] * 6, "atol": 3e-5}
+
+
+def test_a_file_of_version_1_from_expect_still_resumes(path):
+    shutil.copy(HERE / "version_1" / "expect.checkpoint", path)
+    seen = []
+    result = cvmc.expect(
+        product, **STORED_EXPECTATION, checkpoint=path, progress=lambda done, _: seen.append(done)
+    )
+    expected = cvmc.expect(product, **STORED_EXPECTATION, rng=1)
+    assert result.n == expected.n < 2 * seen[0] + 1
+    assert abs(result.value - expected.value) < 1e-3 * expected.standard_error
+    assert_near(result, 1.29**6)

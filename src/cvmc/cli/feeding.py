@@ -11,7 +11,6 @@ from cvmc.cli.roles import Roles
 from cvmc.core.accumulator import Accumulator
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
-from cvmc.core.threads import serial_blas
 from cvmc.simulation.progress import reporting
 from cvmc.tables import Table
 
@@ -22,9 +21,8 @@ _CONNECT_SECONDS = 10
 
 def feed(empty: Accumulator, tables: Iterable[Table], roles: Roles) -> Accumulator:
     accumulator = copy.copy(empty)
-    with serial_blas():  # its idle threads would spin on the cores that parse
-        for table in tables:
-            accumulator.update(*roles.arguments(table))
+    for table in tables:
+        accumulator.update(*roles.arguments(table))
     return accumulator
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations_with_replacement
 from numbers import Integral
 from typing import Any
@@ -106,7 +107,8 @@ def count_monomials(dimension: int, order: int) -> int:
     return math.comb(dimension + order, order) - 1
 
 
-def monomial_names(names: Sequence[str], order: int) -> tuple[str, ...]:
+@lru_cache(maxsize=4)
+def monomial_names(names: tuple[str, ...], order: int) -> tuple[str, ...]:
     """Labels for `gradient_columns`, such as ``stein(a^2*b)``."""
     return tuple(
         "stein({})".format(

@@ -115,7 +115,7 @@ def polynomial_columns(
     return _GradientColumns(
         "controls",
         chains.draws[:, own],
-        monomial_names([chains.names[j] for j in chosen], order),
+        monomial_names(tuple(chains.names[j] for j in chosen), order),
         scores=chains.scores[:, own],
         support=chains.support.select(chosen),
         centre=chains.centre[chosen],

@@ -12,6 +12,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows, read_rows
+from cvmc.core.memory import keep_freed_memory
 from cvmc.core.moments.stream import Stream
 from cvmc.core.rng import stream
 
@@ -47,6 +48,7 @@ class Drawer:
     call_size: int | None
 
     def __call__(self, batch: Batch) -> Accumulator:
+        keep_freed_memory()
         rng, summary = stream(self.seed, self.stage, batch.number), copy.copy(self.blank)
         step, end = self._step(), batch.start + batch.size
         held: list[Rows] = []
@@ -55,7 +57,7 @@ class Drawer:
             output = self.simulator(rng, size)
             try:
                 rows = _read(output, size, start, has_means=self.blank.means is not None)
-                is_last = start + size == end or len(held) * step * rows.width >= _PASS_SIZE
+                is_last = start + size == end or (len(held) + 1) * step * rows.width >= _PASS_SIZE
                 # A simulator may write its next draws into the same arrays.
                 held.append(rows if is_last else _joined([rows]))
                 if is_last:

@@ -15,7 +15,7 @@ from cvmc.survey.levels import Partition
 _TILE = 4096
 # A run with fewer products than this costs less to multiply out than a call to BLAS does.
 _SHORT_RUN = 1000
-_THREADED_ROWS = 100_000
+_THREADED_ROWS, _TASKS = 100_000, 8
 
 
 @dataclass(frozen=True)
@@ -121,9 +121,21 @@ def _cross(left: Block, right: Block, weights: Array, starts: Array | None) -> A
         return _cross(right, left, weights, starts).mT
     if starts is not None and left.size * right.shape[1] < _SHORT_RUN * len(starts):
         return np.add.reduceat((left * weights[:, None])[:, :, None] * right[:, None, :], starts)
-    bounds = pairwise([*(range(0, n, _TILE) if starts is None else starts.tolist()), n])
     if left.shape[1] > right.shape[1]:
-        products = (left[a:b].T @ (right[a:b] * weights[a:b, None]) for a, b in bounds)
-    else:
-        products = ((left[a:b].T * weights[a:b]) @ right[a:b] for a, b in bounds)
-    return np.array([sum(products)] if starts is None else list(products))
+        return _cross(right, left, weights, starts).mT
+    bounds = list(pairwise([*(range(0, n, _TILE) if starts is None else starts.tolist()), n]))
+
+    is_threaded = n >= _THREADED_ROWS and left.shape[1] > 1
+    # dot copies its operands, but unlike matmul it releases the GIL however small the result is.
+    times = np.dot if is_threaded else np.matmul
+
+    def multiply(spans: list[tuple[int, int]]) -> list[Array]:
+        products = (times(left[a:b].T * weights[a:b], right[a:b]) for a, b in spans)
+        return [np.asarray(sum(products))] if starts is None else list(products)
+
+    if not is_threaded:
+        return np.array(multiply(bounds))
+    step = -(-len(bounds) // _TASKS)
+    tasks = [bounds[first : first + step] for first in range(0, len(bounds), step)]
+    parts = np.concatenate(map_over_cores(multiply, tasks))
+    return parts.sum(axis=0, keepdims=True) if starts is None else parts

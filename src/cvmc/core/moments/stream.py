@@ -14,8 +14,12 @@ from cvmc.core.moments.sample import RowSample, sample_of
 from cvmc.core.moments.shape import Shape, shape_of
 from cvmc.core.moments.summary import keeps_all_pairs, rows_worth_keeping
 from cvmc.core.moments.tally import Tally, tally_rows
+from cvmc.core.threads import serial_blas
 
 Part = TypeVar("Part", Shape, Batches)
+
+# Fewer numbers than this cost less to copy than a pass costs to start.
+_QUEUE_SIZE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -87,15 +91,13 @@ class Stream:
         """This stream with more rows. It keeps no reference to the caller's arrays."""
         grown = replace(self, precision=np.maximum(self.precision, precision))
         queued = [] if self.queue is None else [self.queue]
-        if (
-            rows.n >= rows_worth_keeping(rows.controls.width)
-            or rows.n * rows.values.width > 8 * TILE_SIZE
-        ):
+        most = max(rows_worth_keeping(rows.controls.width), _QUEUE_SIZE // rows.width)
+        if rows.n >= most or rows.n * rows.values.width > 8 * TILE_SIZE:
             return replace(grown.drained()._with_folded(rows), n=self.n + rows.n)
         rows.require_finite(self.n)
         queue = join_rows([*queued, rows])
         grown = replace(grown, n=self.n + rows.n, queue=queue)
-        return grown.drained() if queue.n >= rows_worth_keeping(rows.controls.width) else grown
+        return grown.drained() if queue.n >= most else grown
 
     def drained(self) -> "Stream":
         return self if self.queue is None else replace(self._with_folded(self.queue), queue=None)
@@ -109,6 +111,7 @@ class Stream:
             joined = Stream(self.recipe, precision, folded.tally.layout.rows, folded)
         return joined if other.queue is None else joined.extended(other.queue, other.precision)
 
+    @serial_blas()  # once woken, its threads spin on the cores that make the next rows
     def _with_folded(self, rows: Rows) -> "Stream":
         old, recipe = self.folded, self.recipe
         earlier = recipe.layout if old is None else old.tally
