@@ -45,6 +45,7 @@ def genz_case(family, dimension, share):
 CASES = [
     case("exp(Z)", np.exp, NORMAL, np.exp(0.5), n=100),
     case("exp(2Z)", lambda z: np.exp(2 * z), NORMAL, np.exp(2), rtol=1e-3),
+    genz_case("corner peak", 50, 0.01),
     case("min(Z, 3)", lambda z: np.minimum(z, 3), NORMAL, 3 * NORMAL.sf(3) - NORMAL.pdf(3), n=200),
     case("size of a t(3)", np.abs, stats.t(3), 2 * 3**0.5 / np.pi, n=4096),
     case("cos of a Cauchy", np.cos, stats.cauchy(), np.exp(-1), atol=2e-3),

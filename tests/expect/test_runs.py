@@ -205,3 +205,10 @@ def test_bad_input_is_refused(f, distribution, options, message):
 def test_a_function_of_one_draw_is_told_how_it_was_called():
     with pytest.raises(ValueError, match="vectorize"):
         cvmc.expect(lambda z: max(z, 0), NORMAL)
+
+
+def test_a_loose_tolerance_is_kept_under_very_heavy_tails(rng):
+    peak = genz.problem("corner peak", 50)
+    atol, cube = 0.01 * peak.spread, [UNIFORM] * 50
+    errors = [cvmc.expect(peak.f, cube, atol=atol, rng=rng).value - peak.truth for _ in range(200)]
+    assert_rate_at_most(np.abs(errors) > atol, 0.07)

@@ -186,12 +186,17 @@ def is_shaky(result: Estimate) -> Array:
     return shaky
 
 
-def confirming_growth(result: Estimate) -> float:
+def confirming_growth(degrees: float) -> float:
     """By what factor to go on, whatever the draws show, once the tolerance first looks met.
 
-    With heavy tails, it looks met soonest in the runs that have missed the tail. Single rows show
-    that risk long after their blocks look Gaussian.
+    With heavy tails, it looks met soonest in the runs that have missed the tail. `degrees` says how
+    well single rows fix the variance, which shows that risk long after their blocks look Gaussian.
     """
+    return float(np.clip(_SETTLED_DEGREES / degrees, 1, _MOST_CONFIRMING))
+
+
+def row_degrees(result: Estimate) -> float:
+    """The degrees of freedom that the excess kurtosis of the worst target's residuals leaves."""
     sample = result.sample
     assert sample is not None
     residuals = sample.values
@@ -202,8 +207,7 @@ def confirming_growth(result: Estimate) -> float:
     residuals = (residuals - weights @ residuals) * weights[:, None]
     shares = (residuals / np.maximum(column_norms(residuals), TINY)) ** 2
     kurtosis = len(shares) * np.vecdot(shares.T, shares.T)[result.uncertainty.unseen == 0]
-    degrees = 2 * result.n / max(kurtosis.max(initial=0) - 3, EPS)
-    return float(np.clip(_SETTLED_DEGREES / degrees, 1, _MOST_CONFIRMING))
+    return float(2 * result.n / max(kurtosis.max(initial=0) - 3, EPS))
 
 
 def whole_number(name: str, given: Any, least: int) -> int:

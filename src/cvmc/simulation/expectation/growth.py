@@ -14,11 +14,17 @@ from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
 from cvmc.points.sobol import MOST_LEVELS
 from cvmc.simulation.expectation.assessment import assess, draws_to_trust
-from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors
+from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors, square_degrees
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.settings import Settings
 from cvmc.simulation.expectation.tally import Design, Tally, fill
-from cvmc.simulation.stopping import LEAST_EXACT_DRAWS, TIME_SHARE, Stopping, is_shaky
+from cvmc.simulation.stopping import (
+    LEAST_EXACT_DRAWS,
+    TIME_SHARE,
+    Stopping,
+    confirming_growth,
+    is_shaky,
+)
 
 REPLICATES = 32
 _MOST_REPLICATES = 256
@@ -62,7 +68,12 @@ class Look:
         if result.uncertainty.unseen.any():
             fewest = max(fewest, LEAST_EXACT_DRAWS)
         growth = math.inf if math.isnan(excess) else max(excess, fewest / self.n)
-        return growth, not is_shaky(result).any()
+        is_sure = self.tally.committed > 0 or not is_shaky(result).any()
+        if growth <= 1 and is_sure and not self.tally.committed:
+            further = confirming_growth(square_degrees(self.design, self.tally))
+            self.tally = replace(self.tally, committed=math.floor(self.n * further))
+        # A limit may cut the confirming draws short, and the tolerance is met all the same.
+        return max(growth, min(self.tally.committed, stopping.most_draws / 2) / self.n), is_sure
 
     def _least_shortfall(self, stopping: Stopping) -> float:
         """A lower bound that needs no jackknife, and usually settles the matter."""
@@ -151,7 +162,7 @@ class Growth:
             tally = state
         if not is_resumed:
             self.draws_per_second = draws * share_new / max(time.perf_counter() - began, 1e-9)
-        return Tally(tally.size, tally.sums, np.zeros_like(tally.is_pending))
+        return replace(tally, is_pending=np.zeros_like(tally.is_pending), tasks_done=0)
 
     def _next_shape(
         self, look: Look, shortfall: float, is_sure: bool, most_units: float

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.tally import Design, Tally
 
@@ -70,6 +70,19 @@ def hidden_step(errors: Array, replicates: int) -> Array:
     """
     shrunk = errors[:-1] / 2.0 ** np.arange(len(errors) - 1, 0, -1)[:, None]
     return np.asarray(shrunk.max(axis=0, initial=0.0) * (3 / replicates))
+
+
+def square_degrees(design: Design, tally: Tally) -> float:
+    """The degrees of freedom with which the replicates fix the worst target's mean square.
+
+    Controls have their own allowance for the tails, so with any of them this is infinite.
+    """
+    if len(design.control_means):
+        return np.inf
+    squares = tally.sums[..., -len(design.integrand.origin) - 1 : -1].sum(axis=0)
+    with np.errstate(all="ignore"):
+        noise = np.nan_to_num((squares / squares.mean(axis=0)).var(axis=0, ddof=1))
+    return float(2 * tally.replicates / max(noise.max(), EPS))
 
 
 def decay_rate(design: Design, errors: Array) -> float:

@@ -62,6 +62,7 @@ class Journal:
                 "sums": tally.sums,
                 "is_pending": tally.is_pending.astype(np.int64),
                 "tasks_done": tally.tasks_done,
+                "committed": tally.committed,
             }
         )
 
@@ -87,7 +88,9 @@ class Journal:
             raise self.saved.refusal("comes from other points or controls")
         with self.saved.reading():
             size, sums, done = int(state["size"]), state["sums"], int(state["tasks_done"])
-            tally = Tally(size, sums, state["is_pending"].astype(bool), done)
+            tally = Tally(
+                size, sums, state["is_pending"].astype(bool), done, int(state["committed"])
+            )
             shape = Tally.empty(tally.replicates, size, design.width).sums.shape
             is_sized = sums.shape == shape == (*tally.is_pending.shape, design.width)
             if not (is_sized and size.bit_count() == 1 and done >= 0 and tally.replicates > 1):

@@ -75,12 +75,14 @@ class Tally:
     """`sums` is (parts, replicates, width) over replicates of `size` units, in scaled units.
 
     The parts marked `is_pending` are incomplete: only their first `tasks_done` tasks are in.
+    Once a look has met the tolerance, `committed` is the least draws that the run may end on.
     """
 
     size: int
     sums: Array
     is_pending: Array
     tasks_done: int = 0
+    committed: int = 0
 
     @classmethod
     def empty(cls, replicates: int, size: int, width: int) -> "Tally":
@@ -102,7 +104,7 @@ class Tally:
         old = (slice(parts), slice(self.replicates))
         larger.sums[old] = self.sums.reshape(parts, -1, *self.sums.shape[1:]).sum(axis=1)
         larger.is_pending[old] = False
-        return larger
+        return replace(larger, committed=self.committed)
 
 
 def fill(design: Design, tally: Tally, executor: Executor | None) -> Iterator[tuple[Tally, float]]:
