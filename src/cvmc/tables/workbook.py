@@ -26,6 +26,10 @@ def read_workbook(content: bytes, place: str, request: Request) -> Iterator[Tabl
             f"{place} cannot be read as an Excel workbook ({str(error).splitlines()[0]}). It may "
             "be cut off or locked with a password. Save it again."
         ) from error
+    reader = CellReader(header, f"{place}, sheet {name!r}, row")
+    if table := _in_bulk(reader, text, exact, native):
+        yield table
+        return
     columns = [column.to_list() for column in text]
     for j in header.numbers:
         columns[j] = [
@@ -38,7 +42,25 @@ def read_workbook(content: bytes, place: str, request: Request) -> Iterator[Tabl
         for line, cells in enumerate(zip(*columns), 1)
         if line > header.line and _is_row(cells) and cells != titles
     ]
-    yield CellReader(header, f"{place}, sheet {name!r}, row").convert(records)
+    yield reader.convert(records)
+
+
+def _in_bulk(
+    reader: CellReader, text: pl.DataFrame, exact: pl.DataFrame, native: pl.DataFrame
+) -> Table | None:
+    """The table, if every used cell is stored as a number and no row is labelled as a total."""
+    header = reader.header
+    is_row = text.select(
+        pl.any_horizontal(pl.all() != "") & (pl.int_range(pl.len()) >= header.line)
+    )
+    text, exact, native = (frame.filter(is_row.to_series()) for frame in (text, exact, native))
+    others = (text.to_series(j) for j in range(text.width) if j not in header.numbers)
+    if not header.numbers or any(native.to_series(j).has_nulls() for j in header.numbers):
+        return None
+    if any(reader.totals.first_in(column.to_list()) is not None for column in others):
+        return None
+    labels = [text.to_series(j).str.strip_chars() for j in header.labels]
+    return reader.checked(exact[:, header.numbers], pl.DataFrame(labels))
 
 
 def _find_sheet(
