@@ -24,7 +24,7 @@ def measure(area):
 
 def line(row):
     def cost(number):
-        return "not installed" if number is None else f"{number:.3g} {row['unit']}"
+        return "-" if number is None else f"{number:.3g} {row['unit']}"
 
     ratio, target, peak = row["ratio"], row["target"], row["peak_megabytes"]
     missed = " (missed)" if ratio and target and ratio < target else ""
