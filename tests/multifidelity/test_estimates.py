@@ -163,3 +163,29 @@ def test_runs_that_were_picked_are_noticed(rng):
 def test_table_refusals(table, target, cause):
     with pytest.raises(cvmc.InputError, match=cause):
         multifidelity.estimate(table, target=target)
+
+
+def test_a_series_of_costs_is_matched_by_name():
+    models, costs = dict(zip("ab", MODELS)), pd.Series({"b": 0.01, "a": 1})
+    result = multifidelity.simulate(models, uniform, costs=costs, budget=100, rng=1)
+    assert result.details["costs"] == {"a": 1, "b": 0.01}
+    covariance = pd.DataFrame([[1, 0.99], [0.99, 1]], columns=["a", "b"])
+    for named in (costs, dict(costs)):
+        assert multifidelity.allocate(covariance, named, 100).costs.tolist() == [1, 0.01]
+    with pytest.raises(cvmc.InputError, match="costs names 'b', 'c'"):
+        multifidelity.allocate(covariance, {"b": 0.01, "c": 1}, 100)
+
+
+def test_the_target_may_have_a_number_for_its_label(rng):
+    x = rng.random(500)
+    table = pd.DataFrame({16: x, 256: np.where(np.arange(500) < 40, x**2, np.nan)})
+    assert multifidelity.estimate(table, target=256).names == ("256",)
+
+
+@pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
+def test_an_indicator_that_a_cheap_one_fits_exactly_is_covered(rng):
+    hits = []
+    for x in rng.random((300, 5_000)):
+        fine = np.where(np.arange(len(x)) < 60, x < 0.1, np.nan)
+        hits.append(covers(multifidelity.estimate({"fine": fine, "coarse": x < 0.12}), 0.1))
+    assert_rate_at_least(hits, 0.92)

@@ -1,5 +1,6 @@
 """The models' covariance and costs, and what a draw of any set of them tells about their means."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
 from cvmc.core.solver import solve_normal
 from cvmc.simulation.stopping import positive
 
@@ -98,7 +100,17 @@ def require_few_models(count: int) -> None:
         )
 
 
-def read_costs(costs: Any, count: int) -> Array:
+def read_costs(costs: Any, count: int, names: Sequence[str] | None) -> Array:
+    """One cost a model. Costs that have names are matched to the models' `names`."""
+    is_series = hasattr(costs, "items") and all(isinstance(key, str) for key, _ in costs.items())
+    if isinstance(costs, Mapping) or (is_series and names):
+        by_name = {str(name): cost for name, cost in costs.items()}
+        if names is None or set(by_name) != set(names):
+            raise InputError(
+                f"costs names {listing(list(by_name))}, but the models "
+                + (f"are {listing(names)}." if names else "have no names. Give a list, in order.")
+            )
+        costs = [by_name[name] for name in names]
     numbers = np.atleast_1d(positive("costs", costs))
     if len(numbers) != count:
         raise InputError(f"costs has {len(numbers)} entries for {count} models. Give one each.")

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import as_columns
 from cvmc.core.inputs.options import require_choice
 from cvmc.multifidelity.allocation import Allocation
 from cvmc.multifidelity.blue import Plan, plan_blue
@@ -29,7 +30,7 @@ def allocate(covariance: Any, costs: Any, budget: float, *, method: Method = "bl
     covariance : (m, m) array
         Of the models' values on the same input. Model 0 is the target.
     costs : (m,) array
-        Of one run of each model.
+        Of one run of each model. Costs with names are matched to a dataframe's columns.
     budget : float
         In the unit of the costs.
     method : {"blue", "mlmc", "mfmc"}
@@ -53,7 +54,9 @@ def allocate(covariance: Any, costs: Any, budget: float, *, method: Method = "bl
     """
     require_choice("method", method, get_args(Method))
     matrix = read_covariance(covariance)
-    prices, budget = read_costs(costs, len(matrix)), read_budget(budget)
+    is_named = hasattr(covariance, "columns") and hasattr(costs, "items")
+    names = as_columns(covariance, "covariance").names if is_named else None
+    prices, budget = read_costs(costs, len(matrix), names), read_budget(budget)
     require_enough(budget, prices[0])
     if budget / prices.min() > _MOST_DRAWS:
         raise InputError(

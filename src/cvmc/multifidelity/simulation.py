@@ -86,15 +86,11 @@ def simulate(
     names, functions = _read_models(models, sampler)
     budget, seed = read_budget(budget), seed_of(rng)
     require_executor(executor)
-    if isinstance(costs, Mapping):
-        if set(map(str, costs)) != set(names):
-            raise InputError(
-                f"costs names {listing(list(costs))}, but the models are {listing(names)}."
-            )
-        costs = [cost for name in names for key, cost in costs.items() if str(key) == name]
     most_draws: float = math.inf
     if costs is not None:
-        costs, most_draws = read_costs(costs, len(names)), DEFAULT_MAX_N
+        is_named = isinstance(models, Mapping) or isinstance(costs, Mapping)
+        costs = read_costs(costs, len(names), names if is_named else None)
+        most_draws = DEFAULT_MAX_N
         require_enough(budget, costs[0])
     if max_n is not None:
         most_draws = whole_number("max_n", max_n, least=2 * len(names) + LEAST_TARGET_DRAWS)

@@ -50,9 +50,9 @@ def estimate(table: Any, *, target: str | None = None) -> Estimate:
     columns = as_columns(table, "models")
     require_few_models(columns.width)
     names = list(columns.names)
-    if target is not None and target not in names:
+    if target is not None and str(target) not in names:
         raise InputError(f"target is {target!r}, but the table has {listing(names, most=20)}.")
-    first = 0 if target is None else names.index(target)
+    first = 0 if target is None else names.index(str(target))
     order = [first, *(j for j in range(len(names)) if j != first)]
     everything = columns.take(slice(None))
     values, names = [everything[:, j] for j in order], [names[j] for j in order]
