@@ -80,3 +80,25 @@ def test_bad_requests_exit_2_and_write_nothing(capsys, tmp_path, monkeypatch, op
     assert message in capsys.readouterr().err
     assert (tmp_path / "in.csv").read_bytes() == original
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_codes_stored_as_floats_sort_and_match_as_numbers(capsys, tmp_path):
+    file = tmp_path / "coded.parquet"
+    pl.DataFrame({"w": 5, "y": range(40), "code": [2.0, 10.0] * 20}).write_parquet(file)
+    options = "--weights w --target w --statistic total --by code"
+    found = estimates(capsys, f"{options} --count code:2=90 --count code:10.0=120", file)
+    np.testing.assert_allclose(found["value"], [450, 600])
+
+
+def test_both_encodings_of_an_accent_are_one_label(capsys, tmp_path):
+    file, towns = tmp_path / "towns.csv", ["L\u00e9on", "Le\u0301on", "Oslo", "Oslo"]
+    pl.DataFrame({"w": 5, "y": range(40), "town": towns * 10}).write_csv(file)
+    counts = f"--count town:{towns[1]}=90 --count town:Oslo=120"
+    found = estimates(capsys, f"--weights w --target y --by town {counts}", file)
+    assert found["name"].to_list() == [towns[0], "Oslo"]
+
+
+def test_a_second_spelling_does_not_replace_a_total(capsys):
+    options = "--weights pw --target y --total x1=213187 --total X1=220000"
+    assert main(["survey", str(DATA / "twostage.csv"), *options.split()]) == 2
+    assert "spelled in two ways" in capsys.readouterr().err

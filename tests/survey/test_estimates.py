@@ -212,3 +212,10 @@ def test_the_result_records_the_calibration(rng):
     assert record["n_groups"] == 24
     gaps = [control.sample_mean - control.mean for control in result.controls]
     assert result.value == pytest.approx(result.plain.value - result.coefficients @ gaps)
+
+
+def test_pandas_objects_serve_as_names_and_totals(rng):
+    frame = pd.DataFrame(rng.random((200, 3)), columns=["x", "y", "z"])
+    design, totals = Design(frame, weights=10), {"x": 1_000.0}
+    found = design.calibrate(pd.Series(totals)).mean(frame.columns[1:])
+    assert found.to_dict() == design.calibrate(totals).mean(["y", "z"]).to_dict()

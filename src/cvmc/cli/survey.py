@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from unicodedata import normalize
 
 import polars as pl
 from cyclopts import Parameter
 
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_writable
 from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
 from cvmc.files import replacing
 from cvmc.survey import CalibratedDesign, Design
 from cvmc.survey.adjustments import Method
@@ -118,6 +120,11 @@ def run(
     weighted: Design | CalibratedDesign = design
     if is_calibrated:
         known = {table.name(name): value for name, value in totals.items()}
+        if len(known) < len(totals):
+            raise InputError(
+                f"Among {listing(list(totals), most=12)}, one column is spelled in two ways. Spell "
+                "it alike in every --count, and give it no more than one --total."
+            )
         weighted = design.calibrate(
             known, method=method, size=size, weight_ratio_bounds=weight_ratio_bounds
         )
@@ -139,7 +146,7 @@ def _known_totals(totals: Sequence[str], counts: Sequence[str]) -> dict[str, Any
     known: dict[str, Any] = {}
     for text in counts:
         key, count = _assignment(text, "--count", "COLUMN:CATEGORY=COUNT, as in age:young=850")
-        name, colon, category = map(str.strip, key.partition(":"))
+        name, colon, category = map(str.strip, normalize("NFC", key).partition(":"))
         if not colon or category in known.setdefault(name, {}):
             raise InputError(f"--count is {text!r}. Give COLUMN:CATEGORY=COUNT, once a category.")
         known[name][category] = count
@@ -171,12 +178,17 @@ def _require_distinct(*paths: Path | None) -> None:
 
 
 def _frame(table: Table) -> dict[str, pl.Series]:
-    """All the columns. Labels that are whole numbers become numbers, so that 2 sorts before 10."""
-    frame = {**table.labels.to_dict(), **table.numbers.to_dict()}
+    """All the columns. Labels that spell numbers become numbers, so that 2 sorts before 10."""
+    # An accented letter has two encodings that look alike, and must not make two labels.
+    frame = {labels.name: labels.str.normalize("NFC") for labels in table.labels}
+    frame |= table.numbers.to_dict()
     for labels in table.labels:
-        whole = labels.cast(pl.Int64, strict=False)
-        if not whole.has_nulls() and (whole.cast(pl.String) == labels).all():
-            frame[labels.name] = whole
+        for kind in (pl.Int64, pl.Float64):
+            numbers = labels.cast(kind, strict=False)
+            is_finite = not numbers.has_nulls() and numbers.is_finite().all()
+            if is_finite and (numbers.cast(pl.String) == labels).all():
+                frame[labels.name] = numbers
+                break
     return frame
 
 

@@ -13,7 +13,7 @@ from cvmc.survey.adjustments import Adjustment, Method
 from cvmc.survey.auxiliaries import build_auxiliaries
 from cvmc.survey.calibration import Calibration, calibrate, calibrate_by_ratio
 from cvmc.survey.estimation import estimate_statistic
-from cvmc.survey.frame import Frame, Names, as_names
+from cvmc.survey.frame import Frame, Names, as_names, is_several
 from cvmc.survey.stages import Stage, read_stages
 from cvmc.survey.statistics import Statistic
 from cvmc.survey.totals import read_totals
@@ -104,7 +104,7 @@ class _WeightedSample:
             f"{name}{suffix}": self._frame.numbers(name, "values")
             for name in as_names(names, "values")
         }
-        return self._estimate(kind, columns, divisor, by, not isinstance(names, list | tuple))
+        return self._estimate(kind, columns, divisor, by, not is_several(names))
 
     def _estimate(
         self,

@@ -77,9 +77,14 @@ def _shape(column: Any) -> tuple[int, ...]:
     return getattr(column, "shape", None) or (len(column) if isinstance(column, Sized) else 0,)
 
 
+def is_several(names: Any) -> bool:
+    """Whether this is a collection of names, such as a slice of a pandas frame's columns."""
+    return isinstance(names, list | tuple | np.ndarray) or hasattr(names, "get_loc")
+
+
 def as_names(names: Any, role: str) -> list[Any]:
     """One name or several, as a list."""
-    listed = list(names) if isinstance(names, list | tuple) else [names]
+    listed = list(names) if is_several(names) else [names]
     if not listed:
         raise InputError(f"{role} is empty. Give at least one column's name.")
     return listed

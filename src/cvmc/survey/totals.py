@@ -41,7 +41,8 @@ class Totals:
 
 
 def read_totals(frame: Frame, weights: Array, totals: Any, size: float | None) -> Totals:
-    totals = {} if totals is None else totals
+    if totals is None or hasattr(totals, "keys"):
+        totals = dict({} if totals is None else totals)
     if not isinstance(totals, Mapping) or (not totals and size is None):
         raise InputError(
             f"totals is {totals!r}. Map each column's name to its population total, or to the "
@@ -115,9 +116,11 @@ def _margin(
     levels = frame.levels(name, "totals")
     labels = levels.labels
     # JSON and the command line spell every label as text.
-    place = {str(label): j for j, label in enumerate(labels)} | dict(
-        zip(labels, range(len(labels)))
-    )
+    place = {
+        spelling: j
+        for j, label in enumerate(labels)
+        for spelling in (str(label), f"{label:.17g}" if isinstance(label, float) else str(label))
+    } | dict(zip(labels, range(len(labels))))
     is_sampled = levels.rows.sums(weights) > 0
     counts, absent = np.where(is_sampled, np.nan, 0.0), []
     for label, count in given.items():
