@@ -270,3 +270,9 @@ def test_common_forms_are_parsed_in_bulk(form, write, monkeypatch):
     assert len(slow) < 6
     assert sum(chunk.n for chunk in chunks) == 60
     assert max(chunk.n for chunk in chunks) < 30
+
+
+def test_a_missing_value_in_a_single_column_is_not_a_blank_row(write):
+    path = write("y\n" + "0.25\n" * 200 + '""\n' + "0.5\n" * 200)
+    with pytest.raises(InputError, match="line 202, column 'y': the cell is empty"):
+        read_table(path, ["y"])

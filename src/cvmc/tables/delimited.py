@@ -138,7 +138,9 @@ class _Body:
             raise self.reader.error(number, None, text) from error
         if any(header.numbers and header.heads(x.split(header.separator)) for x in taken):
             raise self.reader.error(number, None, "a quote takes in the rows below. Remove it.")
-        if not "".join(cells).strip(" \t\r\x1a\xa0"):
+        # In a table of one column, "" is how pandas writes a missing value.
+        is_gap = len(header.names) == 1 and line.strip() == '""'
+        if not (is_gap or "".join(cells).strip(" \t\r\x1a\xa0")):
             return None
         if cells[0].strip() == header.names[0] and tuple(map(str.strip, cells)) == header.names:
             # Files were joined, and each has its own warm-up.
