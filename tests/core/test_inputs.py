@@ -101,3 +101,21 @@ def test_accumulators_that_differ_do_not_merge():
         first + cvmc.Accumulator(0.6).update(ROWS, ROWS)
     with pytest.raises(cvmc.InputError, match="weights"):
         first.update(ROWS, ROWS, weights=ROWS)
+
+
+def test_means_may_be_any_ordered_iterable(rng):
+    f, g, means = problems.softplus(rng, 500)
+    for given in (dict(zip("ab", means)).values(), iter(means)):
+        assert cvmc.estimate(f, g, given).value == cvmc.estimate(f, g, means).value
+    with pytest.raises(cvmc.InputError, match="no order"):
+        cvmc.estimate(f, g, set(means))
+    with pytest.raises(cvmc.InputError, match="without controls"):
+        cvmc.estimate(f, means=np.array(means))
+
+
+@pytest.mark.parametrize(
+    "groups", [pd.Series([[1]] * 10), [[1, 2]] + [[1]] * 9, np.ma.masked_equal(np.arange(10), 3)]
+)
+def test_groups_that_are_not_labels_are_refused(groups):
+    with pytest.raises(cvmc.InputError, match="groups"):
+        cvmc.estimate(ROWS, groups=groups)

@@ -73,3 +73,11 @@ def test_import_loads_no_heavy_library():
     code = "import sys, cvmc; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"scipy", "polars", "pandas", "narwhals", "matplotlib", "jax", "torch"} & {*loaded}
+
+
+def test_names_become_text_and_odd_tolerances_are_refused(rng):
+    result = cvmc.estimate(rng.random((100, 2))).apply(np.log, names=[2020, 2021])
+    assert "2021" in str(result)
+    for atol in ("0.1", [0.1, 0.1, 0.1]):
+        with pytest.raises(cvmc.InputError, match="atol"):
+            result.draws_needed(atol=atol)

@@ -178,7 +178,7 @@ class Estimate(Tabular):
             )
         if names is None:
             names = ["result"] if is_scalar else [f"result[{j}]" for j in range(len(values))]
-        labels = (names,) if isinstance(names, str) else tuple(names)
+        labels = (names,) if isinstance(names, str) else tuple(map(str, names))
         if len(labels) != len(values):
             raise InputError(f"names has {len(labels)} entries for {len(values)} results.")
         return replace(self._mapped(mapped, labels, is_scalar), findings=self.findings)
@@ -278,8 +278,13 @@ def tolerance_for(values: Array, atol: float | None, rtol: float | None) -> Arra
     if atol is None and rtol is None:
         raise InputError("Give a tolerance: atol, rtol or both.")
     for name, given in (("atol", atol), ("rtol", rtol)):
-        if given is not None and not np.all(np.asarray(given) > 0):
+        if given is None:
+            continue
+        numbers = np.asarray(given)
+        if numbers.dtype.kind not in "fiu" or not np.all(numbers > 0):
             raise InputError(f"{name} is {given!r}. Give a positive number.")
+        if numbers.shape not in ((), (1,), values.shape):
+            raise InputError(f"{name} has shape {numbers.shape}. Give one number, or one a target.")
     relative = np.abs(values) * (0.0 if rtol is None else rtol)
     tolerance: Array = np.maximum(0.0 if atol is None else atol, relative)
     return tolerance

@@ -39,11 +39,7 @@ def declare_means(means: Any, controls: Columns) -> DeclaredMeans:
             "true mean, known from theory; the sample's own mean would cancel the adjustment."
         )
     if not controls.width:
-        if (
-            means is not None
-            and (isinstance(means, Mapping | Mean) or np.size(means))
-            and means != {}
-        ):
+        if means is not None and (len(means) if isinstance(means, Mapping) else np.size(means)):
             raise InputError("means was given without controls. Pass the controls as well.")
         return DeclaredMeans((), np.empty(0), ())
     shared = means if isinstance(means, Mean) else Mean(means)
@@ -102,7 +98,9 @@ def one_per_control(given: Any, names: Sequence[str], role: str, is_named: bool)
         return [by_name[name] for name in names]
     if isinstance(given, str | Mean) or not np.iterable(given):
         return [given] * len(names)
-    entries = list(given if isinstance(given, list | tuple) else np.asarray(given))
+    if isinstance(given, set | frozenset):
+        raise InputError(f"{role} is a set, which has no order. Give a list, or a mapping by name.")
+    entries = list(np.asarray(given) if hasattr(given, "__array__") else given)
     if len(entries) != len(names):
         raise InputError(
             f"{role} has {len(entries)} entries for {len(names)} controls ({listing(names)}). "

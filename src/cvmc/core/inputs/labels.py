@@ -12,7 +12,12 @@ from cvmc.core.errors import InputError
 
 def as_labels(labels: Any, role: str = "groups") -> Array:
     """One int64 a row. Whole numbers stand for themselves, and other labels for their hash."""
-    array = np.asarray(labels)
+    if isinstance(labels, np.ma.MaskedArray) and np.any(labels.mask):
+        raise _missing_label(role, int(np.argmax(labels.mask)))
+    try:
+        array = np.asarray(labels)
+    except ValueError as error:
+        raise InputError(f"{role} is ragged. Give one label a row.") from error
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim != 1:
@@ -25,7 +30,10 @@ def as_labels(labels: Any, role: str = "groups") -> Array:
             raise _missing_label(role, int(missing[0]))
         return _float_labels(array) if array.dtype.kind == "f" else array.view(np.int64)
     entries = array.tolist()
-    distinct = dict.fromkeys(entries, 0)
+    try:
+        distinct = dict.fromkeys(entries, 0)
+    except TypeError as error:
+        raise InputError(f"{role} holds an {error}. Give a number or text for each row.") from error
     for label in distinct:
         if label is None or type(label).__name__ in ("NAType", "NaTType") or label != label:
             raise _missing_label(role, next(i for i, e in enumerate(entries) if e is label))
