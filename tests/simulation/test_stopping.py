@@ -28,6 +28,36 @@ def test_runs_seldom_miss_their_tolerance(simulator, truth, atol, rng):
     assert_rate_at_most([abs(run.value - truth) > atol for run in runs], 0.07)
 
 
+def nearly_exact(rng, size):
+    z = rng.standard_normal(size)
+    return np.minimum(z, 3) + 1e-4 * (z * z - 1), z
+
+
+def rare_control(rng, size):
+    is_hit = rng.random(size) < RARE
+    return rng.normal(0, 0.1, size) + 500 * is_hit, is_hit
+
+
+@pytest.mark.parametrize(
+    ("simulator", "mean", "truth", "atol"),
+    [
+        (nearly_exact, 0, 3 * stats.norm.sf(3) - stats.norm.pdf(3), 3e-4),
+        (rare_control, RARE, 500 * RARE, 0.03),
+    ],
+)
+def test_slight_noise_does_not_hide_a_rare_event(simulator, mean, truth, atol, rng):
+    runs = [cvmc.simulate(simulator, mean, atol=atol, rng=rng) for _ in range(30)]
+    assert_rate_at_most([abs(run.value - truth) > atol for run in runs], 0.07)
+
+
+@pytest.mark.parametrize(("given", "off"), [("atol", "rtol"), ("rtol", "atol")])
+def test_zero_switches_one_tolerance_off(given, off):
+    alone = cvmc.simulate(square, 0.5, rng=1, **{given: 0.01})
+    assert cvmc.simulate(square, 0.5, rng=1, **{given: 0.01, off: 0}).value == alone.value
+    with pytest.raises(cvmc.InputError, match="tol is 0"):
+        cvmc.simulate(square, 0.5, atol=0, rtol=0)
+
+
 def test_stopping_keeps_coverage_on_heavy_tails(rng):
     def lognormal(rng, size):
         z = rng.standard_normal(size)

@@ -11,7 +11,7 @@ from cvmc.core.result import Estimate
 from cvmc.simulation.batches import Drawer
 from cvmc.simulation.executors import map_in_order
 from cvmc.simulation.schedule import Position, Schedule
-from cvmc.simulation.stopping import TIME_SHARE, Stopping, confirming_growth, row_degrees
+from cvmc.simulation.stopping import TIME_SHARE, Stopping
 
 # A run without a tolerance is first looked at here, so that a wrong mean ends it early.
 _FIRST_CHECK = 4096
@@ -64,7 +64,7 @@ class Run:
         draws, committed = self.position.draws, self.position.committed
         growth = self.stopping.growth_needed(result, is_trusted=committed > 0)
         if growth <= 1 and not committed:
-            committed = math.floor(draws * confirming_growth(row_degrees(result)))
+            committed = self.stopping.confirming_draws(result)
             self.position = replace(self.position, committed=committed)
         return max(draws * growth, committed * may_confirm)
 

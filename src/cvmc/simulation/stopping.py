@@ -48,6 +48,11 @@ class Stopping:
         for name in ("n", "max_n", "min_n"):
             if name == "min_n" or getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), least=2))
+        for name, other in (("atol", "rtol"), ("rtol", "atol")):
+            # As in SciPy, zero switches one tolerance off.
+            given = getattr(self, name)
+            if isinstance(given, Real) and not given and getattr(self, other) is not None:
+                object.__setattr__(self, name, None)
         for name in ("atol", "rtol", "seconds"):
             if getattr(self, name) is not None:
                 number = positive(name, getattr(self, name), is_scalar=name == "seconds")
@@ -100,9 +105,16 @@ class Stopping:
         if not is_trusted:
             is_doubted = any(finding.code == "few-rows" for finding in result.findings)
             growth = np.where(is_shaky(result) | is_doubted, np.maximum(growth, 1.5), growth)
-        least = np.where(result.uncertainty.unseen > 0, LEAST_EXACT_DRAWS, 0).max()
+        least = LEAST_EXACT_DRAWS if _may_hide_an_event(result) else 0
         most = float(np.where(np.isnan(growth), np.inf, growth).max())
         return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / draws)
+
+    def confirming_draws(self, result: Estimate) -> int:
+        """The length that a run commits to when `result` is the first to meet the tolerance."""
+        draws = result.n_groups or result.n
+        spread = result.plain.uncertainty.standard_error * draws**0.5
+        trusted = draws_to_trust(spread, self.tolerance(result.values))
+        return math.floor(max(draws * confirming_growth(row_degrees(result)), trusted))
 
     def noise_finding(self, result: Estimate) -> Finding | None:
         """A finding if the noise of estimated means puts the tolerance out of reach.
@@ -173,6 +185,14 @@ class Stopping:
         )
 
 
+def _may_hide_an_event(result: Estimate) -> bool:
+    """Whether a fit is exact, or the declared means show that the controls have more to come."""
+    return bool((result.uncertainty.unseen > 0).any()) or any(
+        finding.doubt and finding.code in ("constant-control", "redundant-control")
+        for finding in result.findings
+    )
+
+
 def is_shaky(result: Estimate) -> Array:
     """For each target, whether its error comes from too few rows to stop on."""
     error = result.uncertainty
@@ -184,6 +204,17 @@ def is_shaky(result: Estimate) -> Array:
     degrees = np.where(error.unseen > 0, result.plain.uncertainty.tail_degrees, error.tail_degrees)
     shaky: Array = degrees < _LEAST_DEGREES * allowance
     return shaky
+
+
+def draws_to_trust(spread: Array, tolerance: Array) -> float:
+    """The fewest draws that can meet a tolerance, for values with this standard deviation.
+
+    Close controls or even points can make an error tiny before any draw has met a rare jump. So a
+    run goes on until the rule of three clears a jump of one standard deviation, or as long as an
+    exact fit would.
+    """
+    with np.errstate(over="ignore"):
+        return min(float((3 * (spread / np.maximum(tolerance, TINY))).max()), LEAST_EXACT_DRAWS)
 
 
 def confirming_growth(degrees: float) -> float:

@@ -50,16 +50,6 @@ def assess(
     )
 
 
-def draws_to_trust(spread: Array, tolerance: Array) -> float:
-    """The fewest draws that can meet a tolerance, for values with this standard deviation.
-
-    Even points can make an error tiny before any has landed on a rare jump. So a run goes on until
-    the rule of three clears a jump of one standard deviation, or as long as an exact fit would.
-    """
-    with np.errstate(over="ignore"):
-        return min(float((3 * (spread / np.maximum(tolerance, TINY))).max()), LEAST_EXACT_DRAWS)
-
-
 def _guarded(
     design: Design, fitted: Estimate, errors: Array, spread: Array, n: int
 ) -> tuple[Uncertainty, list[Finding]]:

@@ -13,7 +13,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
 from cvmc.points.sobol import MOST_LEVELS
-from cvmc.simulation.expectation.assessment import assess, draws_to_trust
+from cvmc.simulation.expectation.assessment import assess
 from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors, square_degrees
 from cvmc.simulation.expectation.rules import Sobol
 from cvmc.simulation.expectation.settings import Settings
@@ -23,6 +23,7 @@ from cvmc.simulation.stopping import (
     TIME_SHARE,
     Stopping,
     confirming_growth,
+    draws_to_trust,
     is_shaky,
 )
 

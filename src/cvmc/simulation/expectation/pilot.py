@@ -10,7 +10,6 @@ import numpy as np
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.options import Options
 from cvmc.core.rng import stream
-from cvmc.simulation.expectation.assessment import draws_to_trust
 from cvmc.simulation.expectation.control_sets import NO_CONTROLS, ControlSet
 from cvmc.simulation.expectation.exposure import TailProbe
 from cvmc.simulation.expectation.fitting import Sample
@@ -19,7 +18,7 @@ from cvmc.simulation.expectation.integrand import NotFiniteError
 from cvmc.simulation.expectation.readings import ROUNDING, Means, decay_rate, part_errors
 from cvmc.simulation.expectation.rules import Rule, Sobol
 from cvmc.simulation.expectation.tally import Design, Tally, filled
-from cvmc.simulation.stopping import LEAST_EXACT_DRAWS
+from cvmc.simulation.stopping import LEAST_EXACT_DRAWS, draws_to_trust
 
 _TRIAL_REPLICATES = 8
 # What controls leave has heavy tails, which a shorter run would not show.
