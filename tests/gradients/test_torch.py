@@ -36,6 +36,28 @@ def test_a_step_that_is_not_finite_does_not_poison_the_state(family, bad):
     torch.testing.assert_close(elbo.state, before | {"calls": before["calls"] + 1})
 
 
+@pytest.mark.parametrize("n_draws", [1, 8])
+@pytest.mark.parametrize(
+    ("kind", "entropy"), [("Normal", np.log(2 * np.pi * np.e) / 2), ("Laplace", 1 + np.log(2))]
+)
+def test_the_loss_is_unbiased_in_inference_mode(kind, entropy, n_draws):
+    elbo = cvmc.gradients.torch.Elbo(n_draws=n_draws)
+    with torch.inference_mode():
+        q, x = getattr(dist, kind)(torch.tensor(1.0), 1.0), torch.tensor(2.0)
+        losses = [elbo(torch.mul, q, x).item() for _ in range(200)]
+    assert_mean(losses, -2 - entropy)
+
+
+def test_straight_through_draws_get_an_unbiased_gradient():
+    expectation, gradients = cvmc.gradients.torch.Expectation(), []
+    for _ in range(100):
+        logits = torch.zeros(2, requires_grad=True)
+        q = dist.OneHotCategoricalStraightThrough(logits=logits)
+        expectation(lambda z: z[0] ** 8, q).backward()
+        gradients.append(logits.grad[0].item())
+    assert_mean(gradients, 0.25)
+
+
 def test_the_state_is_saved_and_is_left_alone_in_evaluation():
     elbo, saved = taught(cvmc.gradients.torch.Elbo(), "normal", steps=5), io.BytesIO()
     torch.save(elbo.state_dict(), saved)

@@ -99,10 +99,15 @@ class Problem:
 
     def required(self, slopes: Tensor | None) -> Tensor:
         if slopes is None:
+            remedy = (
+                "use 'auto' or 'leave-one-out'"
+                if self.family.has_score
+                else "choose a family whose parameters do not move its support"
+            )
             raise NoSlopeError(
                 f"No derivative of {self._name} reaches the draw, so method="
                 f"{self.options.method!r} would give a zero gradient. For a step function or a "
-                "black box, use 'auto' or 'leave-one-out'."
+                f"black box, {remedy}."
             )
         return slopes
 

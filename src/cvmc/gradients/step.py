@@ -21,8 +21,13 @@ def first_state(family: Family, options: Options) -> State:
     return state | {"calls": family.backend.counter()} if state else state
 
 
-def step(problem: Problem, key: Any, noise: Tensor | None, state: State) -> tuple[Tensor, State]:
-    """The surrogate for the loss, in the dtype of the parameters, and the next state."""
+def step(
+    problem: Problem, key: Any, noise: Tensor | None, state: State, *, value_only: bool = False
+) -> tuple[Tensor, State]:
+    """The surrogate for the loss, in the dtype of the parameters, and the next state.
+
+    With `value_only`, nothing is differentiated, and the surrogate's gradient must not be used.
+    """
     family, options, xp = problem.family, problem.options, problem.xp
     noise = family.noise(key, problem.n) if noise is None else _checked_noise(problem, noise)
     learned = {name: array for name, array in state.items() if name not in ("calls", "jumps")}
@@ -47,7 +52,9 @@ def step(problem: Problem, key: Any, noise: Tensor | None, state: State) -> tupl
         return by_score()
 
     counters = {"calls": state["calls"] + 1} if state else {}
-    if "jumps" in state:
+    if value_only:
+        value, new = by_score()
+    elif "jumps" in state:
         counters["jumps"] = _jumps_so_far(problem, key, state)
         value, new = problem.backend.cond(counters["jumps"] > 0, by_score, as_chosen)
     else:

@@ -56,7 +56,10 @@ class Estimator(torch.nn.Module):
         problem = Problem(family, lambda draw: function(draw, *args), self.options)
         signature = [family.name, sum(family.layout.sizes), sum(family.variables)]
         signature += family.like.shape[2:] if family.name == "categorical" else []
-        value, state = step(problem, None, noise, self._state_for(family, signature))
+        state = self._state_for(family, signature)
+        # Tensors made in inference mode cannot enter a graph, even one that only yields slopes.
+        value_only = torch.is_inference_mode_enabled()
+        value, state = step(problem, None, noise, state, value_only=value_only)
         if self.training and torch.is_grad_enabled():
             self.state, self._learned_for = state, signature
         return value

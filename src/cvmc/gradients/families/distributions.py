@@ -88,14 +88,14 @@ class Distributions(Family):
         n_draws: int,
     ) -> None:
         # Only a draw reveals the dtype and the device.
-        leaves = [(q.rsample if q.has_rsample else q.sample)((n_draws,)) for q in parts]
+        leaves = [(q.rsample if _has_path(q) else q.sample)((n_draws,)) for q in parts]
         shapes, dtypes = [tuple(x.shape[1:]) for x in leaves], [x.dtype for x in leaves]
         super().__init__(Layout(backend, names, shapes, dtypes, rebuild, batched))
         self._parts = parts
         self.name = " and ".join(dict.fromkeys(type(q).__name__ for q in parts))
         self.like = self._draws = self.layout.flatten(leaves, (n_draws,))
         self.variables = [math.prod(q.batch_shape) // self.layout.rows for q in parts]
-        self.has_path = all(q.has_rsample for q in parts)
+        self.has_path = all(map(_has_path, parts))
         self.has_score = not any(map(_support_moves, parts))
 
     def noise(self, key: Any, n_draws: int) -> Tensor:
@@ -139,6 +139,11 @@ class Distributions(Family):
                     slope = slope * (sign * (z - bound)).detach()
             whitened.append(slope * z if q.support is constraints.simplex else slope)
         return self.layout.flatten(whitened, (len(draws),))
+
+
+def _has_path(q: Any) -> bool:
+    """Straight-through draws claim a derivative, but it is biased."""
+    return bool(q.has_rsample) and not isinstance(q, dist.OneHotCategoricalStraightThrough)
 
 
 def _bound(support: Any, side: str) -> Any:
