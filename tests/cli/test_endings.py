@@ -26,11 +26,13 @@ def run(arguments, stdout):
 
 
 def test_ctrl_c():
+    # A process that was started in the background inherits a SIGINT that is ignored.
+    script = "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    script += "; runpy.run_module('cvmc', run_name='__main__')"
     process = subprocess.Popen(
-        [*CVMC, "estimate", "--target", "y"],
+        [sys.executable, "-c", script, "estimate", "--target", "y"],
         stdin=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     process.stdin.write(b"y\n" + b"1.5\n" * 6_000_000)  # returns once the command is reading
     process.send_signal(signal.SIGINT)
