@@ -121,3 +121,11 @@ def test_bad_extra_rows_name_their_cause(rng):
         Mean.from_draws([1, np.nan, 2])
     with pytest.raises(cvmc.InputError, match="fewer than two"):
         Mean.from_draws([])
+
+
+def test_predictions_that_match_every_label_are_an_exact_fit(rng):
+    labels = np.arange(50) % 5 == 0
+    with pytest.warns(cvmc.EstimateWarning, match="exactly"):
+        result = cvmc.estimate(labels, labels, Mean.from_draws(rng.random(20_000) < 0.2))
+    low, high = result.confidence_interval()
+    assert (high - low) / 2 == pytest.approx(3 * labels.std() / 50, rel=0.01)

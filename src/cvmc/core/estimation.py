@@ -86,6 +86,9 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
     error = error.plus_independent(
         EPS * (np.abs(values) + np.abs(declared.values) @ np.abs(coefficients))
     )
+    if problem.noise is not None and fit.name != "fixed" and summary.rows > problem.rank + 2:
+        # Shrinking for the means' noise leaves residuals, but they show no row that differs.
+        is_exact |= geometry.least_squares <= np.maximum(geometry.rounding_squares, _EXACT * total)
     error, vanished = _guarded(error, problem, evidence, is_exact)
     noise = None
     if problem.noise is not None:
