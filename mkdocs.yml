@@ -18,7 +18,8 @@ plugins:
           options:
             docstring_style: numpy
             docstring_options: { warn_unknown_params: false }
-            filters: public
+            filters: ["!^_", "!^(cells|notes|require_affordable)$"]
+            inherited_members: true
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
