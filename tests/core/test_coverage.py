@@ -108,3 +108,9 @@ def test_useless_controls_cost_little(rng, n, controls):
 
     excess = [run() for _ in range(200)]
     assert stats.ttest_1samp(excess, 0, alternative="greater").pvalue > FALSE_ALARM
+
+
+def test_an_indicator_that_its_control_often_fits_exactly(rng):
+    draws = rng.random((400, 100))
+    results = [cvmc.estimate(u < 0.1, u < 0.115, 0.115) for u in draws]
+    assert_rate_at_least([covers(result, 0.1) for result in results], 0.93)

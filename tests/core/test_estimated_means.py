@@ -128,4 +128,4 @@ def test_predictions_that_match_every_label_are_an_exact_fit(rng):
     with pytest.warns(cvmc.EstimateWarning, match="exactly"):
         result = cvmc.estimate(labels, labels, Mean.from_draws(rng.random(20_000) < 0.2))
     low, high = result.confidence_interval()
-    assert (high - low) / 2 == pytest.approx(3 * labels.std() / 50, rel=0.01)
+    assert (high - low) / 2 == pytest.approx(3 / 50, rel=0.01)

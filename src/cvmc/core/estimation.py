@@ -229,4 +229,5 @@ def _guarded(
         is_constant=is_exact & ~geometry.varies[k:],
         spread=np.sqrt(geometry.squares[k:] / geometry.weight) / geometry.basis.scale[k:],
         units=min(problem.summary.effective_rows, evidence.groups or np.inf),
+        means=geometry.means[k:] / geometry.basis.scale[k:] + geometry.basis.shift[k:],
     )

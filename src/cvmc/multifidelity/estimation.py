@@ -1,7 +1,5 @@
 """From the runs to an `Estimate`: solve, jackknife, check."""
 
-import math
-
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
@@ -76,17 +74,14 @@ def _guarded(
     runs: Runs, error: Uncertainty, value: Array, is_exact: bool
 ) -> tuple[Uncertainty, list[Finding]]:
     count, mean, square = runs.summary(0)
-    spread = (square / count) ** 0.5 * runs.units.scale[:1]
-    # A row on which an indicator differs does so by 1, which is at least twice its spread.
-    share = mean * runs.units.scale[0] + runs.units.shift[0]
-    is_indicator = 0 < share < 1 and math.isclose(spread[0], (share * (1 - share)) ** 0.5)
     return guard_vanishing_error(
         error.plus_independent(EPS * np.abs(value)),
         runs.names[:1],
         is_exact=np.array([is_exact]),
         is_constant=np.array([square == 0]),
-        spread=np.ones(1) if is_indicator else spread,
+        spread=(square / count) ** 0.5 * runs.units.scale[:1],
         units=count,
+        means=mean * runs.units.scale[:1] + runs.units.shift[:1],
     )
 
 

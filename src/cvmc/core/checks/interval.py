@@ -67,11 +67,13 @@ def guard_vanishing_error(
     is_constant: Array,
     spread: Array,
     units: float,
+    means: Array | None = None,
 ) -> tuple[Uncertainty, list[Finding]]:
     """Replace an error of zero, which proves little, and say so.
 
     `is_exact` marks targets whose residuals vanish, and `is_constant` those among them that do not
     vary at all. `spread` is each target's standard deviation over `units` independent units.
+    With the plain `means`, targets of zeros and ones are recognised.
     """
     if not is_exact.any():
         return error, []
@@ -94,11 +96,14 @@ def guard_vanishing_error(
                 "exact-fit",
                 f"The controls fit {listing(names, is_fitted.nonzero()[0])} exactly on these rows. "
                 "If that is an identity, the value is exact. Otherwise a rare row may differ, so "
-                "the interval is 3 standard deviations over the number of draws; draw more to "
-                "narrow it.",
+                "the interval allows for three such rows; draw more to narrow it.",
                 doubt=True,
             )
         )
+    if means is not None:
+        # A row on which an indicator differs does so by 1, which is at least twice its spread.
+        share = np.clip(means, 0, 1)
+        spread = np.where(np.isclose(spread, np.sqrt(share * (1 - share)), 1e-9, 0), 1.0, spread)
     guarded = replace(
         error,
         standard_error=np.where(is_constant, np.nan, error.standard_error),
