@@ -5,6 +5,9 @@ import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
 
+# BLAS's threads spin for about a tenth of a second after one side's call, on the other's cores.
+SLOW, SETTLE = 0.01, 0.12
+
 
 @dataclass(frozen=True)
 class Row:
@@ -23,7 +26,7 @@ class Row:
         return None if self.theirs is None else self.theirs / self.ours
 
 
-def best_times(*calls: Callable[[], object], seconds: float = 0.5, rounds: int = 3) -> list[float]:
+def best_times(*calls: Callable[[], object], seconds: float = 1.0, rounds: int = 3) -> list[float]:
     """The least time of each call, run in turn so that all meet the same noise.
 
     There are at least `rounds` rounds, the first of which warms up, and more within `seconds`.
@@ -31,6 +34,8 @@ def best_times(*calls: Callable[[], object], seconds: float = 0.5, rounds: int =
     best, done, deadline = [float("inf")] * len(calls), 0, time.perf_counter() + seconds
     while done < rounds or time.perf_counter() < deadline:
         for index, call in enumerate(calls):
+            if SLOW < best[index] < float("inf"):
+                time.sleep(SETTLE)
             start = time.perf_counter()
             call()
             best[index] = min(best[index], time.perf_counter() - start)

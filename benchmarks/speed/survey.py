@@ -65,7 +65,7 @@ def row(rows, auxiliaries, rows_per_cluster, *, by=None, rake=False, pandas=Fals
         + ", pandas" * pandas
     )
     peer = theirs if find_spec("svy") else None
-    return race(work, ours, "svy", peer, target=target, rounds=2 if rows > 100_000 else 3)
+    return race(work, ours, "svy", peer, target=target)
 
 
 def rows():
