@@ -1,6 +1,7 @@
 """The estimator's two front doors: all the rows at once, or a chunk at a time."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,11 +15,16 @@ from cvmc.core.inputs.options import ErrorName, FitName, Options, RowOrder, requ
 from cvmc.core.inputs.rows import Rows, read_rows
 from cvmc.core.moments.batches import Batches
 from cvmc.core.moments.layout import Consecutive, Dealt, count_groups, layout_for
+from cvmc.core.moments.products import TILE_SIZE
 from cvmc.core.moments.sample import sample_of
 from cvmc.core.moments.shape import Shape, shape_of
 from cvmc.core.moments.stream import Recipe, Stream, WeightSums
 from cvmc.core.moments.summary import summarise_rows, summarise_tally
 from cvmc.core.result import Estimate
+from cvmc.core.threads import serial_blas
+
+# From this many columns, the fit's solves gain from BLAS's own threads.
+_THREADED_SOLVES = 256
 
 
 def estimate(
@@ -97,7 +103,10 @@ def estimate_rows(rows: Rows, means: Any, options: Options) -> Estimate:
     _require_rows(rows.n)
     require_affordable(rows.n, rows.controls.width)
     schema = Schema.of(rows, means, options)
-    return estimate_from(schema.evidence_in(rows, rows.precision), schema.declared, options)
+    # Once woken by a solve, BLAS's threads spin on the cores that a long pass needs.
+    is_pass_heavy = rows.n * rows.width >= TILE_SIZE and rows.width < _THREADED_SOLVES
+    with serial_blas() if is_pass_heavy else nullcontext():
+        return estimate_from(schema.evidence_in(rows, rows.precision), schema.declared, options)
 
 
 @dataclass(frozen=True)

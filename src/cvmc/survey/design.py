@@ -8,6 +8,7 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, warn_of
+from cvmc.core.memory import keep_freed_memory
 from cvmc.core.result import Estimate
 from cvmc.survey.adjustments import Adjustment, Method
 from cvmc.survey.auxiliaries import build_auxiliaries
@@ -178,6 +179,7 @@ class Design(_WeightedSample):
         clusters: Names | None = None,
         population_sizes: str | float | Sequence[str | float] | None = None,
     ) -> None:
+        keep_freed_memory()
         table = Frame(frame)
         numbers = table.numbers_or_constant(weights, "weights").copy()
         if numbers.min() < 0 or not numbers.any():
