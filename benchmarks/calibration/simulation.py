@@ -17,6 +17,11 @@ def lognormal(rng, size):
     return np.exp(z), np.c_[z, z * z - 1]
 
 
+def wild(rng, size):
+    z = rng.standard_normal(size)
+    return np.exp(2 * z), z
+
+
 def rare_payoff(rng, size):
     z = rng.standard_normal(size)
     return z > -special.ndtri(2e-4), z
@@ -55,6 +60,7 @@ WILDEST = max(ASIAN, key=lambda case: case["volatility"])
 CASES = [
     stopped("exp(Z), to 3%", lognormal, np.exp(0.5), rtol=0.03),
     stopped("exp(Z), to 1% after a pilot", lognormal, np.exp(0.5), rtol=0.01, pilot=200),
+    stopped("exp(2Z), to 30%", wild, np.exp(2), rtol=0.3),
     stopped("a payoff once in 5,000, to 30%", rare_payoff, 2e-4, rtol=0.3),
     stopped("a residual once in 5,000", rare_residual, 0.51, atol=0.004),
     stopped("t(3) noise", student, 0, atol=0.03),

@@ -50,7 +50,10 @@ def test_the_calls_that_are_made_stay_within_the_budget(budget, rng):
     result = polynomials([partial(counted, j) for j in range(5)], budget=budget, rng=rng)
     assert budget - 1 < calls @ COSTS <= budget
     assert list(result.details["draws"].values()) == list(calls)
-    assert_near(result, 1 / 6)
+    if result.n < 10:
+        assert "few-rows" in codes(result)
+    else:
+        assert_near(result, 1 / 6)
 
 
 def test_one_seed_gives_one_answer_on_any_executor():

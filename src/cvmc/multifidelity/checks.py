@@ -37,6 +37,17 @@ def check_alike(runs: Runs) -> list[Finding]:
     return []
 
 
+def check_count(target: str, draws: int) -> list[Finding]:
+    """So few draws of the target cannot show a skew, however often the other models ran."""
+    if draws >= _LEAST_COMPARED:
+        return []
+    message = (
+        f"The error rests on {draws} draws of {target!r}. If its values are skewed, the interval "
+        f"may be far too narrow. Run it at least {_LEAST_COMPARED} times."
+    )
+    return [Finding("few-rows", message, doubt=True)]
+
+
 def check_reach(runs: Runs, predictors: Array) -> tuple[float, list[Finding]]:
     """Whether the target's draws missed a tail that its predictors have, and how to widen for it.
 

@@ -9,7 +9,7 @@ from cvmc.core.records import ControlTable
 from cvmc.core.result import Estimate
 from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
 from cvmc.multifidelity.allocation import runs_per_model
-from cvmc.multifidelity.checks import check_alike, check_reach
+from cvmc.multifidelity.checks import check_alike, check_count, check_reach
 from cvmc.multifidelity.equations import Solution, solve_means
 from cvmc.multifidelity.moments import BLOCKS, Runs
 
@@ -30,7 +30,7 @@ def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Estimate:
     error = jackknife(Replicates(deviations, np.full(BLOCKS, 1 - 1 / BLOCKS), False, n - 1))
     # Blocks without a draw of the target are not expected to carry as much of the error.
     is_judged = (error.tail_degrees < min(n, BLOCKS) / 4) & (not equation.is_exact)
-    shakiness = check_replicates(error, name, is_judged)
+    shakiness = check_count(name[0], n) or check_replicates(error, name, is_judged)
     error, vanished = _guarded(runs, error, value, equation.is_exact)
     gain = variance / (plain_draws or n) / max(solution.variances[0], TINY)
     gain /= widening**2 if unreached else 1
