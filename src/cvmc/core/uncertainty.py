@@ -210,6 +210,14 @@ def jackknife(replicates: Replicates) -> Uncertainty:
     )
 
 
+def error_of_mean(blocks: Array, mean: Array) -> Uncertainty:
+    """The error of `mean`, the average of independent and equal `blocks`, one a row."""
+    count = len(blocks)
+    deviations = blocks - mean
+    deviations /= count - 1
+    return jackknife(Replicates(deviations, np.full(count, 1 - 1 / count), False, count - 1))
+
+
 def from_factor(factor: Array, degrees_of_freedom: float) -> Uncertainty:
     """An error with covariance ``factor.T @ factor``, for a symmetric t interval."""
     zeros = np.zeros(factor.shape[1])

@@ -7,7 +7,7 @@ import numpy as np
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
-from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.core.uncertainty import Uncertainty, error_of_mean
 from cvmc.latent.expansions import Expansion
 from cvmc.latent.model import Model
 from cvmc.latent.plans import Plan
@@ -28,7 +28,7 @@ class Chunk:
 
     def summary(self, replicates_a_call: int) -> Array:
         """Value, standard error, degrees of freedom, skew, draws' spread: (5, rows, outputs)."""
-        count, (blocks, spread) = self.plan.blocks, self._block_means(replicates_a_call)
+        blocks, spread = self._block_means(replicates_a_call)
         with np.errstate(invalid="ignore"):
             mean = blocks.mean(axis=0)
         if not np.isfinite(mean).all():
@@ -37,10 +37,7 @@ class Chunk:
                 f"The decoder's output {output} is not finite for row {self.rows[row]}. Look for "
                 "an overflow, and check that scale holds standard deviations."
             )
-        blocks -= mean
-        blocks /= count - 1
-        factors = np.full(count, 1 - 1 / count)
-        error = jackknife(Replicates(blocks.reshape(count, -1), factors, False, count - 1))
+        error = error_of_mean(blocks.reshape(len(blocks), -1), mean.ravel())
         columns = error.standard_error, error.degrees_of_freedom, error.skew
         return np.array([mean, *np.reshape(columns, (3, *mean.shape)), spread])
 

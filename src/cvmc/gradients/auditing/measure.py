@@ -9,7 +9,7 @@ import numpy as np
 
 from cvmc.backends import backend_of
 from cvmc.core.arrays import TINY, Array
-from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.core.uncertainty import error_of_mean
 from cvmc.gradients.auditing.subject import Gradient
 from cvmc.gradients.problem import State
 
@@ -86,12 +86,6 @@ def measure(
     return Measurement(np.array(means), np.array(variances), float(np.median(times.mean(axis=1))))
 
 
-def error_of_mean(blocks: Array) -> Uncertainty:
-    count = len(blocks)
-    deviations = (blocks - blocks.mean(axis=0)) / (count - 1)
-    return jackknife(Replicates(deviations, np.full(count, 1 - 1 / count), False, count - 1))
-
-
 def compare(
     ours: Array, theirs: Array, direction: Array, rounding: float, false_alarm: float
 ) -> Comparison:
@@ -105,7 +99,7 @@ def compare(
     offsets, margins, errors = [], [], []
     for slab, tests in [*((slab, size) for slab in slabs), (differences @ direction[:, None], 1)]:
         offsets.append(slab.mean(axis=0))
-        error = error_of_mean(slab)
+        error = error_of_mean(slab, offsets[-1])
         margins.append(np.where(offsets[-1] > 0, *error.margins(1 - false_alarm / (2 * tests))))
         errors.append(error.standard_error)
     offset = np.concatenate(offsets)

@@ -13,8 +13,9 @@ from cvmc.core.extras import require
 from cvmc.core.findings import listing, warn_of
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.rng import Seed, seed_of
+from cvmc.core.uncertainty import error_of_mean
 from cvmc.gradients.auditing.checks import findings_of
-from cvmc.gradients.auditing.measure import Comparison, Stream, compare, error_of_mean, measure
+from cvmc.gradients.auditing.measure import Comparison, Stream, compare, measure
 from cvmc.gradients.auditing.result import Audit
 from cvmc.gradients.auditing.subject import Model, Subject, is_torch
 from cvmc.gradients.families.named import PARAMETERS
@@ -221,13 +222,13 @@ def _run(
     }
     for name in ("bias", "detectable_bias", "detectable_share"):
         fields[name][0] = np.nan
-    mean = reference.means.mean(axis=0)
+    mean, block_variances = reference.means.mean(axis=0), np.hstack(variances)
     return Audit(
         methods=tuple(streams),
         groups=tuple(subject.sizes),
         gradient_norm=np.array([np.linalg.norm(mean[group]) for group in groups]),
         variance=variance,
-        variance_uncertainty=error_of_mean(np.hstack(variances)),
+        variance_uncertainty=error_of_mean(block_variances, block_variances.mean(axis=0)),
         seconds=np.array(seconds),
         compile_seconds=np.array([stream.first_seconds for stream in streams.values()]),
         minibatch_variance=between,

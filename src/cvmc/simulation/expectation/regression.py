@@ -13,7 +13,7 @@ from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.records import ControlTable
 from cvmc.core.result import Estimate
-from cvmc.core.uncertainty import Replicates, jackknife
+from cvmc.core.uncertainty import error_of_mean, jackknife
 from cvmc.simulation.expectation.readings import ROUNDING, Means
 from cvmc.simulation.expectation.tally import Design
 
@@ -41,8 +41,7 @@ def _frozen(design: Design, means: Means) -> Estimate:
     built, (parts, count, k) = design.controls, means.controls.shape
     residuals = means.residuals(built.coefficients).sum(axis=0) / parts
     mean = residuals.sum(axis=0) / count
-    deviations = (residuals - mean) / (count - 1)
-    error = jackknife(Replicates(deviations, np.full(count, 1 - 1 / count), False, count - 1))
+    error = error_of_mean(residuals, mean)
     if built.coefficients is None:
         return Estimate(mean, error, design.integrand.names, count)
     zeros, untested = np.zeros(k), np.full(k, np.nan)
