@@ -66,7 +66,7 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
     order = check_order(summary, declared.names + names)
     if not k:
         return replace(plain, findings=(*order, *plain.findings))
-    sample_means = geometry.means[:k] / basis.scale[:k] + basis.shift[:k]
+    sample_means = geometry.raw_means[:k]
     is_shared, repeats = overlap(declared.sources, declared.names, evidence.sample, sample_means)
     # The noise of a mean that includes the sample calls for no shrinking: least squares is best.
     fitted = (
@@ -81,14 +81,15 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
 
     error = _error(problem, fit, products, evidence, options)
     spread = spread_of(problem, fit, products) if evidence.groups is None else None
-    is_exact = squares <= np.maximum(geometry.rounding_squares, _EXACT * total)
+    rounding = np.maximum(geometry.rounding_squares, _EXACT * total)
+    is_exact = squares <= rounding
     shakiness = _shakiness(error, evidence, ~is_exact, spread)
     error = error.plus_independent(
         EPS * (np.abs(values) + np.abs(declared.values) @ np.abs(coefficients))
     )
     if problem.noise is not None and fit.name != "fixed" and summary.rows > problem.rank + 2:
         # Shrinking for the means' noise leaves residuals, but they show no row that differs.
-        is_exact |= geometry.least_squares <= np.maximum(geometry.rounding_squares, _EXACT * total)
+        is_exact |= geometry.least_squares <= rounding
     error, vanished = _guarded(error, problem, evidence, is_exact)
     noise = None
     if problem.noise is not None:
@@ -137,7 +138,7 @@ def estimate_from(evidence: Evidence, declared: DeclaredMeans, options: Options)
 def _plain_estimate(problem: Problem, evidence: Evidence, options: Options) -> Estimate:
     summary, k, sample = problem.summary, problem.controls, evidence.sample
     geometry, basis = summary.geometry, summary.geometry.basis
-    means = geometry.means / basis.scale + basis.shift
+    means = geometry.raw_means
     error, spread = summary.mean_error.select(slice(k, None)), None
     if options.error == "textbook" or not k:
         fit = fit_fixed(problem, np.zeros((k, len(evidence.names))))
@@ -229,5 +230,5 @@ def _guarded(
         is_constant=is_exact & ~geometry.varies[k:],
         spread=np.sqrt(geometry.squares[k:] / geometry.weight) / geometry.basis.scale[k:],
         units=min(problem.summary.effective_rows, evidence.groups or np.inf),
-        means=geometry.means[k:] / geometry.basis.scale[k:] + geometry.basis.shift[k:],
+        means=geometry.raw_means[k:],
     )

@@ -99,12 +99,10 @@ def summarise_extra(
     assert folded is not None
     summary = summarise_tally(folded.tally, folded.weights.effective_rows)
     warn_of(check_order(summary, (*first.names, "")))
-    geometry = summary.geometry
-    means = geometry.means / geometry.basis.scale + geometry.basis.shift
     return ExtraRows(
         stream.n,
         None if first.is_vector else first.given_names,
-        means[:-1],
+        summary.geometry.raw_means[:-1],
         *_noise_of(summary, is_plain),
         folded.sample.table[:, :-1],
         fingerprint,

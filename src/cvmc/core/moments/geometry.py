@@ -64,6 +64,12 @@ class Geometry:
     is_separated: bool
 
     @property
+    def raw_means(self) -> Array:
+        """The mean of each column, in its own units."""
+        means: Array = self.means / self.basis.scale + self.basis.shift
+        return means
+
+    @property
     def value_products(self) -> Array:
         """Centred products of the values, in scaled units."""
         if self.basis.rotation is None:
@@ -175,7 +181,7 @@ def _in_range(total: Products) -> bool:
 
 def _improved(geometry: Geometry) -> Basis:
     basis = geometry.basis
-    centred = replace(basis, shift=basis.shift + geometry.means / basis.scale)
+    centred = replace(basis, shift=geometry.raw_means)
     if not geometry.is_centred:
         return centred
     # Take from each column its regression on the kept columns before it.

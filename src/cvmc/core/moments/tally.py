@@ -32,7 +32,7 @@ class Tally:
         """The root mean square of each column, in its own units."""
         geometry, basis = self.geometry, self.geometry.basis
         spread = np.sqrt(geometry.squares / geometry.weight)
-        return np.hypot(geometry.means / basis.scale + basis.shift, spread / basis.scale)
+        return np.hypot(geometry.raw_means, spread / basis.scale)
 
     @property
     def mean_weight(self) -> float:
