@@ -53,8 +53,8 @@ class Prediction(Tabular):
 
     def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Array, Array]:
         """The interval (low, high) of each prediction."""
-        table = self._columns(confidence_level)
-        return table["low"].reshape(self.value.shape), table["high"].reshape(self.value.shape)
+        low, high = self._limits(confidence_level)
+        return low.reshape(self.value.shape), high.reshape(self.value.shape)
 
     def to_dict(self, confidence_level: float = 0.95) -> dict[str, Any]:
         """Everything as plain JSON values, with the arrays as nested lists."""
@@ -73,18 +73,22 @@ class Prediction(Tabular):
         }
         return dict(strict_json(record))
 
-    def _columns(self, confidence_level: float, most: int | None = None) -> dict[str, Array]:
+    def _limits(self, confidence_level: float, most: int | None = None) -> tuple[Array, Array]:
         require_confidence_level(confidence_level)
-        error, values = self.uncertainty.select(slice(most)), self.value.ravel()[:most]
-        below, above = error.margins(confidence_level)
+        below, above = self.uncertainty.select(slice(most)).margins(confidence_level)
+        values = self.value.ravel()[:most]
+        return values - below, values + above
+
+    def _columns(self, confidence_level: float, most: int | None = None) -> dict[str, Array]:
+        values, (low, high) = self.value.ravel()[:most], self._limits(confidence_level, most)
         rows, outputs = np.divmod(np.arange(len(values)), self.value[0].size)
         return {
             "row": rows,
             "output": outputs,
             "value": values,
-            "standard_error": error.standard_error,
-            "low": values - below,
-            "high": values + above,
+            "standard_error": self.uncertainty.standard_error[:most],
+            "low": low,
+            "high": high,
         }
 
     def cells(
