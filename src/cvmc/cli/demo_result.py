@@ -1,13 +1,12 @@
 """The outcome of a worked example: as text, as JSON and as a report."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from cvmc.core.findings import Finding
 from cvmc.core.result import Estimate, strict_json
-from cvmc.core.text import aligned, as_factor, finding_lines
+from cvmc.core.text import aligned, as_factor, finding_lines, wrapped
 from cvmc.views import estimate_sections
 from cvmc.views.contents import page_of
 from cvmc.views.page import Page, Picture, Section
@@ -58,7 +57,7 @@ class Demo:
         return table
 
     def to_text(self, confidence_level: float = 0.95) -> str:
-        first, *lessons = (textwrap.fill(text, 96) for text in (self.introduction, *self.lessons))
+        first, *lessons = map(wrapped, (self.introduction, *self.lessons))
         table = "\n".join([*aligned(self.cells(confidence_level)), *finding_lines(self.findings)])
         return "\n\n".join([first, table, *lessons])
 

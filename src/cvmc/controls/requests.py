@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
 from typing import Any, Literal, get_args
 
 from cvmc.controls.orthogonal import MOST_ORDER
+from cvmc.controls.stein_gradients import require_order
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 
@@ -41,7 +41,7 @@ class Polynomials:
     interactions: bool = True
 
     def __post_init__(self) -> None:
-        _require_order(self.order, MOST_ORDER)
+        require_order("order", self.order, least=1, most=MOST_ORDER)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Taylor:
     coefficients: Literal["fitted", "taylor"] = "fitted"
 
     def __post_init__(self) -> None:
-        _require_order(self.order, 2)
+        require_order("order", self.order, least=1, most=2)
         require_choice("derivatives", self.derivatives, get_args(Derivatives))
         require_choice("coefficients", self.coefficients, ("fitted", "taylor"))
 
@@ -124,8 +124,3 @@ class SteinField:
                     f"{name} is {given!r:.60}. Give a function of the draws; for values at draws "
                     "that you already have, use cvmc.controls.stein."
                 )
-
-
-def _require_order(order: int, most: int) -> None:
-    if not isinstance(order, Integral) or isinstance(order, bool) or not 1 <= order <= most:
-        raise InputError(f"order is {order!r}. Give a whole number from 1 to {most}.")

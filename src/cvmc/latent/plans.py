@@ -10,12 +10,12 @@ from cvmc import points as point_sets
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
+from cvmc.points.arguments import MOST_SPHERICAL_DIMENSIONS
 from cvmc.points.sets import Kind
 
 PointsName = Literal[
     "auto", "random", "antithetic", "sobol", "sobol-antithetic", "spherical-radial"
 ]
-MOST_SPHERICAL_DIMENSIONS = 1000
 # Replicates stop growing here, so that memory does not grow with the draws.
 _LARGEST_SET = 1024
 _BLOCKS = 16

@@ -8,6 +8,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.rng import Seed, seed_of
 
 MOST_SOBOL_DIMENSIONS = 21_201
+MOST_SPHERICAL_DIMENSIONS = 1000
 # 8 GB of float64.
 MOST_NUMBERS = 1 << 30
 

@@ -8,7 +8,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.means import Mean
-from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS
+from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS, MOST_SPHERICAL_DIMENSIONS
 from cvmc.simulation.expectation.control_sets import NO_CONTROLS, ControlSet, polynomial_set
 from cvmc.simulation.expectation.expansions import on_framework, taylor_set
 from cvmc.simulation.expectation.fields import stein_function
@@ -28,7 +28,6 @@ PointsName = Literal[
 ]
 # Each stretched coordinate multiplies the weights' mean square by 1.2.
 MOST_STRETCHED = 4
-MOST_SPHERICAL_DIMENSIONS = 1000
 _NAMED_CONTROLS = {"none": None, "polynomial": Polynomials(), "taylor": Taylor()}
 
 
