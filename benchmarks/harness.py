@@ -66,3 +66,8 @@ def race(
     times = best_times(*([ours] if theirs is None else [ours, theirs]), rounds=rounds)
     their_time = None if theirs is None else times[1]
     return Row(work, times[0], peer, their_time, target, peak_megabytes=peak_megabytes(ours))
+
+
+def heading(*names: str) -> None:
+    """Begin a Markdown table."""
+    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")

@@ -8,12 +8,9 @@ import numpy as np
 from jax.nn import log_sigmoid
 
 import cvmc
+from benchmarks.harness import heading
 from benchmarks.speed import _gradient_models as models
 from benchmarks.speed._gradient_runs import Runner, blackjax_stl, ours, step_seconds
-
-
-def header(*names):
-    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
 
 
 def short(number):
@@ -35,14 +32,14 @@ COLUMNS = "Start", "Middle", "End", "Step time", "Compile (s), ours / theirs"
 def methods():
     model = models.breast_cancer()
     peer = Runner(model, blackjax_stl(model))
-    header("Method", *COLUMNS)
+    heading("Method", *COLUMNS)
     names = "leave-one-out black-box score-delta pathwise weighted-stl centred delta quadratic"
     for name in names.split():
         gains(f"`{name}`", Runner(model, ours(model, name)), peer)
 
 
 def other_models():
-    header("Model", *COLUMNS)
+    heading("Model", *COLUMNS)
     for model, loops in [
         (models.wide_logistic(), 2),
         (models.random_effects(), 5),
@@ -54,7 +51,7 @@ def other_models():
 
 
 def discrete():
-    header("Model", *COLUMNS)
+    heading("Model", *COLUMNS)
     for model in models.variable_selection(), models.belief_network(), models.rough():
         runner = Runner(model, ours(model))
         gains(model.name, runner, Runner(model, ours(model, "leave-one-out")))
@@ -69,7 +66,7 @@ def audits(runs=10):
         cvmc.gradients.audit(model.log_joint, points["start"], methods=names, rng=seed)
         for seed in range(runs)
     ]
-    header("Method", f"Flagged, of {runs} audits")
+    heading("Method", f"Flagged, of {runs} audits")
     flagged = np.sum([~result.agrees.all(axis=1) for result in results], axis=0)
     for name, count in zip(names, flagged[1:]):
         print(f"| `{name}` | {count} |")
@@ -81,7 +78,7 @@ def audits(runs=10):
     def log_joint(w, batch):
         return len(x) / len(batch) * jnp.sum(log_sigmoid(batch @ w)) - 0.5 * jnp.sum(w * w)
 
-    header("Minibatches of 32", "Variance of `stl` over `auto`'s", "With the minibatch noise")
+    heading("Minibatches of 32", "Variance of `stl` over `auto`'s", "With the minibatch noise")
     for stage, params in points.items():
         result = cvmc.gradients.audit(
             log_joint, params, batches=batches, methods=["stl", "auto"], rng=0

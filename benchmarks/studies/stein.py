@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 
 import cvmc
+from benchmarks.harness import heading
 from benchmarks.studies import densities, posteriors
 from benchmarks.studies.densities import independent, metropolis
 
@@ -51,10 +52,6 @@ def typical(gains):
 def show(*cells):
     texts = (f"{c:.1e}" if c >= 1e5 else f"{c:,.{0 if c >= 10 else 1}f}" for c in cells[1:])
     print("|", " | ".join([cells[0], *texts]), "|", flush=True)
-
-
-def heading(*names):
-    print(f"\n| {' | '.join(names)} |\n{'|---' * len(names)}|")
 
 
 def on_posteriors():

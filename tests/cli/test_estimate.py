@@ -132,21 +132,8 @@ def test_means_from_extra_rows(includes_sample, weighted, frame, rng, command):
 
 def test_a_doubt_about_the_extra_rows_is_shown(frame, rng, capsys):
     draws(rng, 9000).sort("g_1").write_csv("extra.csv")
-    assert (
-        main(
-            [
-                "estimate",
-                "runs.csv",
-                "--target",
-                "y",
-                "--control",
-                "g_1",
-                "--means-from",
-                "extra.csv",
-            ]
-        )
-        == 0
-    )
+    options = ["--target", "y", "--control", "g_1", "--means-from", "extra.csv"]
+    assert main(["estimate", "runs.csv", *options]) == 0
     assert "in the extra rows" in capsys.readouterr().err
 
 
