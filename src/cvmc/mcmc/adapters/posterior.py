@@ -30,6 +30,8 @@ class Posterior:
         For a variable, the labels along each of its own axes. By default they count from 0.
     diverging
         Whether each transition diverged, if the sampler says.
+    log_density
+        Its (chain, draw) values in the space of `draws`, up to a constant, if they are known.
     """
 
     sampler: str
@@ -39,6 +41,7 @@ class Posterior:
     ticks: Mapping[str, Sequence[Sequence[Any]]] = field(default_factory=dict)
     diverging: Array | None = None
     findings: tuple[Finding, ...] = ()
+    log_density: Array | None = None
 
 
 def labels_of(name: str, array: Array, ticks: Sequence[Sequence[Any]] | None = None) -> list[str]:
