@@ -1,6 +1,7 @@
 """The estimator's two front doors: all the rows at once, or a chunk at a time."""
 
 import copy
+import threading
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -35,6 +36,7 @@ def estimate(
     fit: FitName = "auto",
     coefficients: Any = None,
     weights: Any = None,
+    log_weights: Any = None,
     groups: Any = None,
     row_order: RowOrder = "serial",
     error: ErrorName = "jackknife",
@@ -62,6 +64,8 @@ def estimate(
         Fixed coefficients, or the result of a pilot run on other draws.
     weights : (n,) array, optional
         Importance weights of any scale. The means must hold under the weighted distribution.
+    log_weights : (n,) array, optional
+        Their logarithms instead, up to a constant. They cannot overflow.
     groups : (n,) labels, optional
         The independent unit of each row: an antithetic pair, a replicate, a donor.
     row_order : {"serial", "arbitrary"}
@@ -93,7 +97,8 @@ def estimate(
     (0.33, 16)
     """
     options = Options(fit, coefficients, row_order, error, check_means)
-    result = estimate_rows(read_rows(values, controls, weights, groups), means, options)
+    rows = read_rows(values, controls, weights, groups, log_weights=log_weights)
+    result = estimate_rows(rows, means, options)
     warn_of(result.findings)
     return result
 
@@ -189,7 +194,8 @@ class Accumulator:
 
     It takes `estimate`'s options. Any chunking of the same rows gives the same value and standard
     error. Accumulators can be pickled, and ``a + b`` holds the rows of `a` followed by those of
-    `b`. A group label means the same group in every chunk and every accumulator.
+    `b`. A group label means the same group in every chunk and every accumulator. Several
+    threads may update one accumulator.
 
     Examples
     --------
@@ -217,6 +223,13 @@ class Accumulator:
         self.means = copy.deepcopy(means)
         self.options = Options(fit, copy.deepcopy(coefficients), row_order, error, check_means)
         self.state: tuple[Schema, Stream] | None = None
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: entry for name, entry in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     @property
     def n(self) -> int:
@@ -224,26 +237,43 @@ class Accumulator:
         return 0 if self.state is None else self.state[1].n
 
     def update(
-        self, values: Any, controls: Any = None, weights: Any = None, groups: Any = None
+        self,
+        values: Any,
+        controls: Any = None,
+        weights: Any = None,
+        groups: Any = None,
+        *,
+        log_weights: Any = None,
     ) -> Self:
-        """Add rows, and return this accumulator. If the rows are refused, nothing is added."""
-        rows = read_rows(values, controls, weights, groups, first_row=self.n)
-        if not rows.n:
-            return self
+        """Add rows, and return this accumulator. If the rows are refused, nothing is added.
+
+        Weights must be on one scale in every chunk. `log_weights` can be, however large they are.
+        """
+        return self.add(
+            read_rows(values, controls, weights, groups, self.n, log_weights=log_weights)
+        )
+
+    def add(self, rows: Rows) -> Self:
+        """`update`, for rows that are already read."""
+        if rows.n:
+            with self._lock:
+                self.state = self._extended(rows)
+        return self
+
+    def _extended(self, rows: Rows) -> tuple[Schema, Stream]:
         require_affordable(self.n + rows.n, rows.controls.width)
         if self.state is None:
             schema = Schema.of(rows, self.means, self.options)
             stream = Stream(schema.recipe, rows.precision)
         else:
             schema, stream = self.state
-            schema.require_same_extras(weights is not None, groups is not None)
+            schema.require_same_extras(rows.weights is not None, rows.labels is not None)
             rows = replace(
                 rows,
                 values=rows.values.ordered_as(schema.names),
                 controls=rows.controls.ordered_as(schema.declared.names),
             )
-        self.state = schema, stream.extended(rows, rows.precision)
-        return self
+        return schema, stream.extended(rows, rows.precision)
 
     def estimate(self, *, warn: bool = True) -> Estimate:
         """The estimate from the rows so far. With ``warn=False``, findings are only recorded."""

@@ -44,6 +44,7 @@ def record_of(stream: Stream) -> dict[str, Any]:
             "controls": queue.controls.take(everything),
             "weights": queue.weights,
             "groups": queue.labels,
+            "log_scale": queue.log_scale,
         },
     }
 
@@ -55,6 +56,7 @@ def stream_from(record: Mapping[str, Any], recipe: Recipe) -> Stream:
         Columns("controls", waiting["controls"]),
         waiting["weights"],
         waiting["groups"],
+        waiting.get("log_scale", 0.0),
     )
     folded = summed and _folded_from(summed, recipe)
     rows = (folded.tally.layout.rows if folded else 0) + (queue.n if queue else 0)
@@ -78,7 +80,12 @@ def _record_of_folded(folded: Folded) -> dict[str, Any]:
         name: part and {field: getattr(part, field) for field in _FIELDS[type(part)]}
         for name, part in parts.items()
     }
-    return {**records, "counts": tally.counts, "precision": tally.precision}
+    return {
+        **records,
+        "counts": tally.counts,
+        "precision": tally.precision,
+        "log_scale": folded.log_scale,
+    }
 
 
 def _folded_from(record: Mapping[str, Any], recipe: Recipe) -> Folded:
@@ -92,4 +99,5 @@ def _folded_from(record: Mapping[str, Any], recipe: Recipe) -> Folded:
         RowSample(**record["sample"]),
         record["moments"] and Shape(**record["moments"]),
         record["runs"] and Batches(Consecutive(**record["run_layout"]), **record["runs"]),
+        record.get("log_scale", 0.0),
     )

@@ -1,27 +1,31 @@
 """Values, controls, weights and group labels that belong together, row by row."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
+from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.inputs.labels import as_labels
-
-_HEAVIEST = 1e295
+from cvmc.core.inputs.weights import read_weights
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A chunk of draws. It may still hold NaN: the pass finds those at no extra cost."""
+    """A chunk of draws. It may still hold NaN: the pass finds those at no extra cost.
+
+    A row's weight is ``weights * exp(log_scale)``, so that chunks of any scale can be joined.
+    """
 
     values: Columns
     controls: Columns
     weights: Array | None = None
     labels: Array | None = None
+    log_scale: float = 0.0
 
     @property
     def n(self) -> int:
@@ -45,28 +49,47 @@ class Rows:
             self.controls.sliced(rows),
             None if self.weights is None else self.weights[rows],
             None if self.labels is None else self.labels[rows],
+            self.log_scale,
         )
+
+    def on_scale(self, log_scale: float) -> "Rows":
+        """The same rows, with `weights` in multiples of a scale that is no smaller."""
+        if self.weights is None or log_scale == self.log_scale:
+            return self
+        weights = self.weights * math.exp(self.log_scale - log_scale)
+        return replace(self, weights=weights, log_scale=log_scale)
 
     def require_finite(self, first_row: int = 0) -> None:
         self.values.require_finite(first_row)
         self.controls.require_finite(first_row)
 
 
-def read_rows(values: Any, controls: Any, weights: Any, groups: Any, first_row: int = 0) -> Rows:
+def read_rows(
+    values: object,
+    controls: object,
+    weights: object,
+    groups: object,
+    first_row: int = 0,
+    *,
+    log_weights: object = None,
+) -> Rows:
     """Validate the arguments' types, shapes and weights."""
     targets = as_columns(values, "values")
     if targets.width == 0:
         raise InputError("values has no columns.")
+    relative, log_scale = read_weights(weights, log_weights, first_row) or (None, 0.0)
     rows = Rows(
         targets,
         as_columns(np.empty((targets.n, 0)) if controls is None else controls, "controls"),
-        None if weights is None else read_weights(weights, first_row),
+        relative,
         None if groups is None else as_labels(groups),
+        log_scale,
     )
-    for role, given, length in (
-        ("controls", controls, rows.controls.n),
-        ("weights", weights, rows.n if rows.weights is None else len(rows.weights)),
-        ("groups", groups, rows.n if rows.labels is None else len(rows.labels)),
+    weights_role = "weights" if log_weights is None else "log_weights"
+    for role, length in (
+        ("controls", rows.controls.n),
+        (weights_role, rows.n if relative is None else len(relative)),
+        ("groups", rows.n if rows.labels is None else len(rows.labels)),
     ):
         if length != rows.n:
             transposed = role == "controls" and rows.controls.width == rows.n
@@ -74,45 +97,19 @@ def read_rows(values: Any, controls: Any, weights: Any, groups: Any, first_row: 
                 f"values has {rows.n} rows, but {role} has {length}. "
                 + ("Transpose it: each draw is a row." if transposed else "Each draw is a row.")
             )
-        _require_aligned(values, given, role)
+    given = weights if log_weights is None else log_weights
+    require_aligned({"values": values, "controls": controls, weights_role: given, "groups": groups})
     return rows
-
-
-def read_weights(weights: Any, first_row: int = 0) -> Array:
-    """One finite, non-negative float64 a row."""
-    columns = as_columns(weights, "weights")
-    if columns.width != 1:
-        raise InputError(f"weights has {columns.width} columns. Give one weight a row.")
-    vector = columns.take(slice(None))[:, 0]
-    if not (vector.min(initial=0.0) >= 0 and vector.max(initial=0.0) < _HEAVIEST):
-        columns.require_finite(first_row)
-        row = int(np.argmax((vector < 0) | (vector >= _HEAVIEST)))
-        fault = "negative" if vector[row] < 0 else "too large to sum"
-        raise InputError(
-            f"weights is {fault} ({vector[row]:g}) at row {first_row + row}. "
-            "From log weights, pass exp(log_weights - log_weights.max())."
-        )
-    return vector
 
 
 def join_rows(chunks: Sequence[Rows]) -> Rows:
     """The chunks, copied into one."""
-    first = chunks[0]
+    first, log_scale = chunks[0], max(chunk.log_scale for chunk in chunks)
+    chunks = [chunk.on_scale(log_scale) for chunk in chunks]
     return Rows(
         Columns("values", np.concatenate([chunk.values.take(slice(None)) for chunk in chunks])),
         Columns("controls", np.concatenate([chunk.controls.take(slice(None)) for chunk in chunks])),
         None if first.weights is None else np.concatenate([chunk.weights for chunk in chunks]),
         None if first.labels is None else np.concatenate([chunk.labels for chunk in chunks]),
+        log_scale,
     )
-
-
-def _require_aligned(values: Any, other: Any, role: str) -> None:
-    """Rows pair by position, so two pandas objects sorted differently would pair wrongly."""
-    left, right = getattr(values, "index", None), getattr(other, "index", None)
-    if left is None or right is None or not (hasattr(left, "equals") and hasattr(right, "equals")):
-        return
-    if not left.equals(right) and left.isin(right).all():
-        raise InputError(
-            f"values and {role} have the same index labels in a different order, and rows are "
-            f"paired by position. Align them first, with {role}.loc[values.index]."
-        )
