@@ -23,6 +23,8 @@ class Auxiliaries:
         The leading, dense columns of `matrix` are the original ones times this.
     names, totals, estimates
         Each original column's name, its total, and the design weights' estimate of that.
+    keeps_sign : array of bool
+        Whether each original column is never negative, or never positive.
     size : float or None
     """
 
@@ -32,6 +34,7 @@ class Auxiliaries:
     names: tuple[str, ...]
     totals: Array
     estimates: Array
+    keeps_sign: Array
     size: float | None
 
     @property
@@ -55,9 +58,18 @@ class Auxiliaries:
 
     def on_controls(self, coefficients: Array) -> Array:
         """Coefficients on the working columns as coefficients on the controls."""
+        return self.to_original_basis(coefficients)[self._own]
+
+    def to_original_basis(self, coefficients: Array) -> Array:
+        """Coefficients on the working columns as coefficients on the original ones."""
         dense = len(self.basis)
-        original = np.concatenate([self.basis @ coefficients[:dense], coefficients[dense:]])
-        return original[self._own]
+        return np.concatenate([self.basis @ coefficients[:dense], coefficients[dense:]])
+
+    def to_working_basis(self, coefficients: Array) -> Array:
+        """The inverse of `to_original_basis`."""
+        dense = len(self.basis)
+        leading = np.linalg.solve(self.basis, coefficients[:dense])
+        return np.concatenate([leading, coefficients[dense:]])
 
 
 def build_auxiliaries(frame: Frame, weights: Array, known: Totals) -> Auxiliaries:
@@ -65,19 +77,21 @@ def build_auxiliaries(frame: Frame, weights: Array, known: Totals) -> Auxiliarie
     columns = [frame.numbers(name, "totals") for name in names]
     weights_sum = weights.sum()
     means = [weights @ column / weights_sum for column in columns]
-    extents = [
+    ranges = [
         require_plausible(name, total, known.size, column, mean, weights_sum)
         for name, total, column, mean in zip(names, totals, columns, means)
     ]
     if known.size is not None:
         names, totals = ["size", *names], [known.size, *totals]
-        columns, means, extents = [np.ones(frame.n), *columns], [1.0, *means], [1.0, *extents]
-    dense, basis = _recentred(columns, np.array(means), np.array(extents))
+        columns, means, ranges = [np.ones(frame.n), *columns], [1.0, *means], [(1.0, 1.0), *ranges]
+    keeps_sign = [low >= 0 or high <= 0 for low, high in ranges]
+    dense, basis = _recentred(columns, np.array(means), np.abs(ranges).max(axis=1))
     targets, estimates = [np.array(totals) @ basis], [np.array(means) * weights_sum]
     blocks: list[Block] = [dense]
     for margin in known.margins:
         names += [f"{margin.name}={label}" for label in margin.levels.labels]
         totals += margin.counts.tolist()
+        keeps_sign += [True] * len(margin.counts)
         targets.append(margin.counts)
         estimates.append(margin.levels.rows.sums(weights))
         blocks.append(OneHot(margin.levels.rows))
@@ -88,6 +102,7 @@ def build_auxiliaries(frame: Frame, weights: Array, known: Totals) -> Auxiliarie
         tuple(map(str, names)),
         np.array(totals),
         np.concatenate(estimates),
+        np.array(keeps_sign),
         known.size,
     )
 

@@ -35,6 +35,8 @@ class Calibration:
     instruments : Matrix
         The coefficients leave residuals orthogonal to these under the design weights. They are
         the auxiliaries themselves, or a column of ones for the ratio estimator.
+    products : (auxiliaries, auxiliaries) array
+        The auxiliaries' sums of products under the design weights.
     whitener : (auxiliaries, rank) array
         W such that W·Wᵀ inverts the products of instruments and auxiliaries. The rows of
         collinear columns are zero.
@@ -45,6 +47,7 @@ class Calibration:
     weights: Array
     auxiliaries: Auxiliaries
     instruments: Matrix
+    products: Array
     whitener: Array
     ratio_range: tuple[float, float]
     findings: tuple[Finding, ...] = ()
@@ -78,9 +81,9 @@ def calibrate_by_ratio(
             f"{name!r} needs every weight scaled by {ratio:.6g}. Widen them, or check that total."
         )
     ones = Matrix((np.ones((len(weights), 1)),))
-    whitener = estimate[None] ** -0.5
+    products, whitener = matrix.cross(matrix, weights), estimate[None] ** -0.5
     return Calibration(
-        "ratio", weights, weights * ratio, auxiliaries, ones, whitener, (ratio, ratio)
+        "ratio", weights, weights * ratio, auxiliaries, ones, products, whitener, (ratio, ratio)
     )
 
 
@@ -110,10 +113,17 @@ def calibrate(weights: Array, auxiliaries: Auxiliaries, adjustment: Adjustment) 
                 doubt=True,
             )
         )
-    matrix, whitener = auxiliaries.matrix, problem.whitener
     span = float(ratios.min()), float(ratios.max())
     return Calibration(
-        adjustment.method, weights, calibrated, auxiliaries, matrix, whitener, span, tuple(findings)
+        adjustment.method,
+        weights,
+        calibrated,
+        auxiliaries,
+        auxiliaries.matrix,
+        problem.products,
+        problem.whitener,
+        span,
+        tuple(findings),
     )
 
 
@@ -124,6 +134,7 @@ class _Problem:
     matrix: Matrix
     weights: Array
     targets: Array
+    products: Array
     kept: Array
     whitener: Array
     units: Array
@@ -146,7 +157,7 @@ class _Problem:
         units = np.maximum(
             spread * (auxiliaries.size or weights.sum()), np.abs(auxiliaries.targets)
         )
-        return cls(matrix, weights, auxiliaries.targets, kept, whitener, units), cells
+        return cls(matrix, weights, auxiliaries.targets, products, kept, whitener, units), cells
 
     def gaps(self, ratios: Array) -> Array:
         gaps: Array = self.targets - self.matrix.sums(self.weights * ratios)

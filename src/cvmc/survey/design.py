@@ -1,6 +1,7 @@
 """A sample with its design, and the estimates that it gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from cvmc.core.result import Estimate
 from cvmc.survey.adjustments import Adjustment, Method
 from cvmc.survey.auxiliaries import build_auxiliaries
 from cvmc.survey.calibration import Calibration, calibrate, calibrate_by_ratio
+from cvmc.survey.checks import check_totals
 from cvmc.survey.estimation import estimate_statistic
 from cvmc.survey.frame import Frame, Names, as_names, is_several
 from cvmc.survey.stages import Stage, read_stages
@@ -152,6 +154,9 @@ class Design(_WeightedSample):
         For each stage, the number of units that it drew from: clusters in the row's stratum, then
         units in the row's cluster. They give the finite-population corrections. Without them the
         first stage counts as drawn with replacement, which errs on the wide side.
+    not_missing : str or collection of str, optional
+        Labels to take as names although they usually mark a missing value, such as ``"NA"`` for
+        North America. Otherwise ``"NA"``, ``"NaN"``, empty text and the like are refused.
 
     Raises
     ------
@@ -178,9 +183,10 @@ class Design(_WeightedSample):
         strata: Names | None = None,
         clusters: Names | None = None,
         population_sizes: str | float | Sequence[str | float] | None = None,
+        not_missing: str | Collection[str] = (),
     ) -> None:
         keep_freed_memory()
-        table = Frame(frame)
+        table = Frame(frame, not_missing)
         numbers = table.numbers_or_constant(weights, "weights").copy()
         if numbers.min() < 0 or not numbers.any():
             raise InputError(
@@ -224,11 +230,19 @@ class Design(_WeightedSample):
         InputError
             For infeasible bounds, margins that disagree, a category missing from the sample, or a
             mean given as a total.
+
+        Warns
+        -----
+        EstimateWarning
+            For a total that is further from the sample's estimate than sampling error explains.
+            It is still used, because nonresponse moves the sample away from right totals too.
         """
         adjustment = Adjustment.of(method, weight_ratio_bounds)
         frame, weights = self._frame, self._weights
         auxiliaries = build_auxiliaries(frame, weights, read_totals(frame, weights, totals, size))
         solve = calibrate_by_ratio if method == "ratio" else calibrate
         calibration = solve(weights, auxiliaries, adjustment)
-        warn_of(calibration.findings)
+        findings = (*check_totals(calibration, self._stages), *calibration.findings)
+        calibration = replace(calibration, findings=findings)
+        warn_of(findings)
         return CalibratedDesign(frame, self._stages, weights, calibration)

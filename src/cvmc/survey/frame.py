@@ -1,6 +1,6 @@
 """The sample's table, read one named column at a time."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Hashable, Mapping, Sequence, Sized
 from functools import reduce
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.columns import as_columns
 from cvmc.survey.levels import Levels, as_array, read_levels
 
@@ -18,7 +19,8 @@ Names = str | Sequence[str]
 class Frame:
     """A dataframe or a mapping of columns. `role` says in messages what a column is wanted for."""
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, not_missing: str | Collection[str] = ()) -> None:
+        self.not_missing = {not_missing} if isinstance(not_missing, str) else set(not_missing)
         if isinstance(table, Mapping) or hasattr(table, "iloc"):
             self.names = list(table)
         else:
@@ -35,6 +37,10 @@ class Frame:
         self.n = _shape(table[self.names[0]])[0] if self.names else 0
         if self.n < 2:
             raise InputError(f"frame has {self.n} rows. A sample needs at least two.")
+        if isinstance(table, Mapping):
+            require_aligned({"frame": table})
+        # Columns are read when they are needed, by which time the table may have been sorted.
+        self._first_column = table[self.names[0]]
 
     def numbers(self, name: str, role: str) -> Array:
         """A column as finite float64. It may be the frame's own memory, so never write to it."""
@@ -49,9 +55,15 @@ class Frame:
             return Frame({role: np.full(self.n, source)}).numbers(role, role)
         return self.numbers(source, role)  # type: ignore[arg-type]
 
-    def levels(self, names: Names, role: str) -> Levels:
-        """The labels in a column, or their combinations in several."""
-        each = [read_levels(self._column(name, role), name) for name in as_names(names, role)]
+    def levels(self, names: Names, role: str, declared: Collection[Hashable] = ()) -> Levels:
+        """The labels in a column, or their combinations in several.
+
+        The `declared` labels are known to be names, even if they look like missing values.
+        """
+        allowed = {*self.not_missing, *declared}
+        each = [
+            read_levels(self._column(name, role), name, allowed) for name in as_names(names, role)
+        ]
         return reduce(Levels.crossed, each)
 
     def _column(self, name: str, role: str) -> Any:
@@ -69,6 +81,9 @@ class Frame:
                 f"{role}: column {name!r} has shape {_shape(column)}, and the frame has "
                 f"{self.n:,} rows. Each name must belong to one column with one entry a row."
             )
+        require_aligned(
+            {"the frame as it was given": self._first_column, f"its column {name!r} now": column}
+        )
         return column
 
 

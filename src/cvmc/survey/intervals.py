@@ -8,9 +8,9 @@ import numpy as np
 from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.uncertainty import Uncertainty, from_factor, jackknife
 from cvmc.survey.calibration import Calibration
-from cvmc.survey.linearised import Residuals, StageVariance, stage_variance
+from cvmc.survey.linearised import Residuals, StageVariance, skewness, stage_variance, tail_degrees
 from cvmc.survey.replicates import is_worth_replicating, replicate
-from cvmc.survey.stages import Stage
+from cvmc.survey.stages import Stage, design_degrees
 from cvmc.survey.statistics import Linearisation
 
 # With this many effective degrees of freedom, the symmetric t interval needs no help.
@@ -40,8 +40,7 @@ def design_error(
 ) -> Uncertainty:
     first, units = stages[0], linearisation.units
     variances = [stage_variance(stage, residuals, weights) for stage in stages]
-    # Where every cluster was taken, the second stage is all that varies.
-    degrees = max((first if first.scales.any() else stages[-1]).degrees_of_freedom, 1)
+    degrees = design_degrees(stages)
     error = from_factor(np.concatenate([part.factor for part in variances]) * units, degrees)
     rank = 0 if calibration is None else calibration.whitener.shape[1]
     width = 0 if calibration is None else calibration.auxiliaries.matrix.width
@@ -73,17 +72,15 @@ def _widened(
     The units' linearised shares stand in for the replicates. `fitted` is the number of
     auxiliaries over the number of rows.
     """
-    squares, cubes, fourths = np.sum([part.powers for part in variances], axis=0)
-    squares, count = np.maximum(squares, TINY**0.5), sum(stage.count for stage in stages)
-    tail_degrees = 2 / np.maximum(fourths / squares**2 - 1 / count, EPS)
-    degrees = np.minimum(tail_degrees, 1 / np.maximum(concentrations, TINY) - 1)
+    powers = np.sum([part.powers for part in variances], axis=0)
+    degrees = np.minimum(tail_degrees(powers, stages), 1 / np.maximum(concentrations, TINY) - 1)
     is_thin = (degrees < _PLENTY) | (fitted > 1 / _PLENTY)
     if not is_thin.any() or error.factor is None:
         return None
     # Residuals about a fitted ratio and fitted coefficients are too small by their leverage.
     kept = np.where(is_thin, np.maximum(1 - concentrations, EPS) * (1 - fitted), 1.0)
     interval = from_factor(error.factor / np.sqrt(kept), error.factor_degrees)
-    skew = np.where(is_thin, cubes / squares**1.5, 0.0)
+    skew = np.where(is_thin, skewness(powers), 0.0)
     return _capped(replace(interval, skew=skew), np.where(is_thin, degrees, np.inf))
 
 

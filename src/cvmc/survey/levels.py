@@ -1,6 +1,6 @@
 """A column of labels as its sorted levels, and the level of each row."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,10 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.labels import as_labels
+
+# How R, pandas, NumPy, spreadsheets and databases write a missing value in a column of text.
+# "None" is not among them, because it is a common answer.
+MISSING_LABELS = frozenset({"", "NA", "N/A", "NaN", "nan", "<NA>", "#N/A", "null", "NULL"})
 
 
 @dataclass(frozen=True)
@@ -86,9 +90,23 @@ def as_array(column: Any) -> Any:
     return column.to_numpy() if hasattr(column, "to_numpy") else column
 
 
-def read_levels(column: Any, name: str) -> Levels:
+def read_levels(column: Any, name: str, not_missing: Collection[Hashable] = ()) -> Levels:
     """Read an array, or a series of pandas, polars or Arrow. Every row needs a label."""
     rows, labels = _distinct(column, name)
+    for level, label in enumerate(labels):
+        text = label.decode("latin-1") if isinstance(label, bytes) else label
+        if label != label:  # Arrow keeps NaN apart from null
+            _require_labels(rows.codes == level, name)
+        if (
+            isinstance(text, str)
+            and text.strip() in MISSING_LABELS
+            and not (text in not_missing or text.strip() in not_missing)
+        ):
+            raise InputError(
+                f"The column {name!r} holds {text!r} at row {(rows.codes == level).argmax()}, "
+                "which marks a missing value. Fill it in, or give such rows a label of their own. "
+                f"If it is a name, pass not_missing={text!r} to Design."
+            )
     try:
         order = sorted(range(rows.count), key=labels.__getitem__)
     except TypeError:  # numbers among text
@@ -100,6 +118,9 @@ def read_levels(column: Any, name: str) -> Levels:
 
 
 def _distinct(column: Any, name: str) -> tuple[Partition, list[Any]]:
+    """The rows of each distinct label, and the labels, in no particular order."""
+    if isinstance(column, np.ma.MaskedArray):
+        _require_labels(np.ma.getmaskarray(column), name)
     # The dataframe libraries number their own text many times faster than Python can.
     if hasattr(column, "factorize"):
         codes, labels = column.factorize()

@@ -1,11 +1,12 @@
 """The design variance of weighted totals, less what the auxiliaries explain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array, covariance_factor
+from cvmc.core.arrays import EPS, TINY, Array, covariance_factor
 from cvmc.survey.matrix import Matrix, OneHot
 from cvmc.survey.stages import Stage
 
@@ -60,7 +61,7 @@ def stage_variance(stage: Stage, residuals: Residuals, weights: Array) -> StageV
     deviations = stage.deviations(table)
     is_tall = len(deviations) > max(8 * deviations.shape[1], 512)
     factor = covariance_factor(deviations.T @ deviations) if is_tall else deviations
-    return StageVariance(factor, _power_sums(deviations))
+    return StageVariance(factor, power_sums(deviations))
 
 
 def _from_products(
@@ -89,10 +90,10 @@ def _from_products(
         covariance += coefficients.T @ products[width:, width:] @ coefficients - mixed - mixed.T
         size = size + squares.diagonal()[width:] @ coefficients**2
     variances = covariance.diagonal().copy()
-    powers = _power_sums(blocks[0])
+    powers = power_sums(blocks[0])
     for index in np.flatnonzero(variances < _CANCELLED * size).tolist():
         deviations = stage.deviations(stage.totals(residuals.column(index), weights))
-        powers[:, index] = _power_sums(deviations)[:, 0]
+        powers[:, index] = power_sums(deviations)[:, 0]
         variances[index] = powers[0, index]
         covariance[index] = covariance[:, index] = 0
     errors = np.sqrt(variances)
@@ -114,7 +115,21 @@ def _products(blocks: list[Any]) -> Array:
     return np.block([[parts[i, j] for j in places] for i in places])
 
 
-def _power_sums(table: Any) -> Array:
+def skewness(powers: Array) -> Array:
+    """The skewness of each estimated total, from its units' `power_sums`."""
+    skew: Array = powers[1] / np.maximum(powers[0], TINY**0.5) ** 1.5
+    return skew
+
+
+def tail_degrees(powers: Array, stages: Sequence[Stage]) -> Array:
+    """Satterthwaite's degrees of freedom of each variance, from its units' `power_sums`."""
+    kurtosis_share = powers[2] / np.maximum(powers[0], TINY**0.5) ** 2
+    degrees: Array = 2 / np.maximum(kurtosis_share - 1 / sum(s.count for s in stages), EPS)
+    return degrees
+
+
+def power_sums(table: Any) -> Array:
+    """The sums of each column's squares, cubes and fourth powers: shape (3, columns)."""
     if not isinstance(table, np.ndarray):
         entries, squares = table.data, table.data**2
         powers = (squares, squares * entries, squares * squares)

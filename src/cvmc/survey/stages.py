@@ -72,6 +72,11 @@ class Stage:
         return deviations
 
 
+def design_degrees(stages: Sequence[Stage]) -> int:
+    """Clusters less strata. Where every cluster was taken, the second stage is all that varies."""
+    return max((stages[0] if stages[0].scales.any() else stages[-1]).degrees_of_freedom, 1)
+
+
 def read_stages(
     frame: Frame,
     strata: Names | None,

@@ -84,8 +84,8 @@ def read_totals(frame: Frame, weights: Array, totals: Any, size: float | None) -
 
 def require_plausible(
     name: str, total: float, size: float | None, column: Array, mean: float, weights_sum: float
-) -> float:
-    """Refuse a total that is really a mean, or in other units; return the column's magnitude."""
+) -> tuple[float, float]:
+    """Refuse a total that is really a mean, or in other units; return the column's range."""
     low, high = column.min(), column.max()
     extent = float(max(-low, high))
     implied = total / (size or weights_sum)
@@ -107,13 +107,13 @@ def require_plausible(
             f"{implied:.6g}, where the sample runs from {low:.6g} to {high:.6g}. Check its units, "
             "and that it is a total over the same population."
         )
-    return extent
+    return float(low), float(high)
 
 
 def _margin(
     frame: Frame, weights: Array, name: str, given: dict[Any, Any], size: float | None
 ) -> Margin:
-    levels = frame.levels(name, "totals")
+    levels = frame.levels(name, "totals", declared=given)
     labels = levels.labels
     # JSON and the command line spell every label as text.
     place = {
