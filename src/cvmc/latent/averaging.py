@@ -46,7 +46,8 @@ def expect(
     scale : array
         Standard deviations that broadcast to `loc`, or Cholesky factors of shape (rows, d, d).
     *covariates : arrays with one entry a row
-        Such as batch and library size. Each entry is repeated for its row's draws.
+        Such as batch and library size. Each entry is repeated for its row's draws. A sparse
+        array stays sparse; SciPy's arrive in CSR format.
     n : int
         About how many draws each row gets, in whole replicates of which there are at least two.
     points : {"auto", "spherical-radial", "sobol-antithetic", "sobol", "antithetic", "random"}

@@ -10,6 +10,7 @@ from cvmc.backends import backend_of
 from cvmc.controls import taylor
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
+from cvmc.core.inputs.alignment import require_aligned
 
 # A result and its working space take about 10 GB at this limit.
 MOST_PREDICTIONS = 100_000_000
@@ -23,6 +24,7 @@ class Model:
     ) -> None:
         if not callable(decoder):
             raise InputError(f"decoder is {decoder!r:.60}. Give a function of (z, *covariates).")
+        loc, scale = _dense(loc), _dense(scale)
         self.decoder, self.like, self.backend = decoder, loc, backend_of(loc)
         self.loc = _numbers(loc, "loc")
         if self.loc.ndim != 2 or not self.loc.size:
@@ -33,6 +35,7 @@ class Model:
         self.rows, self.dimension = self.loc.shape
         self.scale = _scale(_numbers(scale, "scale"), self.loc.shape)
         self.covariates = [_covariate(each, j, self.rows) for j, each in enumerate(covariates)]
+        _require_paired(loc, scale, covariates)
         self.shape: tuple[int, ...] | None = None
         # With as many draws as dimensions, a decoder of the wrong axis would go unnoticed.
         noise = np.zeros((1, 2 + (self.dimension == 2), self.dimension))
@@ -51,6 +54,7 @@ class Model:
         z = (self.loc[rows, None] + self._steps(rows, noise)).reshape(-1, self.dimension)
         with nullcontext() if self.backend is None else self.backend.no_grad():
             output = self.decoder(self._native(z), *self._covariates_for(rows, noise.shape[1]))
+        output = _dense(output)
         backend = backend_of(output)
         is_array = backend is not None or isinstance(output, np.ndarray)
         found = backend.to_numpy(output) if backend is not None else output
@@ -103,10 +107,56 @@ class Model:
 
     def _covariates_for(self, rows: Array, draws: int) -> list[Any]:
         index = rows.repeat(draws)
-        return [each[index] if np.ndim(each) else each for each in self.covariates]
+        return [_take_rows(each, index) if np.ndim(each) else each for each in self.covariates]
+
+
+def _require_paired(loc: object, scale: object, covariates: Sequence[object]) -> None:
+    """Refuse labelled arguments whose rows, or latent dimensions, are in different orders."""
+    by_row = {"loc": loc, **{f"covariate {j}": each for j, each in enumerate(covariates)}}
+    # A vector of scales runs over the latent dimensions, and not over the rows.
+    require_aligned(by_row if np.ndim(scale) < 2 else {"loc": loc, "scale": scale, **by_row})
+    require_aligned({"the columns of loc": _first_row(loc), "those of scale": _first_row(scale)})
+
+
+def _first_row(table: Any) -> object:
+    """A vector that carries the labels of a pandas or xarray object's last axis."""
+    if not (hasattr(table, "iloc") or hasattr(table, "isel")):
+        return None
+    while table.ndim > 1:
+        table = getattr(table, "iloc", table)[0]
+    return table
+
+
+def _is_sparse(given: object) -> bool:
+    """Whether this is a sparse array of SciPy, JAX or the package `sparse`."""
+    return hasattr(given, "todense")
+
+
+def _is_sparse_tensor(given: object) -> bool:
+    return "sparse" in str(getattr(given, "layout", ""))
+
+
+def _dense(given: Any) -> Any:
+    """A sparse array as an ordinary one of the same library, and anything else as it is."""
+    if _is_sparse_tensor(given):
+        return given.to_dense()
+    return getattr(given, "toarray", given.todense)() if _is_sparse(given) else given
+
+
+def _take_rows(table: Any, index: Array) -> Any:
+    """The rows of a covariate. A sparse one stays sparse."""
+    if _is_sparse_tensor(table):
+        import torch
+
+        rows = table.to_sparse_coo().index_select(0, torch.as_tensor(index, device=table.device))
+        return rows.coalesce().to_sparse(layout=table.layout)
+    return table[index]
 
 
 def _numbers(given: Any, role: str) -> Array:
+    """`given` as a NumPy array of finite floating-point numbers."""
+    if np.ma.is_masked(given):
+        raise InputError(f"{role} has masked entries. Check the encoder on those rows.")
     backend = backend_of(given)
     try:
         numbers = np.asarray(given) if backend is None else backend.to_numpy(given)
@@ -144,14 +194,19 @@ def _scale(scale: Array, shape: tuple[int, ...]) -> Array:
 
 def _covariate(given: Any, number: int, rows: int) -> Any:
     """A table with one entry a row, or a constant, which is passed on as it is."""
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping) and not _is_sparse(given):
         raise InputError(
             f"Covariate {number} is a mapping. Pass each of its arrays as a covariate."
         )
     if np.ndim(given) == 0:
         return given
-    table = given if backend_of(given) is not None else np.asarray(given)
-    if len(table) != rows:
+    if hasattr(given, "tocsr"):  # the other formats take rows slowly, or not at all
+        table = given.tocsr()
+    elif _is_sparse(given) or backend_of(given) is not None or np.ma.is_masked(given):
+        table = given
+    else:
+        table = np.asarray(given)
+    if table.shape[0] != rows:
         raise InputError(
             f"Covariate {number} has shape {tuple(table.shape)}, and loc has {rows} rows. Give one "
             "entry a row; bind anything that all rows share into the decoder."

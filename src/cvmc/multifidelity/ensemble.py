@@ -102,8 +102,10 @@ def require_few_models(count: int) -> None:
 
 def read_costs(costs: Any, count: int, names: Sequence[str] | None) -> Array:
     """One cost a model. Costs that have names are matched to the models' `names`."""
-    is_series = hasattr(costs, "items") and all(isinstance(key, str) for key, _ in costs.items())
-    if isinstance(costs, Mapping) or (is_series and names):
+    labels = [label for label, _ in costs.items()] if hasattr(costs, "items") else []
+    # A series with numbers for labels has names only if the models have the same numbers.
+    is_text = bool(labels) and all(isinstance(label, str) for label in labels)
+    if isinstance(costs, Mapping) or (names and (is_text or set(map(str, labels)) == set(names))):
         by_name = {str(name): cost for name, cost in costs.items()}
         if names is None or set(by_name) != set(names):
             raise InputError(

@@ -1,5 +1,6 @@
 """Run sets of models on fresh inputs, in batches that any executor can take."""
 
+import copy
 import math
 import time
 from collections import Counter
@@ -55,9 +56,9 @@ class Runner:
         for size in _split(batch.size, math.ceil(batch.size / _MOST_CALL_DRAWS)):
             inputs, values = self.sampler(rng, size), np.empty((len(batch.models), size))
             for place, model in enumerate(batch.models):
-                # A model that works in place must not change what the next one sees.
-                is_shared = isinstance(inputs, np.ndarray) and model != batch.models[-1]
-                own, called = inputs.copy() if is_shared else inputs, time.perf_counter()
+                is_last_use = model == batch.models[-1] and _is_fresh_array(inputs)
+                own = inputs if is_last_use else _private_copy(inputs, rng)
+                called = time.perf_counter()
                 output = self.models[model](own)
                 seconds[place] += time.perf_counter() - called
                 values[place] = self._checked(output, model, size)
@@ -83,6 +84,26 @@ class Runner:
                 "Find out why: leaving out the inputs where a model fails can bias the mean."
             )
         return values
+
+
+def _is_fresh_array(inputs: object) -> bool:
+    """Whether this is an array of numbers that is no view of something which the sampler keeps."""
+    return isinstance(inputs, np.ndarray) and inputs.base is None and not inputs.dtype.hasobject
+
+
+def _private_copy(inputs: object, rng: np.random.Generator) -> object:
+    """A copy that a model may change without reaching the next model, or the sampler's own data.
+
+    If the inputs hold `rng`, that is shared: a copy would repeat the numbers of the next draws.
+    """
+    try:
+        return copy.deepcopy(inputs, {id(rng): rng})
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The sampler's inputs cannot be copied ({error}). Each model gets a copy, in case it "
+            "changes them. Return the draws alone, as arrays or containers of arrays, and bind "
+            "anything else into the models."
+        ) from error
 
 
 class Batcher:

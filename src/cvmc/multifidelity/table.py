@@ -8,6 +8,7 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing, warn_of
+from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.columns import as_columns
 from cvmc.core.result import Estimate
 from cvmc.core.rng import stream
@@ -47,6 +48,7 @@ def estimate(table: Any, *, target: str | None = None) -> Estimate:
     >>> result.n, round(result.value, 1), result.variance_reduction_factor > 50
     (50, 1.7, True)
     """
+    require_aligned({"table": table})
     columns = as_columns(table, "models")
     require_few_models(columns.width)
     names = list(columns.names)
