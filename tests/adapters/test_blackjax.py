@@ -6,6 +6,7 @@ import pytest
 import cvmc
 from cvmc.mcmc import summary
 from tests.adapters.truth import SCALE, assert_moments, assert_same_table
+from tests.assertions import codes
 
 blackjax = pytest.importorskip("blackjax")
 jax = pytest.importorskip("jax")
@@ -91,3 +92,34 @@ def test_a_bound_inside_the_density_must_be_declared():
         summary(states)
     truth = {"x": ((2 / np.pi) ** 0.5, (1 - 2 / np.pi) ** 0.5)}
     assert_moments(summary(states, support=(0, None)), truth, least_gain=3)
+
+
+def test_another_model_than_the_one_sampled_is_refused():
+    def tilted(rate):
+        return lambda x: jnp.sum(rate * x - jnp.exp(x))
+
+    walk = blackjax.additive_step_random_walk.normal_random_walk
+    states, _ = sample(walk(tilted(2), 1.5), jnp.zeros(1), 4, 1000)
+    with pytest.raises(cvmc.InputError, match=r"differs.*from the one recorded"):
+        summary(states, model=tilted(2.08))
+    assert_moments(summary(states, model=tilted(2)), {"x[0]": (0.422784, 0.803078)}, least_gain=10)
+
+
+def test_a_jump_shows_in_the_states_alone():
+    def stepped(x):
+        return -(x**2) / 2 + jnp.where(x >= 0, 0, np.log(0.85))
+
+    table = summary(sample(blackjax.mala(stepped, 0.8), jnp.ones(()), 4, 1000))
+    assert "wrong-scores" in codes(table)
+    assert_moments(table, {"x": (0.0647, 0.9979)})
+
+
+def test_a_kernel_that_records_only_the_likelihood():
+    def likelihood(x):
+        return -jnp.sum((x - 1) ** 2) / 2
+
+    kernel = blackjax.elliptical_slice(likelihood, mean=jnp.zeros(1), cov=jnp.ones(1))
+    states, _ = sample(kernel, jnp.zeros(1), 2, 500)
+    table = summary(states, model=lambda x: likelihood(x) - jnp.sum(x**2) / 2)
+    assert_moments(table, {"x[0]": (0.5, 0.5**0.5)}, least_gain=10)
+    assert "untested-scores" in codes(table)

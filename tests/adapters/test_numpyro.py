@@ -149,3 +149,42 @@ def test_an_mcmc_that_is_ready_to_continue_is_read(mcmc, table):
     resumed = copy.copy(mcmc)
     resumed.post_warmup_state = resumed.last_state
     assert summary(resumed, var_names="s", method=Polynomial(1)).n == table.n
+
+
+def test_a_soft_constraint_leaves_the_plain_estimate():
+    def model():
+        x = numpyro.sample("x", dist.Normal(0, 1))
+        numpyro.factor("soft", jax.numpy.log(jax.numpy.where(x >= 0, 1, 0.85)))
+
+    mcmc = run(infer.NUTS(model), chains=4, extra_fields=("z_grad",))
+    with pytest.warns(cvmc.EstimateWarning, match="jumps by 0.16 near x = "):
+        table = summary(mcmc)
+    assert_moments(table, {"x": (0.0647, 0.9979)})
+
+
+def test_a_change_point_leaves_the_plain_estimate():
+    times, y = np.arange(-2.0, 3.0), np.array([0.1, -0.2, 0.3, 0.2, 0.9])
+
+    def model():
+        change = numpyro.sample("change", dist.Normal(0, 1))
+        numpyro.sample("y", dist.Normal(1.0 * (times > change), 1), obs=y)
+
+    grid = np.linspace(-8, 8, 160_000)
+    weights = np.exp(-(grid**2 + ((y - (times > grid[:, None])) ** 2).sum(axis=1)) / 2)
+    mean = np.average(grid, weights=weights)
+    table = summary(run(infer.NUTS(model), chains=4))
+    assert "wrong-scores" in codes(table)
+    assert_moments(
+        table, {"change": (mean, np.average((grid - mean) ** 2, weights=weights) ** 0.5)}
+    )
+
+
+def test_observations_hidden_by_a_mask():
+    def model():
+        x = numpyro.sample("x", dist.Normal(0, 1))
+        with numpyro.plate("rows", 5):
+            numpyro.sample("y", dist.Normal(x, 1), obs=np.ones(5), obs_mask=np.arange(5) < 3)
+
+    table = summary(run(infer.NUTS(model), chains=2), var_names="x")
+    assert_moments(table, {"x": (0.75, 0.5)}, least_gain=10)
+    assert table.sd[0] == pytest.approx(0.5, abs=0.01)

@@ -8,6 +8,7 @@ import pytest
 import cvmc
 from cvmc.mcmc import Polynomial, summary
 from tests.adapters.truth import MIXTURE, NESTED, assert_moments, assert_same_table
+from tests.assertions import codes
 
 pm = pytest.importorskip("pymc")
 az = pytest.importorskip("arviz")
@@ -114,3 +115,52 @@ def test_discrete_parameters_angles_and_untransformed_bounds_are_conditioned_on(
     assert_moments(table, {**MIXTURE, "h": half_normal})
     angle = table.names.index("angle")
     assert abs(table.mean[angle]) < 6 * table.mcse_mean[angle]
+
+
+def test_sequential_monte_carlo():
+    with pm.Model() as model:
+        pm.Poisson("counts", pm.Gamma("load", 1, 1), observed=[1, 2])
+        trace = pm.sample_smc(500, chains=2, cores=1, random_seed=SEED, progressbar=False)
+    table = summary(trace, model=model)
+    assert_moments(table, {"load": TRUTH["load"]}, least_gain=3)
+    assert "untested-scores" in codes(table)
+
+
+@pytest.mark.parametrize("kind", ["truncated", "custom"])
+def test_a_bound_that_no_transform_removes(kind):
+    nutpie = pytest.importorskip("nutpie")
+
+    def log_density(x):
+        return pm.math.switch(x > 0, -((x - 2.5) ** 2) / 2, -np.inf)
+
+    with pm.Model() as model:
+        pm.Normal("other")
+        if kind == "truncated":
+            pm.TruncatedNormal("x", 2.5, 1, lower=0, default_transform=None)
+        else:
+            pm.CustomDist("x", logp=log_density, initval=2.5)
+    stored = {"store_gradient": True, "store_unconstrained": True, "progress_bar": False}
+    compiled = nutpie.compile_pymc_model(model)
+    trace = nutpie.sample(compiled, chains=4, draws=2000, cores=1, seed=SEED, **stored)
+    for table in (summary(trace), summary(trace, model=model)):
+        assert_moments(table, {"x": (2.517638, 0.977545)})
+        assert table.mcse_mean[table.names.index("x")] > 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:::bambi.*")
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + (x|g)"])
+def test_bambi_s_changes_after_sampling_are_undone(formula, rng):
+    bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
+    x, g = rng.normal(0.02, size=96), np.arange(96) % 8
+    y = 6 + x + rng.normal(size=8)[g] + rng.normal(size=96)
+    model = bambi.Model(formula, pandas.DataFrame({"x": x, "y": y, "g": g.astype(str)}))
+    trace = model.fit(500, 400, chains=2, cores=1, random_seed=SEED, progressbar=False)
+    table = summary(trace, model=model)
+    assert not any("scores" in code for code in codes(table))
+    assert list(table.names) == list(az.summary(trace).index)
+    assert np.median(table.gain) > 2
+    assert np.all(np.abs(table.mean - table.plain_mean) < 6 * table.plain_mcse)
+    assert_same_table(table, summary(trace.posterior, model=model))
+    for posterior in (trace, trace.posterior):
+        with pytest.raises(cvmc.InputError, match=r"Bambi model|_offset"):
+            summary(posterior, model=model.backend.model)

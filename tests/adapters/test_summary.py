@@ -2,18 +2,20 @@
 
 import json
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 
 import cvmc
-from cvmc.mcmc import Polynomial, summary
+from cvmc.mcmc import Polynomial
 from tests.adapters.truth import SCALE, assert_moments
 from tests.assertions import assert_rate_at_least, codes
 
 pytestmark = pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
 
 SD = np.pi / 3**0.5
+summary = partial(cvmc.mcmc.summary, support="real")
 
 
 def score(draw):
@@ -181,3 +183,36 @@ def test_the_table_converts_and_keeps_names_as_text(draws):
     assert difference.value == pytest.approx(table.mean[0] - table.mean[1])
     pytest.importorskip("pandas")
     assert table.to_pandas(0.5).loc[name, "low"] == table.confidence_interval(0.5)[0][2]
+
+
+def test_a_score_function_needs_its_support(rng):
+    x = rng.normal(2.5, size=5000)
+    draws = {"x": x[x > 0][:4000].reshape(4, 1000)}
+    with pytest.raises(cvmc.InputError, match="needs support"):
+        cvmc.mcmc.summary(draws, model=lambda d: {"x": 2.5 - d["x"]})
+    table = summary(draws, model=lambda d: {"x": 2.5 - d["x"]}, support=(0, None))
+    assert_moments(table, {"x": (2.517638, 0.977545)}, least_gain=10)
+
+
+def test_a_score_function_is_tested_against_the_log_density(draws):
+    def log_density(draw):
+        return -2 * np.log(np.cosh(draw["x"] / 2)).sum(axis=-1)
+
+    def wrong(draw):
+        return {"x": score(draw)["x"] + 0.05}
+
+    assert "untested-scores" in codes(summary(draws, model=score))
+    assert not any(
+        "scores" in c for c in codes(summary(draws, model=score, log_density=log_density))
+    )
+    table = summary(draws, model=wrong, log_density=log_density)
+    assert "wrong-scores" in codes(table)
+    assert np.array_equal(table.mean, table.plain_mean)
+    assert "plain averages" in str(table)
+    xarray = pytest.importorskip("xarray")
+    posterior = xarray.Dataset({"x": (("chain", "draw", "side"), draws["x"])})
+    for sign in (1, -1):  # some converters record the potential energy
+        statistics = xarray.Dataset({"lp": (("chain", "draw"), sign * log_density(draws))})
+        tree = xarray.DataTree.from_dict({"posterior": posterior, "sample_stats": statistics})
+        assert "wrong-scores" not in codes(summary(tree, model=score))
+        assert "wrong-scores" in codes(summary(tree, model=wrong))

@@ -64,6 +64,16 @@ class Chains(ScoredDraws):
         spaced = self.draws[:: max(self.n // 128, 1)]
         return self.support.inner_point(np.sort(spaced, axis=0)[len(spaced) // 2])
 
+    def select(self, coordinates: Array) -> "Chains":
+        """The same draws, with only these coordinates to supply controls."""
+        return replace(
+            self,
+            draws=self.draws[:, coordinates],
+            scores=self.scores[:, coordinates],
+            support=self.support.select(coordinates),
+            names=tuple(self.names[j] for j in coordinates),
+        )
+
 
 def read_chains(
     values: Any,
@@ -118,14 +128,7 @@ def without_idle_coordinates(chains: Chains) -> tuple[Chains, list[Finding]]:
         f"Dropped {listing(chains.names, idle)} from the draws: it is constant, or repeats an "
         "earlier coordinate. If it should have moved, the sampler is stuck; otherwise leave it out."
     )
-    smaller = replace(
-        chains,
-        draws=x[:, kept],
-        scores=chains.scores[:, kept],
-        support=chains.support.select(kept),
-        names=tuple(chains.names[j] for j in kept),
-    )
-    return smaller, [Finding("idle-coordinate", message, doubt=True)]
+    return chains.select(kept), [Finding("idle-coordinate", message, doubt=True)]
 
 
 def _aligned(table: Any, role: str, leading: tuple[int, ...]) -> Columns:

@@ -70,14 +70,14 @@ class _Blocks:
 
 
 @np.errstate(all="ignore")
-def check_chains(chains: Chains) -> list[Finding]:
-    """Raise `ControlMeanError` for scores that are surely wrong, and report lesser doubts."""
+def check_chains(chains: Chains, *, scores: bool) -> list[Finding]:
+    """Report chains that disagree and, if asked, doubtful `scores`; refuse surely wrong ones."""
     if chains.n < _LEAST_CHECKED_DRAWS:
         return []
     count = chains.count if chains.n >= 4 * chains.count else 1
     blocks = _Blocks.of(chains, count)
     r_hat, limit = _split_r_hat(blocks, count)
-    findings = _check_scores(blocks, chains.names, r_hat <= limit)
+    findings = _check_scores(blocks, chains.names, r_hat <= limit) if scores else []
     if (r_hat > limit).any():
         subject = "The chains, or their halves," if count > 1 else "The halves of the chain"
         worst_first = np.argsort(-r_hat)[: np.count_nonzero(r_hat > limit)]
@@ -135,8 +135,22 @@ def _check_scores(blocks: _Blocks, names: tuple[str, ...], agrees: Array) -> lis
     message = _off_centre(names[j], t[j]) if suspects[j] else _off_scale(names[j], covariances[j])
     if is_refused.any():
         raise ControlMeanError(message)
-    message += " A chain that has not mixed does the same. The estimate may be biased."
+    message += (
+        " A jump in the density does the same, and so does a chain that has not mixed. The "
+        "controls were not used, and the estimates are plain averages."
+    )
     return [Finding("doubtful-scores", message, doubt=True)]
+
+
+def off_zero(columns: Array, weights: Array, chance: float, *, least: float) -> bool:
+    """Whether the mean of any of the (n, k) columns is beyond `least`, and beyond its noise."""
+    starts = np.arange(_BLOCKS) * len(columns) // _BLOCKS
+    weights = weights[:, None] / max(weights.sum(), TINY)
+    sums, shares = (np.add.reduceat(table, starts) for table in (columns * weights, weights))
+    if not 0 < np.square(shares).sum() < 1 / _LEAST_WEIGHTED_BLOCKS:
+        return False
+    means, error = _mean_and_error(sums, shares)
+    return bool((_rejects(means, error, chance / len(means)) & (np.abs(means) > least)).any())
 
 
 def _mean_and_error(sums: Array, shares: Array) -> tuple[Array, Uncertainty]:
@@ -166,7 +180,8 @@ def _off_centre(name: str, t: float) -> str:
         f"The scores of {name!r} should have mean 0, but are {t:.3g} standard errors from it. That "
         "happens at a boundary: if the parameter has bounds, declare them with support=(lower, "
         "upper). If it was mapped to an unconstrained space, give the draws in that space, and "
-        "scores that include the gradient of the log Jacobian."
+        "scores that include the gradient of the log Jacobian. If the density jumps, as at a "
+        "change point, no Stein control is valid."
     )
 
 

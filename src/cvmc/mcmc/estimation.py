@@ -8,9 +8,9 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, warn_of
 from cvmc.core.result import Estimate
 from cvmc.mcmc.auto import estimate_auto
-from cvmc.mcmc.chains import read_chains, without_idle_coordinates
-from cvmc.mcmc.checks import check_chains
+from cvmc.mcmc.chains import Chains, read_chains
 from cvmc.mcmc.functional import ControlFunctional
+from cvmc.mcmc.guards import Evidence, guarded_estimate
 from cvmc.mcmc.polynomial import Polynomial
 
 Method: TypeAlias = Literal["auto"] | Polynomial | ControlFunctional
@@ -22,6 +22,7 @@ def estimate(
     scores: Any,
     *,
     support: Any,
+    log_density: Any = None,
     method: Method = "auto",
     weights: Any = None,
 ) -> Estimate:
@@ -42,6 +43,10 @@ def estimate(
     support : "real" or (lower, upper)
         Each bound is a number, or one a coordinate; use ``np.inf`` or None for an open end. There
         is no default, because an undeclared bound biases the answer and may not show in the draws.
+    log_density : array or callable, optional
+        The log density at each draw, up to a constant and in the same coordinates, or a function
+        that gives it for one (d,) draw. The scores are tested against it, which finds jumps and
+        scores of another density. If they fail, the result is the plain estimate, with a warning.
     method : "auto", Polynomial or ControlFunctional
         ``"auto"`` fits several families of vector fields, judges them on held-out runs of draws,
         and averages them for each target; ``details["chosen"]`` has the weights. In high dimension
@@ -72,7 +77,13 @@ def estimate(
     (0.798, 0.783)
     """
     result = estimate_quietly(
-        values, draws, scores, support=support, method=method, weights=weights
+        values,
+        draws,
+        scores,
+        Evidence(log_density),
+        support=support,
+        method=method,
+        weights=weights,
     )
     warn_of(result.findings)
     return result
@@ -82,6 +93,7 @@ def estimate_quietly(
     values: Any,
     draws: Any,
     scores: Any,
+    evidence: Evidence,
     *,
     support: Any,
     method: Method = "auto",
@@ -97,12 +109,15 @@ def estimate_quietly(
             "cvmc.mcmc.ControlFunctional(...)."
         )
     chains = read_chains(values, draws, scores, support, weights, names, coordinate_names)
-    chains, dropped = without_idle_coordinates(chains)
-    if not isinstance(method, str):
+
+    def estimator(chains: Chains) -> Estimate:
+        if isinstance(method, str):
+            return estimate_auto(chains)
         method.require_affordable(chains)
-    doubts = check_chains(chains)
-    result = estimate_auto(chains) if isinstance(method, str) else method.estimate(chains)
-    return replace(result, findings=(*dropped, *doubts, *map(_for_chains, result.findings)))
+        return method.estimate(chains)
+
+    result = guarded_estimate(chains, evidence, estimator)
+    return replace(result, findings=tuple(map(_for_chains, result.findings)))
 
 
 def _for_chains(finding: Finding) -> Finding:

@@ -12,7 +12,7 @@ from cvmc.core.findings import Finding, listing
 from cvmc.core.result import Estimate
 from cvmc.mcmc.adapters import Posterior
 from cvmc.mcmc.estimation import Method, estimate_quietly
-from cvmc.mcmc.summary_quantities import coordinates
+from cvmc.mcmc.summary_quantities import coordinates, evidence
 from cvmc.mcmc.summary_table import Summary
 
 
@@ -44,6 +44,7 @@ def summarise(
         targets,
         draws,
         scores,
+        evidence(posterior),
         support=support,
         method=method,
         names=[*labels, *(f"sd of {label}" for label in labels)],

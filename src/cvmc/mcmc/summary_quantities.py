@@ -9,6 +9,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.mcmc.adapters.posterior import Posterior, Variables, labels_of, side_by_side
+from cvmc.mcmc.guards import Evidence
 
 Derived: TypeAlias = Mapping[str, Any] | Callable[[dict[str, Array]], Mapping[str, Any]]
 
@@ -64,6 +65,28 @@ def coordinates(posterior: Posterior, support: Any) -> tuple[list[str], Array, A
         support = _bounds_by_name(support, draws)
     flat = (side_by_side([table[name] for name in draws]) for table in (draws, posterior.scores))
     return names, next(flat), next(flat), support
+
+
+def evidence(posterior: Posterior) -> Evidence:
+    """What the scores can be tested against, in the flat coordinates of `coordinates`."""
+    shapes = {name: array.shape[2:] for name, array in posterior.draws.items()}
+    ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
+    model = posterior.density
+
+    def density(rows: Array, points: Array) -> tuple[Array, Array]:
+        assert model is not None
+        parts = zip(shapes.items(), np.split(points, ends[:-1], axis=1))
+        named = {name: part.reshape(len(rows), *shape) for (name, shape), part in parts}
+        heights, scores = model(rows, named)
+        return heights.astype(float), side_by_side([scores[name][None] for name in shapes])[0]
+
+    return Evidence(
+        posterior.log_density,
+        None if model is None else density,
+        is_partial=posterior.is_partial,
+        is_unconfirmed=posterior.is_unconfirmed,
+        has_diverged=posterior.diverging is not None and bool(posterior.diverging.any()),
+    )
 
 
 def _bounds_by_name(support: Mapping[str, Any], draws: Variables) -> tuple[list[Any], list[Any]]:

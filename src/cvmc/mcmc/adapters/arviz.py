@@ -1,6 +1,8 @@
 """ArviZ's containers, with scores from nutpie's statistics, a model or a score function."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -9,11 +11,12 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.mcmc.adapters.bambi import as_sampled
 from cvmc.mcmc.adapters.libraries import comes_from
-from cvmc.mcmc.adapters.numpyro import model_of, numpyro_scores
+from cvmc.mcmc.adapters.numpyro import from_numpyro_model, model_of
 from cvmc.mcmc.adapters.posterior import Posterior, Variables
-from cvmc.mcmc.adapters.pymc import model_in_context, pymc_scores
-from cvmc.mcmc.adapters.score_function import function_scores
+from cvmc.mcmc.adapters.pymc import from_pymc_model, model_in_context
+from cvmc.mcmc.adapters.score_function import from_score_function
 
 _AXES = ("chain", "draw")
 # Statistics of PyMC's Metropolis and slice steps, which move on after NUTS has recorded `lp`.
@@ -23,8 +26,7 @@ _OTHER_STEPS = {"accepted", "nstep_out"}
 def from_arviz(data: Any, model: Any) -> Posterior:
     """Read a `DataTree`, an `InferenceData`, its posterior group or a dictionary of arrays."""
     if not comes_from(data, "xarray", "arviz"):
-        variables = _arrays(data)
-        return Posterior("arrays", variables, *_scores(model, variables, {}))
+        return replace(_scored(model, _arrays(data), None), sampler="arrays")
     posterior = _group(data, "posterior")
     if posterior is None:
         posterior = data.to_dataset() if hasattr(data, "children") else data
@@ -39,39 +41,75 @@ def from_arviz(data: Any, model: Any) -> Posterior:
         name: [array[axis].values for axis in array.dims[2:]] for name, array in arrays.items()
     }
     statistics = _statistics(_group(data, "sample_stats"), posterior)
-    if {"gradient", "unconstrained_draw"} <= set(statistics):
-        draws, scores = (_columns(statistics[key]) for key in ("unconstrained_draw", "gradient"))
-    else:
-        draws, scores = _scores(model, variables, statistics)
     diverging = None
     if "diverging" in statistics:  # several steps may each have their own flag
         flags = statistics["diverging"].values
         diverging = flags.reshape(*flags.shape[:2], -1).any(axis=2)
     sampler = str(posterior.attrs.get("inference_library", "ArviZ"))
-    return Posterior(sampler, variables, draws, scores, ticks, diverging)
+    has_diverged = diverging is not None and bool(diverging.any())
+    scored = _from_statistics(statistics, variables)
+    if scored is None:
+        scored = _from_model(model, posterior, _recorded(statistics))
+    elif model is not None or has_diverged:
+        # Stored gradients serve any model. The right one can also be searched for jumps and walls.
+        with suppress(InputError):
+            searchable = _from_model(model, posterior, _recorded(statistics))
+            scored = searchable if searchable.density and not searchable.is_unconfirmed else scored
+    return replace(scored, sampler=sampler, variables=variables, ticks=ticks, diverging=diverging)
 
 
-def _scores(
-    model: Any, variables: Variables, statistics: Mapping[str, Any]
-) -> tuple[Variables, Variables]:
+def _recorded(statistics: Mapping[str, Any]) -> Array | None:
+    """The log density of each draw, or its negative, if the sampler kept it."""
+    found = [statistics[key].values for key in ("lp", "logp") if key in statistics]
+    return found[0] if found and not _OTHER_STEPS & set(statistics) else None
+
+
+def _from_statistics(statistics: Mapping[str, Any], variables: Variables) -> Posterior | None:
+    """nutpie's own draws and gradients, if it stored them."""
+    if not {"gradient", "unconstrained_draw"} <= set(statistics):
+        return None
+    draws, scores = (_columns(statistics[key]) for key in ("unconstrained_draw", "gradient"))
+    is_partial = len(draws) < statistics["gradient"].shape[2]
+    return Posterior(
+        "nutpie", variables, draws, scores, log_density=_recorded(statistics), is_partial=is_partial
+    )
+
+
+def _from_model(model: Any, posterior: Any, recorded: Array | None) -> Posterior:
+    """Scores for a posterior group, in the variables and order of axes that the model has."""
     model = model_in_context() if model is None else model
-    recorded = [statistics[key].values for key in ("lp", "logp") if key in statistics]
-    log_density = recorded[0] if recorded and not _OTHER_STEPS & set(statistics) else None
+    if comes_from(model, "bambi"):
+        model, posterior = as_sampled(model, posterior)
+    elif posterior.attrs.get("modeling_interface") == "bambi" and recorded is None:
+        raise InputError(
+            "Bambi changed these draws after sampling, so they need not be those of this model. "
+            "Give the Bambi model itself, as summary(idata, model=bambi_model)."
+        )
+    arrays = _by_chain(posterior)
+    for name, axes in getattr(model, "named_vars_to_dims", {}).items():
+        if name in arrays and set(arrays[name].dims[2:]) == set(axes):
+            arrays[name] = arrays[name].transpose(*_AXES, *axes)
+    return _scored(model, {name: array.values for name, array in arrays.items()}, recorded)
+
+
+def _scored(model: Any, variables: Variables, recorded: Array | None) -> Posterior:
+    model = model_in_context() if model is None else model
     if comes_from(model, "pymc") and hasattr(model, "free_RVs"):
-        return pymc_scores(model, variables, log_density)
+        return from_pymc_model(model, variables, recorded)
     if comes_from(model, "numpyro") and hasattr(model, "sampler"):
-        return numpyro_scores(model_of(model), variables, log_density)
+        return from_numpyro_model(model_of(model), variables, recorded, {})
     if not callable(model):
         raise InputError(
-            f"These draws have no scores, and model is {_kind(model)}. Give model= the PyMC model, "
-            "NumPyro's MCMC, or a function that returns the scores. nutpie stores them with "
-            "store_gradient=True and store_unconstrained=True. For Stan, give the fit or its files."
+            f"These draws have no scores, and model is {_kind(model)}. Give model= the PyMC or "
+            "Bambi model, NumPyro's MCMC, or a function that returns the scores. nutpie stores "
+            "them with store_gradient=True and store_unconstrained=True. For Stan, give the fit or "
+            "its files."
         )
     try:
         signature(model).bind()
     except TypeError:
-        return function_scores(model, variables)
-    return numpyro_scores(model, variables, log_density)
+        return from_score_function(model, variables, recorded)
+    return from_numpyro_model(model, variables, recorded, {})
 
 
 def _kind(model: Any) -> str:
@@ -94,7 +132,8 @@ def _by_chain(dataset: Any) -> dict[str, Any]:
 
 def _statistics(statistics: Any, posterior: Any) -> dict[str, Any]:
     """The statistics of the posterior's own draws, which may have been thinned or cut."""
-    if statistics is None:
+    # Sequential Monte Carlo has statistics for its stages, and none for its draws.
+    if statistics is None or "draw" not in statistics.dims or "beta" in statistics:
         return {}
     kept = {axis: posterior[axis].values for axis in _AXES}
     try:

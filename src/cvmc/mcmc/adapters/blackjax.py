@@ -6,8 +6,8 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.mcmc.adapters.jax_draws import at_each_draw, named_leaves
-from cvmc.mcmc.adapters.posterior import Posterior
+from cvmc.mcmc.adapters.jax_draws import JaxDensity, named_leaves
+from cvmc.mcmc.adapters.posterior import Posterior, sampled_density
 
 
 def states_in(output: Any) -> tuple[Any, Any] | None:
@@ -55,11 +55,16 @@ def from_blackjax(states: Any, infos: Any, log_density: Any) -> Posterior:
         return array[None] if heights.ndim == 1 else array.swapaxes(0, 1) if is_swapped else array
 
     positions = jax.tree.map(by_chain, states.position)
-    # A latent Gaussian kernel's state, known by its U_x, holds the likelihood's gradient alone.
-    if hasattr(states, "logdensity_grad") and not hasattr(states, "U_x"):
-        gradients = jax.tree.map(by_chain, states.logdensity_grad)
-    elif callable(log_density):
-        gradients = at_each_draw(jax.grad(log_density), positions)
+    # The latent Gaussian kernel, known by its U_x, and the elliptical slice sampler record the
+    # likelihood alone.
+    is_likelihood = hasattr(states, "U_x") or type(states).__name__ == "EllipSliceState"
+    recorded = None if is_likelihood else by_chain(states.logdensity)
+    density = JaxDensity(lambda x, _: log_density(x), positions) if callable(log_density) else None
+    if density is not None:
+        computed, scores = density.at_draws()
+        recorded = sampled_density(computed, recorded)
+    elif hasattr(states, "logdensity_grad") and not is_likelihood:
+        scores = named_leaves(jax.tree.map(by_chain, states.logdensity_grad))
     else:
         raise InputError(
             f"A {type(states).__name__} does not hold the posterior's gradient. Give the whole log "
@@ -67,7 +72,16 @@ def from_blackjax(states: Any, infos: Any, log_density: Any) -> Posterior:
         )
     variables = named_leaves(positions)
     diverging = by_chain(infos.is_divergent) if hasattr(infos, "is_divergent") else None
-    return Posterior("BlackJAX", variables, variables, named_leaves(gradients), diverging=diverging)
+    return Posterior(
+        "BlackJAX",
+        variables,
+        variables,
+        scores,
+        diverging=diverging,
+        log_density=recorded,
+        density=density,
+        is_unconfirmed=is_likelihood,
+    )
 
 
 def _is_draw_first(heights: Array) -> bool:

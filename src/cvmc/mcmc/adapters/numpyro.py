@@ -1,6 +1,7 @@
 """NumPyro returns constrained draws, and differentiates the negative log density."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,12 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.mcmc.adapters.jax_draws import at_each_draw, named_leaves
+from cvmc.mcmc.adapters.jax_draws import JaxDensity, at_each_draw, batched, named_leaves
 from cvmc.mcmc.adapters.posterior import (
     Posterior,
     Variables,
     require_recorded,
-    require_same_density,
+    sampled_density,
 )
 
 
@@ -25,16 +26,12 @@ def from_numpyro(mcmc: Any) -> Posterior:
         raise InputError("This MCMC has no draws after warm-up. Call its run method first.")
     samples = mcmc.get_samples(group_by_chain=True)
     fields = mcmc.get_extra_fields(group_by_chain=True)
-    variables = named_leaves(samples)
-    draws: Mapping[str, Array]
     if getattr(mcmc.sampler, "model", None) is None:
-        draws, scores = variables, _potential_scores(mcmc, samples, fields.get("z_grad"))
+        posterior = _from_potential(mcmc, samples, fields)
     else:
-        draws, scores = numpyro_scores(
-            model_of(mcmc), variables, fields.get("potential_energy"), fields.get("z_grad")
-        )
+        posterior = from_numpyro_model(model_of(mcmc), named_leaves(samples), None, fields)
     diverging = np.asarray(fields["diverging"]) if "diverging" in fields else None
-    return Posterior("NumPyro", variables, draws, scores, diverging=diverging)
+    return replace(posterior, diverging=diverging, is_unconfirmed=False)
 
 
 def model_of(mcmc: Any) -> Callable[[], Any]:
@@ -48,13 +45,16 @@ def model_of(mcmc: Any) -> Callable[[], Any]:
     return partial(mcmc.sampler.model, *mcmc._args, **mcmc._kwargs)
 
 
-def numpyro_scores(
+def from_numpyro_model(
     model: Callable[[], Any],
     variables: Variables,
-    log_density: Array | None,
-    potential_gradient: Any = None,
-) -> tuple[Variables, Variables]:
-    """Unconstrained draws and their scores, given the draws of any discrete sites."""
+    recorded: Array | None,
+    fields: Mapping[str, Any],
+) -> Posterior:
+    """Unconstrained draws and their scores, given the draws of any discrete sites.
+
+    `recorded` is the draws' log density or its negative, and `fields` the run's extra fields.
+    """
     import jax
     from numpyro.handlers import condition, seed
     from numpyro.infer.util import initialize_model, potential_energy, unconstrain_fn
@@ -66,26 +66,44 @@ def numpyro_scores(
     if len(sampled) < len(discrete):
         require_recorded(discrete if sampled else [], variables)
         summed_out = initialize_model(jax.random.key(0), model).potential_fn
-    is_stored = potential_gradient is not None and set(potential_gradient) == set(continuous)
 
-    def evaluate(draw: dict[str, Any]) -> tuple[Any, Any]:
-        given = condition(seed(model, 0), data={name: draw[name] for name in sampled})
-        point = unconstrain_fn(given, (), {}, {name: draw[name] for name in continuous})
-        potential = summed_out or partial(potential_energy, given, (), {})
-        return point, None if is_stored else jax.value_and_grad(potential)(point)
+    def given(discrete: dict[str, Any]) -> Any:
+        return condition(seed(model, 0), data=discrete)
 
-    draws, computed = at_each_draw(
-        evaluate, {name: variables[name] for name in continuous + sampled}
-    )
-    if not is_stored:
-        energy, potential_gradient = computed
-        require_same_density(energy, None if log_density is None else np.asarray(log_density))
+    def log_density(point: dict[str, Any], discrete: dict[str, Any]) -> Any:
+        return -(summed_out or partial(potential_energy, given(discrete), (), {}))(point)
+
+    constrained, held = ({name: variables[name] for name in k} for k in (continuous, sampled))
+    unconstrain = batched(lambda draw: unconstrain_fn(given(draw[1]), (), {}, draw[0]))
+    draws = at_each_draw(unconstrain, (constrained, held))
+    density = JaxDensity(log_density, draws, held)
+    heights, scores = _stored_or_computed(density, fields, continuous)
     # CircularReparam's coordinates have a periodic density, where the identity does not hold.
     usable = [name for name in continuous if not name.endswith("_unwrapped")]
-    return (
+    return Posterior(
+        "NumPyro",
+        variables,
         {name: draws[name] for name in usable},
-        {name: -np.asarray(potential_gradient[name]) for name in usable},
+        {name: scores[name] for name in usable},
+        log_density=sampled_density(heights, recorded),
+        density=density,
+        is_partial=len(usable) < len(continuous + sampled),
+        is_unconfirmed=recorded is None,
     )
+
+
+def _stored_or_computed(
+    density: JaxDensity, fields: Mapping[str, Any], names: Iterable[str]
+) -> tuple[Array, Variables]:
+    """The draws' log density and scores. The run's own are used if it kept both."""
+    energy = np.asarray(fields["potential_energy"]) if "potential_energy" in fields else None
+    gradient = named_leaves(fields.get("z_grad"))
+    if energy is not None and set(gradient) == set(names):
+        return -energy, {name: -leaf for name, leaf in gradient.items()}
+    heights, scores = density.at_draws()
+    for name in set(gradient) & set(scores):
+        scores[name] = -gradient[name]
+    return sampled_density(heights, energy), scores
 
 
 def _latent_sites(model: Callable[[], Any], variables: Variables) -> tuple[list[str], list[str]]:
@@ -108,16 +126,15 @@ def _latent_sites(model: Callable[[], Any], variables: Variables) -> tuple[list[
     )
 
 
-def _potential_scores(mcmc: Any, samples: Any, gradient: Any) -> Variables:
+def _from_potential(mcmc: Any, samples: Any, fields: Mapping[str, Any]) -> Posterior:
     """A kernel built on a potential function keeps its draws in that function's space."""
-    import jax
-
     if mcmc.postprocess_fn is not None:
         raise InputError(
             "This MCMC has a potential_fn and a postprocess_fn, so its draws cannot be mapped back "
             "to the potential's space. Run it without postprocess_fn, and give that function to "
             "summary as derived=."
         )
-    if gradient is None:
-        gradient = at_each_draw(jax.grad(mcmc.sampler._potential_fn), samples)
-    return {name: -leaf for name, leaf in named_leaves(gradient).items()}
+    variables = named_leaves(samples)
+    density = JaxDensity(lambda point, _: -mcmc.sampler._potential_fn(point), samples)
+    heights, scores = _stored_or_computed(density, fields, variables)
+    return Posterior("NumPyro", variables, variables, scores, log_density=heights, density=density)

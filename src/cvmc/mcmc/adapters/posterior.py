@@ -1,6 +1,6 @@
 """What every adapter returns, and the checks that they share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, TypeAlias
@@ -13,6 +13,9 @@ from cvmc.core.findings import Finding, listing
 
 # Named arrays whose first two axes are (chain, draw).
 Variables: TypeAlias = Mapping[str, Array]
+# (rows, points) -> (log density, scores), each with one leading axis. Parameters that the points
+# leave out keep their values in those rows of the draws, counted chain by chain.
+ModelDensity: TypeAlias = Callable[[Array, Mapping[str, Array]], tuple[Array, Mapping[str, Array]]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class Posterior:
         Whether each transition diverged, if the sampler says.
     log_density
         Its (chain, draw) values in the space of `draws`, up to a constant, if they are known.
+    density
+        The model, if it can be evaluated away from the draws.
+    is_partial, is_unconfirmed
+        Whether `draws` leaves parameters out, and whether nothing that the sampler recorded shows
+        the model to be the one sampled.
+    needs_support
+        Whether the space of `draws` is the user's own, whose bounds no sampler has mapped away.
     """
 
     sampler: str
@@ -42,6 +52,10 @@ class Posterior:
     diverging: Array | None = None
     findings: tuple[Finding, ...] = ()
     log_density: Array | None = None
+    density: ModelDensity | None = None
+    is_partial: bool = False
+    is_unconfirmed: bool = False
+    needs_support: bool = False
 
 
 def labels_of(name: str, array: Array, ticks: Sequence[Sequence[Any]] | None = None) -> list[str]:
@@ -70,19 +84,23 @@ def require_recorded(parameters: Sequence[str], variables: Variables) -> None:
         )
 
 
-def require_same_density(computed: Array, recorded: Array | None) -> None:
-    """Refuse a model whose log density is not the one that the sampler recorded."""
+def sampled_density(computed: Array, recorded: Array | None) -> Array:
+    """The log density that the sampler recorded, or else the model's. Refuse two that differ."""
     if recorded is None or recorded.shape != computed.shape:
-        return
+        return computed
     # Converters differ on whether they record the log density or its negative. Rounding can spoil
     # a draw at the very edge of its constraint, so a few are let pass.
     with np.errstate(invalid="ignore"):
-        gaps = [computed + sign * recorded.astype(float) for sign in (1, -1)]
-        mismatch = min(np.quantile(np.abs(gap - np.median(gap)), 0.9) for gap in gaps)
+        gaps = {sign: computed - sign * recorded.astype(float) for sign in (1, -1)}
+        mismatch, sign = min(
+            (np.quantile(np.abs(gap - np.median(gap)), 0.9), sign) for sign, gap in gaps.items()
+        )
     # Single precision keeps about five digits of a sum over many observations.
-    if mismatch > 1e-3 + 1e-5 * np.abs(np.median(computed)):
+    if not mismatch <= 1e-3 + 1e-5 * np.abs(np.median(computed)):
         raise InputError(
             f"The model's log density differs by about {mismatch:.2g} from the one recorded with "
             "the draws, and not by a constant. The model or its data changed after sampling, as "
-            "when data are replaced to predict. Give the model as it was sampled."
+            "when data are replaced to predict, or the draws did. Give both as they were sampled; "
+            "for a Bambi fit, give the Bambi model."
         )
+    return sign * recorded

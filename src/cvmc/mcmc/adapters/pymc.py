@@ -1,6 +1,7 @@
 """PyMC stores neither unconstrained draws nor gradients, so both come from the model."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.mcmc.adapters.posterior import (
+    Posterior,
     Variables,
     require_recorded,
-    require_same_density,
+    sampled_density,
     side_by_side,
 )
 
@@ -21,31 +23,44 @@ def model_in_context() -> Any:
     return None if pymc is None else pymc.Model.get_context(error_if_none=False)
 
 
-def pymc_scores(
-    model: Any, variables: Variables, log_density: Array | None
-) -> tuple[Variables, Variables]:
+def from_pymc_model(model: Any, variables: Variables, recorded: Array | None) -> Posterior:
     """Unconstrained draws and their scores, given the draws of any discrete parameters."""
     require_recorded([variable.name for variable in model.free_RVs], variables)
     points = _unconstrained(model, variables)
     continuous = [value.name for value in model.continuous_value_vars]
     if not continuous:
-        return {}, {}
+        return Posterior("PyMC", variables, {}, {})
     discrete = [name for name in points if name not in continuous]
     # This is the function that PyMC's NUTS compiles, so it is usually in the compiler's cache.
     function = model.logp_dlogp_function(ravel_inputs=True)
-    flat = side_by_side([points[name] for name in continuous]).astype(function.dtype)
-    heights, gradients = np.empty(flat.shape[:2]), np.empty_like(flat)
-    for at in np.ndindex(heights.shape):
-        function.set_extra_values({name: points[name][at] for name in discrete})
-        heights[at], gradients[at] = function(flat[at])
+    leading = points[continuous[0]].shape[:2]
+    count = leading[0] * leading[1]
+    by_row = {name: array.reshape(count, *array.shape[2:]) for name, array in points.items()}
+    ends = np.cumsum([by_row[name][0].size for name in continuous])
+
+    def density(rows: Array, moved: Mapping[str, Array]) -> tuple[Array, dict[str, Array]]:
+        parts = [moved.get(name, by_row[name][rows]) for name in continuous]
+        flat = side_by_side([part[None] for part in parts])[0].astype(function.dtype)
+        heights, gradients = np.empty(len(rows)), np.empty_like(flat)
+        for j, row in enumerate(rows):
+            function.set_extra_values({name: by_row[name][row] for name in discrete})
+            heights[j], gradients[j] = function(flat[j])
+        columns = zip(continuous, parts, np.split(gradients, ends[:-1], axis=1))
+        return heights, {name: scores.reshape(part.shape) for name, part, scores in columns}
+
+    heights, scores = density(np.arange(count), {})
     # NUTS records the density before the discrete parameters take their step.
-    require_same_density(heights, None if discrete else log_density)
-    ends = np.cumsum([points[name][0, 0].size for name in continuous])
-    scores = dict(zip(continuous, np.split(gradients, ends[:-1], axis=2)))
+    recorded = None if discrete else recorded
     usable = [name for name in _on_whole_line(model) if name in scores]
-    return (
+    return Posterior(
+        "PyMC",
+        variables,
         {name: points[name] for name in usable},
         {name: scores[name].reshape(points[name].shape) for name in usable},
+        log_density=sampled_density(heights.reshape(leading), recorded),
+        density=density,
+        is_partial=len(usable) < len(points),
+        is_unconfirmed=recorded is None,
     )
 
 

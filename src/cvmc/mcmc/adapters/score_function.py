@@ -1,12 +1,13 @@
 """Scores from the user's own function of one draw."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.mcmc.adapters.posterior import Variables
+from cvmc.mcmc.adapters.posterior import Posterior, Variables, side_by_side
 
 _CONTRACT = (
     "It must take one draw, as a dictionary of the posterior's variables, and return a dictionary "
@@ -14,14 +15,20 @@ _CONTRACT = (
 )
 
 
-def function_scores(
-    score: Callable[[dict[str, Any]], Any], variables: Variables
-) -> tuple[Variables, Variables]:
-    """The draws and scores of the variables that `score` returns gradients for."""
-    leading = next(iter(variables.values())).shape[:2]
-    rows = [
-        score({name: array[at] for name, array in variables.items()}) for at in np.ndindex(leading)
-    ]
+def each_draw(variables: Variables) -> Iterator[dict[str, Any]]:
+    """The draws one at a time, chain by chain."""
+    for at in np.ndindex(next(iter(variables.values())).shape[:2]):
+        yield {name: array[at] for name, array in variables.items()}
+
+
+def from_score_function(
+    score: Callable[[dict[str, Any]], Any], variables: Variables, recorded: Array | None
+) -> Posterior:
+    """The draws and scores of the variables that `score` returns gradients for.
+
+    `recorded` is the log density of each draw, or its negative.
+    """
+    rows = [score(draw) for draw in each_draw(variables)]
     if not isinstance(rows[0], Mapping):
         raise InputError(f"The score function returned a {type(rows[0]).__name__}. {_CONTRACT}")
     scores = {}
@@ -34,4 +41,17 @@ def function_scores(
             )
         if gradients.any():  # differentiation gives zeros for a derived quantity
             scores[name] = gradients.reshape(variables[name].shape)
-    return {name: variables[name] for name in scores}, scores
+    draws = {name: variables[name] for name in scores}
+    if recorded is not None and draws:
+        x, s = (side_by_side(list(table.values())) for table in (draws, scores))
+        rises = (np.diff(x, axis=1) * (s[:, 1:] + s[:, :-1])).sum(axis=2)  # the trapezoid rule
+        recorded = recorded if np.sign(rises * np.diff(recorded)).sum() >= 0 else -recorded
+    return Posterior(
+        "arrays",
+        variables,
+        draws,
+        scores,
+        log_density=recorded,
+        is_partial=len(draws) < len(variables),
+        needs_support=True,
+    )

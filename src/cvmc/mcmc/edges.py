@@ -1,0 +1,48 @@
+"""A test for an undeclared bound, from the draws and their scores alone.
+
+The scores say how fast each coordinate's density falls in its tails. Draws that stop where the
+scores promise many more have met a bound.
+"""
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.mcmc.chains import Chains
+from cvmc.mcmc.frames import CLIP, unbounded_frame
+
+_TAIL_DRAWS, _LEAST_TAIL_DRAWS = 64, 8
+_MOST_CORRELATED = 200
+
+
+def cut_coordinate(chains: Chains, chance: float) -> tuple[int, float] | None:
+    """A coordinate whose draws stop short by more than `chance` allows, and where they stop.
+
+    In a tail that falls at the rate λ, each of k independent draws is within D of the tail's start
+    with chance 1 − exp(−λD). A chain's separate visits to the tail stand in for those draws.
+    """
+    count = min(_TAIL_DRAWS * max(round(chains.memory), 1), chains.n // 16)
+    if count < _LEAST_TAIL_DRAWS or chains.weights is not None:
+        return None
+    frame = unbounded_frame(chains)
+    u, scores, d = frame.u, frame.scores, len(frame.u)
+    # Given uⱼ, the score along any direction that moves uⱼ by 1 averages to the marginal score.
+    # Along the regression of the others on uⱼ it has the least noise.
+    if d <= min(_MOST_CORRELATED, chains.n / 10):
+        covariance = np.atleast_2d(np.cov(np.clip(u[:, frame.sample], -CLIP, CLIP)))
+        scores = covariance / covariance.diagonal()[:, None] @ scores
+    logs = np.stack([_log_chances(sign * u, sign * scores, count, chains) for sign in (1, -1)])
+    side, j = np.unravel_index(np.nan_to_num(logs).argmin(), logs.shape)
+    if not logs[side, j] < np.log(chance / logs.size):
+        return None
+    return int(j), float(chains.draws[:, j].max() if side else chains.draws[:, j].min())
+
+
+def _log_chances(u: Array, scores: Array, count: int, chains: Chains) -> Array:
+    """For each row of `u`, the log chance that its lowest `count` values reach no further."""
+    tail = np.sort(np.argpartition(u, count, axis=1)[:, :count], axis=1)
+    places, slopes = (np.take_along_axis(table, tail, axis=1) for table in (u, scores))
+    visits = 1 + (np.diff(tail, axis=1) > 4 * chains.memory).sum(axis=1)
+    rate = slopes.mean(axis=1) + 3 * slopes.std(axis=1) / np.sqrt(visits)
+    fall = np.maximum(rate * np.ptp(places, axis=1), 0.5)
+    logs: Array = (visits - 1) * np.log1p(-np.exp(-fall))
+    return logs

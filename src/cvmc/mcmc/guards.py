@@ -1,0 +1,196 @@
+"""Whether the scores are those of the density that was sampled.
+
+If they are not, controls turn a valid average into a confident wrong one. The evidence is tried
+from the sharpest to the bluntest, and the first failure withdraws all the controls:
+
+1. a model is searched for a jump or a wall (`discontinuities`);
+2. the scores are tested against the log density of each draw (`recorded_density`);
+3. the scores' own means and covariances are tested (`checks`), which refuses gross faults;
+4. with no model to search, the tails are tested for a bound (`edges`);
+5. the controlled estimates are compared with the plain ones.
+
+A jump or a bound may lie across several coordinates and show in only one, so none is kept.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cvmc.controls.stein_inputs import as_rows, require_finite, shape_of
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding, listing
+from cvmc.core.result import Estimate
+from cvmc.mcmc.chains import Chains, without_idle_coordinates
+from cvmc.mcmc.checks import check_chains
+from cvmc.mcmc.discontinuities import Density, find_discontinuity
+from cvmc.mcmc.edges import cut_coordinate
+from cvmc.mcmc.recorded_density import LEAST_ROWS, contradicts_scores, resolution
+from cvmc.mcmc.targets import Targets
+
+# Chances over all the coordinates or targets together. A wall makes a Hamiltonian sampler diverge,
+# so after a divergence less evidence of one is needed.
+_EDGE_CHANCE, _EDGE_CHANCE_IF_DIVERGED, _SHIFT_CHANCE = 1e-4, 2e-2, 1e-5
+_COARSEST_DENSITY = 0.5
+_WITHDRAWN = "so the controls were not used, and the estimates are plain averages."
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of the sampled density besides its scores.
+
+    Attributes
+    ----------
+    log_density
+        Its value at each draw, or a function of one draw.
+    density
+        The model, which can be evaluated anywhere.
+    is_partial
+        Whether the density has parameters that are not among the draws.
+    is_unconfirmed
+        Whether `log_density` comes from a model that nothing shows to be the one sampled.
+    """
+
+    log_density: Any = None
+    density: Density | None = None
+    is_partial: bool = False
+    is_unconfirmed: bool = False
+    has_diverged: bool = False
+
+
+def guarded_estimate(
+    chains: Chains, evidence: Evidence, estimator: Callable[[Chains], Estimate]
+) -> Estimate:
+    """The estimator's result if the scores pass, and otherwise the plain one, with the findings."""
+    heights = _read_log_density(evidence.log_density, chains)
+    moving, findings = without_idle_coordinates(chains)
+    usable, unscored = _without_constant_scores(moving)
+    untested = _why_untested(chains, heights)
+    with np.errstate(all="ignore"):
+        fault = _search(chains, evidence.density)
+        if not fault and usable is not None and heights is not None and not untested:
+            is_partial = evidence.is_partial or bool(unscored)
+            fault = (
+                _mismatch() if contradicts_scores(usable, heights, is_partial=is_partial) else []
+            )
+        doubts = check_chains(usable or moving, scores=not fault and usable is not None)
+        is_doubted = any(finding.code == "doubtful-scores" for finding in doubts)
+        if not (fault or is_doubted) and usable is not None and evidence.density is None:
+            fault = _edge(usable, evidence.has_diverged)
+    findings += [*unscored, *fault, *doubts]
+    if usable is not None and not (fault or is_doubted):
+        result = estimator(usable)
+        if not (fault := _shift(result)):
+            if evidence.is_unconfirmed and not untested:
+                untested = "the sampler recorded no log density to show that this is its model"
+            return replace(result, findings=(*findings, *result.findings, *_untested(untested)))
+        findings += fault
+    plain = Targets.of(chains).plain
+    details = {"method": "plain averages"}
+    return replace(plain, findings=(*findings, *plain.findings), details=details)
+
+
+def _read_log_density(given: Any, chains: Chains) -> Array | None:
+    if given is None:
+        return None
+    if callable(given):
+        given = np.reshape([np.asarray(given(draw)) for draw in chains.draws], (chains.n, -1))
+        given = given.reshape(*chains.leading, -1).squeeze(-1) if given.size == chains.n else given
+    if (shape := shape_of(given, "log_density")) != chains.leading:
+        raise InputError(
+            f"log_density has shape {shape}, but the draws have the leading axes {chains.leading}. "
+            "Give one number for each draw."
+        )
+    column = as_rows(given, "log_density", chains.leading).take(slice(None))
+    return require_finite(column, "log_density", ("log density",), chains.leading)[:, 0]
+
+
+def _without_constant_scores(chains: Chains) -> tuple[Chains | None, list[Finding]]:
+    """No smooth density on the whole line has a constant score. The others' identities remain."""
+    scores = chains.scores
+    is_flat = np.isclose(scores[:: max(chains.n // 16, 1)], scores[0], 1e-5, 0).all(axis=0)
+    is_flat &= ~chains.support.is_bounded
+    is_flat[is_flat] = np.isclose(scores[:, is_flat], scores[0, is_flat], 1e-5, 0).all(axis=0)
+    if not is_flat.any():
+        return chains, []
+    message = (
+        f"The score of {listing(chains.names, is_flat.nonzero()[0])} is the same in every draw, so "
+        "it supplies no controls. If the parameter has bounds, declare them with support. If the "
+        "density ignores it, as with the observed entries under NumPyro's obs_mask, its own draws "
+        "mean nothing."
+    )
+    usable = None if is_flat.all() else chains.select((~is_flat).nonzero()[0])
+    return usable, [Finding("idle-coordinate", message, doubt=True)]
+
+
+def _why_untested(chains: Chains, heights: Array | None) -> str:
+    if heights is None:
+        return "the log density of the draws was not given (log_density=)"
+    if chains.moves < LEAST_ROWS:
+        return f"there are fewer than {LEAST_ROWS} distinct draws"
+    if resolution(heights) > _COARSEST_DENSITY and np.abs(heights).max() > 1e4:
+        return "the log density was saved with too few digits (in Stan, raise sig_figs)"
+    return ""
+
+
+def _untested(reason: str) -> list[Finding]:
+    message = (
+        f"The scores were not tested against the sampled density, because {reason}. A small jump "
+        "in the density, or scores of a slightly different one, would bias the estimates unseen."
+    )
+    return [Finding("untested-scores", message)] if reason else []
+
+
+def _search(chains: Chains, density: Density | None) -> list[Finding]:
+    if density is None or (found := find_discontinuity(chains, density)) is None:
+        return []
+    offsets = np.nan_to_num(np.abs(found.point - chains.centre) / chains.draws.std(axis=0))
+    place = ", ".join(f"{chains.names[j]} = {found.point[j]:.4g}" for j in np.argsort(-offsets)[:3])
+    if np.isinf(found.size):
+        cause, remedy = "ends", "Declare the bound with support, or in the model as a constraint"
+    else:
+        cause, remedy = f"jumps by {found.size:.2g}", "Smooth the jump, or sum over a change point"
+    message = (
+        f"The log density {cause} near {place}, in the sampler's coordinates. Scores cannot see "
+        f"that, {_WITHDRAWN} {remedy}, to use controls."
+    )
+    return [Finding("wrong-scores", message, doubt=True)]
+
+
+def _mismatch() -> list[Finding]:
+    message = (
+        f"The scores do not account for how the log density varies between draws, {_WITHDRAWN} "
+        "The density may jump, as at a change point or a soft constraint, or have an undeclared "
+        "bound. Otherwise the scores have the wrong sign, or belong to another model or space."
+    )
+    return [Finding("wrong-scores", message, doubt=True)]
+
+
+def _edge(chains: Chains, has_diverged: bool) -> list[Finding]:
+    found = cut_coordinate(chains, _EDGE_CHANCE_IF_DIVERGED if has_diverged else _EDGE_CHANCE)
+    if found is None:
+        return []
+    message = (
+        f"The draws of {chains.names[found[0]]!r} stop at {found[1]:.4g}, where the scores promise "
+        f"more, {_WITHDRAWN} If there is a bound, declare it with support, or in the model as a "
+        "constraint."
+    )
+    return [Finding("wrong-scores", message, doubt=True)]
+
+
+def _shift(result: Estimate) -> list[Finding]:
+    """Controls remove noise, so they cannot move an estimate by much more than the plain error."""
+    level, shifts = 1 - _SHIFT_CHANCE / len(result.names), result.values - result.plain.values
+    below, above = result.plain.uncertainty.margins(level)
+    own_below, own_above = result.uncertainty.margins(level)
+    is_moved = (shifts > above + own_below) | (-shifts > below + own_above)
+    if not is_moved.any():
+        return []
+    message = (
+        f"The controls moved {listing(result.names, is_moved.nonzero()[0])} by far more than the "
+        f"plain error, {_WITHDRAWN} The density may have a jump or an undeclared bound, the scores "
+        "may belong to another one, or the chains may not have mixed."
+    )
+    return [Finding("wrong-scores", message, doubt=True)]

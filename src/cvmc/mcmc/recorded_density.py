@@ -1,0 +1,200 @@
+"""A test of the scores against the log density that was recorded at each draw.
+
+A polynomial is fitted to the scores by its gradient. Taking it from the log density leaves a
+remainder r, and taking its gradient from the scores leaves g, which should be the gradient of r.
+That is tested in two ways, and neither assumes that the polynomial is right. A good fit only makes
+r and g small, and so the tests sharp.
+
+- Between two draws, r cannot change by much more than g allows. This finds a jump that only a few
+  draws have crossed, and needs no mixing.
+- The Stein control of the field r·h has mean zero, as any has. A jump, or scores of another
+  density, move it about as far as they move the estimates, but its noise is only the size of r.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from math import comb
+
+import numpy as np
+
+from cvmc.core.arrays import TINY, Array
+from cvmc.core.solver import solve_normal
+from cvmc.mcmc.chains import Chains
+from cvmc.mcmc.checks import off_zero
+from cvmc.mcmc.fields import Factors, Hermite, polynomials_to
+from cvmc.mcmc.frames import CLIP, Frame, unbounded_frame
+
+_MOST_ROWS, _MOST_FITTED_ROWS, LEAST_ROWS = 16_384, 1_024, 64
+_MOST_TERMS, _MOST_DEGREE, _ROWS_PER_TERM = 300, 6, 10
+# The chance, over all the fields together, below which a mean is held to differ from zero.
+_CHANCE = 1e-5
+# A smaller jump moves no mean by a thousandth of a standard deviation.
+LEAST_JUMP = 2e-3
+# Stan writes six digits, and single precision keeps about as many of a long sum.
+_ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class _Remainder:
+    """`heights` is r, `gradients` the (d, n) g, and `rounding` what each height may be off by."""
+
+    frame: Frame
+    heights: Array
+    gradients: Array
+    rounding: Array
+
+
+def resolution(log_density: Array) -> float:
+    """The least step between the recorded values, which is the last digit kept if they are cut."""
+    steps = np.diff(np.unique(log_density[:_MOST_ROWS]))
+    return float(steps.min()) if steps.size else 0.0
+
+
+def contradicts_scores(chains: Chains, log_density: Array, *, is_partial: bool) -> bool:
+    """Whether the scores fail to be the gradient of a continuous function with these values.
+
+    With `is_partial` the density also depends on parameters that are not among the draws, so it
+    may differ between two draws for that reason.
+    """
+    rows = slice(None, None, -(-chains.n // _MOST_ROWS))
+    draws, scores, heights = chains.draws[rows], chains.scores[rows], log_density[rows]
+    rounding = _ROUNDING * (np.abs(heights) + np.abs(draws * scores).sum(axis=1))
+    taper, _ = chains.support.tapered(draws, scores, chains.centre)
+    if taper is not None:  # the Jacobian of the map to the whole line
+        heights = heights + np.log(np.maximum(taper, 1e-16)).sum(axis=1)
+        rounding = np.where((taper > 0).all(axis=1), rounding, np.inf)
+    whole = unbounded_frame(chains)
+    frame = Frame(whole.u[:, rows], whole.scores[:, rows]).whitened()
+    step, half = resolution(log_density), len(heights) // 2
+    # Each half is judged by the other's fit, so that the fit's own noise cannot pass for a fault.
+    first, second = (
+        _remainder(frame, heights, rounding, fitted, judged)
+        for fitted, judged in [(slice(half, None), slice(half)), (slice(half), slice(half, None))]
+    )
+    if not is_partial and (_has_step(first, step) or _has_step(second, step)):
+        return True
+    controls = np.hstack([_stein_controls(first), _stein_controls(second)])
+    return off_zero(controls.T, chains.shares[rows], _CHANCE, least=LEAST_JUMP + step / 2)
+
+
+def _remainder(
+    frame: Frame, heights: Array, rounding: Array, fitted: slice, judged: slice
+) -> _Remainder:
+    u, scores = frame.u[:, fitted], frame.scores[:, fitted]
+    spaced = slice(None, None, -(-u.shape[1] // _MOST_FITTED_ROWS))
+    u, scores = u[:, spaced], scores[:, spaced]
+    if (is_near := np.abs(u).max(axis=0) < CLIP).mean() > 0.5:
+        u, scores = u[:, is_near], scores[:, is_near]
+    distinct = 1 + int(np.count_nonzero((u[:, 1:] != u[:, :-1]).any(axis=0)))
+    own = Frame(frame.u[:, judged], frame.scores[:, judged])
+    terms = _terms(Frame(u, scores), min(_MOST_TERMS, len(u) * distinct // _ROWS_PER_TERM))
+    potential, gradient = (
+        _polynomial_fit(u, scores, terms, own.u) if terms else _quadratic_fit(u, scores, own.u)
+    )
+    left = heights[judged] - potential
+    return _Remainder(own, left - np.median(left), own.scores - gradient, rounding[judged])
+
+
+def _terms(frame: Frame, budget: int) -> list[Factors]:
+    """All polynomials of the highest degree that fits, then those that fit of the next kinds.
+
+    These are powers of one coordinate, and cubics that involve the least normal coordinate. There
+    are none if the budget does not reach a quadratic.
+    """
+    d = len(frame.u)
+    degrees = [g for g in range(2, _MOST_DEGREE + 1) if comb(d + g, g) - 1 <= budget]
+    if not degrees:
+        return []
+    terms = dict.fromkeys(polynomials_to(d, degrees[-1])[1:])
+    hub = frame.least_normal_first()[0]
+    for kind in (
+        [(j,) * power for j in range(d) for power in (3, 4)],
+        [f for j in range(d) for f in combinations_with_replacement(sorted({j, hub}), 3)],
+    ):
+        if len(wider := terms | dict.fromkeys(kind)) <= budget:
+            terms = wider
+    return list(terms)
+
+
+def _polynomial_fit(
+    u: Array, scores: Array, terms: list[Factors], points: Array
+) -> tuple[Array, Array]:
+    """The polynomial whose gradient is nearest the scores, and that gradient, at `points`."""
+    # A Hermite polynomial's derivative along an axis is a multiple of one of lower degree.
+    lower: dict[Factors, int] = {}
+    by_axis = defaultdict(list)
+    for position, term in enumerate(terms):
+        for axis in set(term):
+            place = term.index(axis)
+            row = lower.setdefault(term[:place] + term[place + 1 :], len(lower))
+            by_axis[axis].append((position, row, term.count(axis)))
+    derivatives = {axis: np.array(entries).T for axis, entries in by_axis.items()}
+    basis = _table(Hermite(u), list(lower))
+    gram, products = basis @ basis.T, basis @ scores.T
+    normal, right = np.zeros((len(terms), len(terms))), np.zeros(len(terms))
+    for axis, (positions, rows, powers) in derivatives.items():
+        normal[np.ix_(positions, positions)] += gram[np.ix_(rows, rows)] * np.outer(powers, powers)
+        right[positions] += products[rows, axis] * powers
+    normal[np.diag_indices_from(normal)] *= 1 + 1e-10
+    coefficients = solve_normal(normal + TINY * np.eye(len(terms)), right)
+    slopes = np.zeros((len(u), len(lower)))
+    for axis, (positions, rows, powers) in derivatives.items():
+        slopes[axis, rows] = coefficients[positions] * powers
+    hermite = Hermite(np.ascontiguousarray(points))
+    return coefficients @ _table(hermite, terms), slopes @ _table(hermite, list(lower))
+
+
+def _table(hermite: Hermite, terms: list[Factors]) -> Array:
+    table = np.empty((len(terms), hermite.u.shape[1]))
+    for row, term in zip(table, terms):
+        row[:] = hermite.value(term)
+    return table
+
+
+def _quadratic_fit(u: Array, scores: Array, points: Array) -> tuple[Array, Array]:
+    """As `_polynomial_fit` in high dimension, with no cross terms where the draws are too few."""
+    (d, n), centre, level = u.shape, u.mean(axis=1)[:, None], scores.mean(axis=1)[:, None]
+    u, points = u - centre, points - centre
+    if 3 * d < n:
+        hessian = solve_normal(u @ u.T + 1e-8 * n * np.eye(d), u @ scores.T)
+        linear = (hessian + hessian.T) / 2 @ points
+    else:
+        linear = ((u * scores).sum(axis=1) / ((u * u).sum(axis=1) + TINY))[:, None] * points
+    return ((level + linear / 2) * points).sum(axis=0), level + linear
+
+
+def _has_step(remainder: _Remainder, step: float) -> bool:
+    """Whether r changes between neighbouring draws by more than its gradient and rounding allow."""
+    u, scores, r = remainder.frame.u, remainder.frame.scores, remainder.heights
+    steepness = np.linalg.norm(remainder.gradients, axis=0)
+    steepness = np.maximum(steepness, np.quantile(steepness, 0.99))
+    for order in (np.arange(len(r)), *np.argsort(u[:3], axis=1)):
+        a, b = order[:-1], order[1:]
+        moves, rises = u[:, b] - u[:, a], np.abs(r[b] - r[a])
+        lengths = np.linalg.norm(moves, axis=0)
+        if not lengths.any():
+            continue
+        # A sum that cancels is rough at every draw, where a jump parts only some of them.
+        noise = 12 * max(np.median(rises[lengths > 0]), step) + LEAST_JUMP
+        allowed = 3 * lengths * np.maximum(steepness[a], steepness[b]) + noise
+        allowed += remainder.rounding[a] + remainder.rounding[b]
+        # Draws in separate modes, far apart on the scale of the scores, say nothing of the valley.
+        suspects = moves[:, rises > allowed][:, :256]
+        if (np.median(np.abs(suspects.T @ scores), axis=1) < 2 + len(u) ** 0.5).any():
+            return True
+    return False
+
+
+def _stein_controls(remainder: _Remainder) -> Array:
+    """The controls of the fields r and r·uⱼ along each axis j, and the sum of the second kind.
+
+    Each field fades far from the centre, where the polynomial is wild.
+    """
+    u, r = remainder.frame.u, remainder.heights
+    reach = 2 * len(u) + 8
+    spread = (u * u).sum(axis=0) / reach
+    fade = np.exp(-(spread**2))
+    shifts = fade * (remainder.gradients + r * (remainder.frame.scores - 4 * spread * u / reach))
+    stretches = shifts * u + fade * r
+    return np.vstack([shifts, stretches, stretches.mean(axis=0)])
