@@ -111,3 +111,11 @@ def test_work_too_large_is_refused_with_the_alternative(shape, method, rng):
     x = rng.normal(size=shape)
     with pytest.raises(cvmc.InputError, match=r"limit.*method='auto'"):
         mcmc.estimate(x, x, -x, support="real", method=method)
+
+
+def test_log_weights_of_any_size_are_the_weights(rng):
+    x = rng.normal(size=(2, 200, 1))
+    logs, options = x[..., 0] / 2, {"support": "real", "method": LINEAR}
+    given = mcmc.estimate(np.sin(x), x, 0.5 - x, log_weights=logs + 5000, **options)
+    expected = mcmc.estimate(np.sin(x), x, 0.5 - x, weights=np.exp(logs), **options)
+    assert given.value == pytest.approx(expected.value)

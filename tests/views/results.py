@@ -45,6 +45,7 @@ def summary(rng, **options):
         draws,
         model=lambda draw: {"x": -np.tanh(draw["x"] / 2)},
         derived={"constant": np.ones((2, 300))},
+        support="real",
         **options,
     )
 

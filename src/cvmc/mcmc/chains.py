@@ -81,6 +81,7 @@ def read_chains(
     scores: Any,
     support: Any,
     weights: Any = None,
+    log_weights: Any = None,
     names: Sequence[str] | None = None,
     coordinate_names: Sequence[str] | None = None,
 ) -> Chains:
@@ -100,7 +101,9 @@ def read_chains(
         targets = replace(targets, given_names=tuple(names))
     if weights is not None:
         weights = _aligned(weights, "weights", leading)
-    rows = read_rows(targets, None, weights, None)
+    if log_weights is not None:
+        log_weights = _aligned(log_weights, "log_weights", leading)
+    rows = read_rows(targets, None, weights, None, log_weights=log_weights)
     require_finite(targets.take(slice(None)), "values", targets.names, leading)
     if rows.weights is not None and np.count_nonzero(rows.weights) < 2:
         raise InputError("Fewer than two draws have any weight. Check the weights.")

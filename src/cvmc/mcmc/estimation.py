@@ -25,6 +25,7 @@ def estimate(
     log_density: Any = None,
     method: Method = "auto",
     weights: Any = None,
+    log_weights: Any = None,
 ) -> Estimate:
     """Estimate the posterior mean of `values`, less the noise that the scores can predict.
 
@@ -51,8 +52,9 @@ def estimate(
         ``"auto"`` fits several families of vector fields, judges them on held-out runs of draws,
         and averages them for each target; ``details["chosen"]`` has the weights. In high dimension
         it aims a few controls at the coordinates that each target depends on.
-    weights : array, optional
-        Importance weights. The scores are then those of the weighted distribution.
+    weights, log_weights : array, optional
+        Importance weights, or their logarithms. The scores and the log density are then those of
+        the weighted distribution.
 
     Returns
     -------
@@ -84,6 +86,7 @@ def estimate(
         support=support,
         method=method,
         weights=weights,
+        log_weights=log_weights,
     )
     warn_of(result.findings)
     return result
@@ -98,6 +101,7 @@ def estimate_quietly(
     support: Any,
     method: Method = "auto",
     weights: Any = None,
+    log_weights: Any = None,
     names: Sequence[str] | None = None,
     coordinate_names: Sequence[str] | None = None,
 ) -> Estimate:
@@ -108,7 +112,9 @@ def estimate_quietly(
             f"method is {method!r}. Give 'auto', cvmc.mcmc.Polynomial(...) or "
             "cvmc.mcmc.ControlFunctional(...)."
         )
-    chains = read_chains(values, draws, scores, support, weights, names, coordinate_names)
+    chains = read_chains(
+        values, draws, scores, support, weights, log_weights, names, coordinate_names
+    )
 
     def estimator(chains: Chains) -> Estimate:
         if isinstance(method, str):

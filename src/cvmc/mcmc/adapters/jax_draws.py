@@ -22,7 +22,9 @@ def batched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         count = len(leaves[0])
         # The last batch is filled by repeats, so that all have one shape.
         order = np.arange(-(-count // _BATCH) * _BATCH).reshape(-1, _BATCH) % count
-        results = [compiled(jax.tree.unflatten(structure, [leaf[at] for leaf in leaves])) for at in order]
+        results = [
+            compiled(jax.tree.unflatten(structure, [leaf[at] for leaf in leaves])) for at in order
+        ]
         return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
     return mapped
@@ -63,7 +65,9 @@ class JaxDensity:
         leaves = [
             points.get(k, leaf).astype(leaf.dtype) for k, leaf in named_leaves(position).items()
         ]
-        heights, scores = self._mapped((jax.tree.unflatten(jax.tree.structure(position), leaves), given))
+        heights, scores = self._mapped(
+            (jax.tree.unflatten(jax.tree.structure(position), leaves), given)
+        )
         return heights, named_leaves(scores)
 
 
