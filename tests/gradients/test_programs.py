@@ -6,6 +6,7 @@ Bernoulli plate.
 
 import numpy as np
 import pytest
+from scipy import optimize, stats
 
 import cvmc
 from tests.assertions import assert_mean
@@ -115,3 +116,152 @@ def test_a_pyro_program_that_branches_on_a_draw():
         loss = elbo.differentiable_loss(model, lambda: pyro.sample("on", Bernoulli(logits=logit)))
         found.append(torch.autograd.grad(loss, logit)[0])
     assert_mean(found, -0.5)
+
+
+class NumPyroRuns:
+    """Losses and gradients of a NumPyro program `build(ppl, xp, dist, theta)` at a fixed `theta`."""
+
+    def __init__(self, rng, learns):
+        self.numpyro, self.jax = pytest.importorskip("numpyro"), pytest.importorskip("jax")
+        self.key = self.jax.random.key(int(rng.integers(2**31)))
+        self.kind = cvmc.gradients.numpyro.SVI if learns else self.numpyro.infer.SVI
+
+    def __call__(self, build, start):
+        numpyro, jnp = self.numpyro, self.jax.numpy
+        theta = jnp.array(start)
+        programs = build(numpyro, jnp, numpyro.distributions, lambda: numpyro.param("theta", theta))
+        svi = self.kind(*programs, numpyro.optim.SGD(1.0), cvmc.gradients.numpyro.Elbo())
+        first = svi.init(self.key)
+
+        def step(state, _):
+            state, _ = svi.update(state._replace(optim_state=first.optim_state))
+            return state, theta - svi.get_params(state)["theta"]
+
+        return self.jax.lax.scan(step, first, length=1000)[1]
+
+
+def pyro_runs(build, start, steps=120):
+    pyro = pytest.importorskip("pyro")
+    theta, elbo = torch.tensor(start, requires_grad=True), cvmc.gradients.pyro.Elbo()
+    programs = build(pyro, torch, pyro.distributions, lambda: theta)
+    losses = (elbo.differentiable_loss(*programs) for _ in range(steps))
+    return torch.stack([torch.autograd.grad(loss, theta)[0] for loss in losses])
+
+
+@pytest.fixture(params=["numpyro", "numpyro-with-state", "pyro"])
+def gradients(request, rng):
+    return pyro_runs if request.param == "pyro" else NumPyroRuns(rng, "state" in request.param)
+
+
+def test_a_mixture_guide_is_at_rest_at_its_best_scale(gradients):
+    def build(ppl, xp, dist, param):
+        def guide():
+            parts = dist.Normal(xp.asarray([-0.5, 0.5]), param()[0])
+            ppl.sample("z", dist.MixtureSameFamily(dist.Categorical(xp.ones(2) / 2), parts))
+
+        return lambda: ppl.sample("z", dist.Normal(0.0, 1.0)), guide
+
+    def divergence(scale):
+        z = np.linspace(-10, 10, 4001)
+        q = (stats.norm.pdf(z, -0.5, scale) + stats.norm.pdf(z, 0.5, scale)) / 2
+        return np.trapezoid(q * (np.log(q) - stats.norm.logpdf(z)), z)
+
+    best = optimize.minimize_scalar(divergence, bounds=(0.5, 1.5)).x
+    assert round(best, 2) in (0.86, 0.87)
+    assert_mean(gradients(build, [float(best)]), 0)
+
+
+@pytest.mark.parametrize("kind", ["Normal", "Laplace"])
+def test_a_jump_in_the_log_joint_is_felt_and_other_sites_keep_their_path(gradients, kind):
+    def build(ppl, xp, dist, param):
+        def model():
+            x = ppl.sample("x", dist.Normal(0.0, 1.0))
+            ppl.sample("other", dist.Normal(0.0, 100.0))
+            ppl.factor("bonus", xp.where(x > 0, 3.0, 0.0))
+
+        def guide():
+            ppl.sample("x", getattr(dist, kind)(param()[0], 1.0))
+            ppl.sample("other", dist.Normal(param()[1], 1.0))
+
+        return model, guide
+
+    found = np.asarray(gradients(build, [0.3, 0.0]))
+    density = {"Normal": stats.norm, "Laplace": stats.laplace}[kind].pdf(0.3)
+    assert_mean(found[:, 0], 0.3 - 3 * density)
+    assert found[:, 1].std() < 0.5
+
+
+def test_the_score_function_allows_for_a_support_that_moves(gradients):
+    def build(ppl, xp, dist, param):
+        class Opaque(dist.Uniform):
+            has_rsample = False
+
+        def guide():
+            ppl.sample("z", Opaque(param()[0], param()[1]))
+
+        return lambda: ppl.sample("z", dist.Normal(0.0, 1.0)), guide
+
+    # The loss is (a² + ab + b²) / 6 − log(b − a).
+    assert_mean(gradients(build, [0.0, 2.0]), [2 / 6 + 1 / 2, 4 / 6 - 1 / 2])
+
+
+def test_a_masked_site_keeps_its_score(gradients):
+    def build(ppl, xp, dist, param):
+        def model():
+            ppl.factor("reward", 2.0 * ppl.sample("on", dist.Bernoulli(0.5).mask(False)))
+
+        return model, lambda: ppl.sample("on", dist.Bernoulli(logits=param()[0]).mask(False))
+
+    assert_mean(gradients(build, [0.0]), -0.5)
+
+
+@pytest.mark.parametrize("infer", [{"enumerate": "parallel"}, {}])
+def test_a_discrete_site_that_the_guide_lacks_is_refused(gradients, infer):
+    def build(ppl, xp, dist, param):
+        def model():
+            ppl.sample(
+                "z", dist.Normal(1.0 * ppl.sample("on", dist.Bernoulli(0.5), infer=infer), 1)
+            )
+
+        return model, lambda: ppl.sample("z", dist.Normal(param()[0], 1.0))
+
+    with pytest.raises(cvmc.InputError, match=r"'on'.*TraceEnum_ELBO"):
+        gradients(build, [0.0])
+
+
+def doubled_and_halved(x: torch.Tensor):
+    return (x + x) / 2
+
+
+IDENTITIES = {
+    "script": lambda: torch.jit.script(doubled_and_halved),
+    "as_tensor": lambda: lambda x: torch.as_tensor(x, dtype=torch.float64).float(),
+    "compile": lambda: torch.compile(doubled_and_halved, backend="aot_eager"),
+    "numpy": lambda: lambda x: torch.tensor(x.detach().numpy()),
+}
+
+
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_a_pyro_guide_that_equals_its_model_has_no_loss_however_it_uses_a_draw(name):
+    pyro, net = pytest.importorskip("pyro"), IDENTITIES[name]()
+
+    def both():
+        a = pyro.sample("a", pyro.distributions.Normal(0.0, 1.0))
+        pyro.sample("z", pyro.distributions.Normal(net(a), 0.3))
+
+    elbo = cvmc.gradients.pyro.Elbo(n_draws=4)
+    losses = [elbo.loss_and_grads(both, both) for _ in range(4)]
+    np.testing.assert_allclose(losses, 0, atol=1e-4)
+
+
+def test_a_dependence_that_changes_no_value_yet_still_gets_its_gradient():
+    pyro = pytest.importorskip("pyro")
+    Normal, weight = pyro.distributions.Normal, torch.zeros((), requires_grad=True)
+
+    def program(weight):
+        pyro.sample("z", Normal(weight * pyro.sample("a", Normal(0.0, 1.0)), 1.0))
+
+    elbo = cvmc.gradients.pyro.Elbo(n_draws=4, vectorize_particles=False)
+    programs = lambda: program(1.0), lambda: program(weight)
+    losses = (elbo.differentiable_loss(*programs) for _ in range(100))
+    assert_mean([torch.autograd.grad(loss, weight)[0] for loss in losses], -1)

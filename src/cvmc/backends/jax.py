@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import linalg, special
 
+from cvmc.backends.jax_steps import stepped_arguments as stepped_arguments
 from cvmc.backends.protocol import Function, Pullback, Tensor
 from cvmc.core.arrays import Array
 
@@ -79,6 +80,10 @@ def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
 
 def counter() -> Tensor:
     return jnp.zeros((), jnp.int32)
+
+
+def is_known(array: Tensor) -> bool:
+    return not isinstance(array, Tracer)
 
 
 # Outside `jit`, the next two would compile afresh at every call unless Python decides.

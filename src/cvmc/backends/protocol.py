@@ -1,10 +1,10 @@
 """What a backend offers beyond the array API, and how to find an array's backend."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from cvmc.core.arrays import Array
 
@@ -13,6 +13,22 @@ Function: TypeAlias = Callable[[Tensor], Tensor]
 Pullback: TypeAlias = Callable[[Tensor], tuple[Tensor | None, Tensor]]
 
 _ARRAY_TYPES = {"jax": "Array", "torch": "Tensor"}
+
+
+class Dependence(NamedTuple):
+    """The positions of the arguments that a value is computed from, and of those behind a step."""
+
+    sources: frozenset[int] = frozenset()
+    stepped: frozenset[int] = frozenset()
+
+    @classmethod
+    def union(cls, parts: Iterable["Dependence"]) -> "Dependence":
+        """The dependence of a continuous function of all the parts."""
+        return cls(*(frozenset().union(*column) for column in zip(*parts)))
+
+    def after_step(self) -> "Dependence":
+        """The dependence of a step function of this value."""
+        return Dependence(self.sources, self.sources)
 
 
 class Backend(Protocol):
@@ -58,8 +74,20 @@ class Backend(Protocol):
     def jit(self, function: Any) -> Any:
         """The compiled function in JAX, and the function itself in PyTorch."""
 
+    def stepped_arguments(
+        self, function: Callable[..., object], arrays: Sequence[Tensor]
+    ) -> set[int]:
+        """The positions of the arrays that reach the result of `function(*arrays)` through a step.
+
+        A step is an operation that can jump, such as a comparison, a rounding or a branch. The
+        function is continuous in every other array. It may be in these too, as a hinge is.
+        """
+
     def counter(self) -> Tensor:
         """An integer zero, kept where `cond` can read it without waiting for a device."""
+
+    def is_known(self, array: Tensor) -> bool:
+        """Whether Python can read an array's value, as it cannot while JAX is tracing."""
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]

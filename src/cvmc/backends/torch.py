@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 from cvmc.backends.protocol import Function, Pullback, Tensor
+from cvmc.backends.torch_steps import stepped_arguments as stepped_arguments
 from cvmc.core.arrays import Array
 from cvmc.core.extras import require
 
@@ -112,6 +113,10 @@ def vmap(function: Function) -> Function:
 
 def counter() -> Tensor:
     return torch.zeros((), dtype=torch.int32, device="cpu")
+
+
+def is_known(array: Tensor) -> bool:
+    return True
 
 
 def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

@@ -24,7 +24,10 @@ class NoSlopeError(InputError):
 
 @dataclass(frozen=True)
 class Options:
-    """`cvmc.gradients.jax.Elbo` describes each."""
+    """An estimator's options, as `cvmc.gradients.jax.Elbo` describes them.
+
+    `seeks_jumps` is false where the caller makes its own search, or needs no gradient.
+    """
 
     objective: Objective
     method: str
@@ -32,6 +35,7 @@ class Options:
     factors: Factors | None = None
     vectorized: bool = False
     rank: int = 8
+    seeks_jumps: bool = True
 
     def __post_init__(self) -> None:
         for name, count in (("n_draws", self.n_draws), ("rank", self.rank)):
@@ -60,11 +64,13 @@ class Problem:
         self.backend, self.xp, self.n = family.backend, family.xp, int(options.n_draws)
         self.has_entropy = options.objective != "expectation"
         self._name = "log_joint" if self.has_entropy else "f"
-        # The coarsest of the draws' precision and, once they have been seen, the values'.
-        self.precision = float(self.xp.finfo(family.like.dtype).eps)
 
     def terms(self, draws: Tensor) -> Tensor:
         """The function at each draw, of shape (draws, rows or 1, declared terms or 1)."""
+        return self.xp.astype(self.raw_terms(draws), self.family.like.dtype, copy=False)
+
+    def raw_terms(self, draws: Tensor) -> Tensor:
+        """The `terms`, in the dtype that the function gave them."""
         xp, layout, factors = self.xp, self.family.layout, self.options.factors
         evaluate = self._array if self.options.vectorized else self.backend.vmap(self._array)
         values = evaluate(layout.unflatten(draws))
@@ -72,9 +78,6 @@ class Problem:
         allowed = [(len(draws), *last), *[(len(draws), layout.rows, *last)] * layout.batched]
         if tuple(values.shape) not in allowed:
             raise InputError(self._wrong_shape(tuple(values.shape), allowed))
-        if xp.isdtype(values.dtype, "real floating"):
-            self.precision = max(self.precision, float(xp.finfo(values.dtype).eps))
-        values = xp.astype(values, self.family.like.dtype, copy=False)
         return xp.reshape(values, (len(draws), -1, *(last or (1,))))
 
     def signals(self, terms: Tensor) -> Tensor:

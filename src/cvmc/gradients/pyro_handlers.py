@@ -1,84 +1,203 @@
-"""Runs of a Pyro guide: the first finds the normal sites that depend on no other draw."""
+"""Effect handlers for the runs of a Pyro guide within one step."""
 
-from typing import Any
+# mypy: allow-untyped-calls
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
+from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
 
 from cvmc.backends import Tensor
+from cvmc.backends import torch as backend
 from cvmc.gradients.families.distributions import unwrapped
+from cvmc.gradients.programs import Values, held_in_support
 
-_READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"}
-_READS |= {f"__{name}__" for name in ("bool", "int", "float", "index", "array")}
+# Pyro's record of one statement, whose entries have many types.
+Message: TypeAlias = Any
+Normal: TypeAlias = torch.distributions.Normal | torch.distributions.MultivariateNormal
+
 _FILLS = {"normal_", "uniform_", "exponential_", "cauchy_"}
 
 
-class Untraceable(BaseException):
-    """Ends the survey where a draw leaves the tensors, since any later site could depend on it."""
-
-
-class _Drawn(torch.Tensor):
-    """A draw. PyTorch gives this type to whatever is computed from one."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        written = args[0] if in_place and args else (kwargs or {}).get("out")
-        if name in _READS or not (written is None or isinstance(written, cls)):
-            raise Untraceable
-        return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-
-
-class Survey(Messenger):
-    """Collects such sites' distributions by name, and the plates' subsamples."""
+class FirstRun(Messenger):
+    """Records a guide's subsamples, its differentiable draws and its normal sites, by name."""
 
     def __init__(self) -> None:
-        self.diagonal: dict[str, Any] = {}
-        self.full: dict[str, Any] = {}
-        self.subsamples: dict[str, Tensor] = {}
+        self.subsamples: dict[str, Message] = {}
+        self.differentiable: Values = {}
+        self.normals: dict[str, Normal] = {}
 
-    def _pyro_post_sample(self, msg: Any) -> None:
-        name, base = msg["name"], unwrapped(msg["fn"])
+    def _pyro_post_sample(self, msg: Message) -> None:
         if site_is_subsample(msg):
-            self.subsamples[name] = msg["value"]
-            return
-        if msg["is_observed"] or isinstance(base, dist.Delta):
-            return
-        msg["value"] = msg["value"].as_subclass(_Drawn)
-        depends = any(isinstance(attribute, _Drawn) for attribute in vars(base).values())
-        if depends or msg["mask"] is not None or not msg["fn"].has_rsample:
-            return
-        if type(base) in (dist.Normal, torch.distributions.Normal) and base.loc.numel():
-            self.diagonal[name] = base
-        elif type(base) is dist.MultivariateNormal and not base.batch_shape:
-            self.full[name] = base
+            self.subsamples[msg["name"]] = msg
+        elif is_continuous_draw(msg) and msg["fn"].has_rsample and msg["value"].numel():
+            self.differentiable[msg["name"]] = msg["value"]
+            if (normal := _normal(msg)) is not None:
+                self.normals[msg["name"]] = normal
 
 
-class Given(Messenger):
+class ParticleRun(Messenger):
+    """Gives one particle the first run's subsamples and its own draw of the roots.
+
+    A root's draw comes from the first run's distribution. If the site's parameters differ in this
+    run, as when they depend on another draw, the draw is mapped to the same noise under the new
+    ones. The ELBO is unchanged by that map, so it never rests on knowing what depends on what.
+
+    Parameters
+    ----------
+    draw : dict
+        The value of each root.
+    scored : collection of str
+        The sites that need the score function although their draws are differentiable.
+    zero : tensor or None
+        Inside `vmap`, a batched zero.
+
+    Attributes
+    ----------
+    unchanged : set of str
+        The roots whose distribution is certainly the first run's, and which took their draw as is.
+    changed : set of str
+        The roots that were seen to depend on something random.
+    """
+
+    def __init__(
+        self, first: FirstRun, draw: Values, scored: Collection[str], zero: Tensor | None
+    ) -> None:
+        self._first, self._draw, self._scored, self._zero = first, draw, scored, zero
+        self.unchanged: set[str] = set()
+        self.changed: set[str] = set()
+
+    def is_scored(self, msg: Message) -> bool:
+        """Whether a site's gradient comes from the score function alone."""
+        return not msg["is_observed"] and (msg["name"] in self._scored or not msg["fn"].has_rsample)
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["value"] is not None:
+            return
+        name, fn = msg["name"], msg["fn"]
+        if site_is_subsample(msg) and name in self._first.subsamples:
+            first = self._first.subsamples[name]
+            if (fn.size, fn.subsample_size) == (first["fn"].size, first["fn"].subsample_size):
+                msg["value"] = first["value"]
+        elif name in self._draw:
+            msg["value"] = self._root_value(name, _normal(msg))
+        if msg["value"] is None:
+            msg["value"] = draw_site(msg, self._zero)
+            if is_continuous_draw(msg) and self.is_scored(msg):
+                msg["value"] = held_in_support(backend, msg["value"], support_of(fn))
+        msg["done"] = True
+
+    def _root_value(self, name: str, own: Normal | None) -> Tensor | None:
+        """A root's draw under this run's distribution, or None if that is of another kind."""
+        first, draw = self._first.normals[name], self._draw[name]
+        if own is None or type(own) is not type(first) or own.loc.shape != first.loc.shape:
+            self.changed.add(name)
+            return None
+        (loc, scale), (first_loc, first_scale) = _parameters(own), _parameters(first)
+        if self._zero is not None:
+            # Inside `vmap`, whatever was computed from a draw or from other noise is batched.
+            if not (is_batchedtensor(loc) or is_batchedtensor(scale)):
+                self.unchanged.add(name)
+                return draw
+            self.changed.add(name)
+        elif not (torch.equal(loc, first_loc) and torch.equal(scale, first_scale)):
+            self.changed.add(name)
+        if isinstance(own, torch.distributions.Normal):
+            return loc + scale * ((draw - first_loc) / first_scale)
+        noise = backend.solve_triangular(first_scale, (draw - first_loc)[:, None], lower=True)
+        return loc + scale @ noise[:, 0]
+
+
+class Fixed(Messenger):
     """Fixes the values of some sites, which stay latent. Inside `vmap`, `zero` is batched."""
 
-    def __init__(self, values: dict[str, Tensor], zero: Tensor | None) -> None:
-        self.values, self.zero = values, zero
+    def __init__(self, values: Values, zero: Tensor | None = None) -> None:
+        self._values, self._zero = values, zero
 
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.values:
-            msg["value"], msg["done"] = self.values[msg["name"]], True
-        elif self.zero is not None and msg["value"] is None:
-            with _BatchedFills(self.zero):
-                msg["value"], msg["done"] = msg["fn"](*msg["args"], **msg["kwargs"]), True
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["value"] is None:
+            value = self._values.get(msg["name"])
+            fits = value is not None and (
+                site_is_subsample(msg) or value.shape == msg["fn"].shape()
+            )
+            msg["value"], msg["done"] = value if fits else draw_site(msg, self._zero), True
+
+
+def draw_site(msg: Message, zero: Tensor | None) -> Tensor:
+    """A new value for a site. Inside `vmap`, `zero` is batched."""
+    if zero is None:
+        return msg["fn"](*msg["args"], **msg["kwargs"])
+    with _BatchedFills(zero):
+        return msg["fn"](*msg["args"], **msg["kwargs"])
+
+
+def is_continuous_draw(msg: Message) -> bool:
+    """Whether a site is latent and has a density, unlike a discrete one or a point mass."""
+    if msg["is_observed"] or site_is_subsample(msg):
+        return False
+    return not (is_discrete(msg) or is_point_mass(msg))
+
+
+def is_point_mass(msg: Message) -> bool:
+    return isinstance(unmasked(msg["fn"]), dist.Delta)
+
+
+def is_discrete(msg: Message) -> bool:
+    """Whether a site's support is discrete. One that is not declared counts as continuous."""
+    try:
+        return bool(msg["fn"].support.is_discrete)
+    except (AttributeError, NotImplementedError):
+        return False
+
+
+def unmasked(fn: torch.distributions.Distribution) -> torch.distributions.Distribution:
+    """The distribution within any masks and regroupings of axes."""
+    fn = unwrapped(fn)
+    return unmasked(fn.base_dist) if isinstance(fn, dist.MaskedDistribution) else fn
+
+
+def support_of(fn: torch.distributions.Distribution) -> object:
+    """A distribution's support, or None where its edges do not apply to the draw as they are."""
+    try:
+        return None if isinstance(unmasked(fn), dist.MixtureSameFamily) else fn.support
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _normal(msg: Message) -> Normal | None:
+    """The site's distribution, if it is a plain normal that a family can hold."""
+    base = unwrapped(msg["fn"])
+    if msg["mask"] is not None or msg["args"] or msg["kwargs"] or not msg["fn"].has_rsample:
+        return None
+    if isinstance(base, torch.distributions.Normal):
+        return base if type(base) in (dist.Normal, torch.distributions.Normal) else None
+    return base if type(base) is dist.MultivariateNormal and not base.batch_shape else None
+
+
+def _parameters(normal: Normal) -> tuple[Tensor, Tensor]:
+    """The location, and the scale or the Cholesky factor."""
+    is_diagonal = isinstance(normal, torch.distributions.Normal)
+    return normal.loc, getattr(normal, "scale" if is_diagonal else "scale_tril")
 
 
 class _BatchedFills(TorchFunctionMode):
     """Distributions fill a new tensor with noise, which `vmap` allows only if it is batched."""
 
     def __init__(self, zero: Tensor) -> None:
-        self.zero = zero
+        self._zero = zero
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Tensor] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if getattr(func, "__name__", "") in _FILLS:
-            args = (args[0] + self.zero.to(args[0]), *args[1:])
+            args = (args[0] + self._zero.to(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))

@@ -1,5 +1,6 @@
 """The one step that runs any estimator."""
 
+from functools import partial
 from typing import Any
 
 from cvmc.backends import Tensor, backend_of
@@ -10,13 +11,10 @@ from cvmc.gradients.families import Family, Parametric
 from cvmc.gradients.methods import METHODS, Method, method_for
 from cvmc.gradients.problem import NoSlopeError, Options, Problem, State
 
-# Jumps are sought at each power of two steps, and at least this often.
-_SEARCH_PERIOD = 512
-
 
 def first_state(family: Family, options: Options) -> State:
     state = method_for(family, options).start(family, options)
-    if _seeks_jumps(family, options):
+    if options.method == "auto" and family.has_path:
         state["jumps"] = family.backend.counter()
     return state | {"calls": family.backend.counter()} if state else state
 
@@ -52,11 +50,17 @@ def step(
         return by_score()
 
     counters = {"calls": state["calls"] + 1} if state else {}
+    counters |= {"jumps": state["jumps"]} if "jumps" in state else {}
     if value_only:
         value, new = by_score()
-    elif "jumps" in state:
-        counters["jumps"] = _jumps_so_far(problem, key, state)
-        value, new = problem.backend.cond(counters["jumps"] > 0, by_score, as_chosen)
+    elif "jumps" in state and options.seeks_jumps:
+        due = jumps.is_due(state["calls"], state["jumps"])
+        found = count_jumps(problem, key, noise, due, state["jumps"])
+        if found is None:
+            value, new = as_chosen()
+        else:
+            counters["jumps"] = found
+            value, new = problem.backend.cond(found > 0, by_score, as_chosen)
     else:
         value, new = as_chosen()
     floats = [dtype for dtype in family.layout.dtypes if xp.isdtype(dtype, "real floating")]
@@ -65,15 +69,27 @@ def step(
     return -value if problem.has_entropy else value, new | counters
 
 
-def _seeks_jumps(family: Family, options: Options) -> bool:
-    automatic = (options.objective, options.method) == ("expectation", "auto")
-    return automatic and family.has_path and family.has_score
+def count_jumps(
+    problem: Problem, key: Any, noise: Tensor, wanted: Tensor, found: Tensor
+) -> Tensor | None:
+    """`cvmc.gradients.jumps.count` for a problem, or None if its function has no step to search."""
+    family, backend = problem.family, problem.backend
+    if backend.is_known(wanted) and not wanted:
+        return found
+    if not backend.stepped_arguments(problem.terms, [backend.stop_gradient(family.draw(noise))]):
+        return None
 
+    def function(draws: Tensor) -> Tensor:
+        return problem.xp.sum(problem.raw_terms(draws), axis=2)
 
-def _jumps_so_far(problem: Problem, key: Any, state: State) -> Tensor:
-    calls = state["calls"]
-    due = (calls & (calls - 1) == 0) | (calls % _SEARCH_PERIOD == 0)
-    return jumps.count(problem, key, due & (state["jumps"] == 0), state["jumps"])
+    found = jumps.count(backend, function, partial(family.other_draws, key), wanted, found)
+    if not family.has_score and found > 0:
+        raise InputError(
+            f"The function jumps, which biases a pathwise gradient, and the parameters of "
+            f"{family.name} move its support, which biases the score function. Smooth the jump, "
+            "or choose a family whose support is fixed."
+        )
+    return found
 
 
 def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:

@@ -4,6 +4,7 @@
 # ruff: noqa: E402
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from cvmc.core.extras import require
@@ -53,7 +54,10 @@ class Estimator(torch.nn.Module):
         """
         require_function(function)
         family = family_of(q, self.batched, self.options.n_draws)
-        problem = Problem(family, lambda draw: function(draw, *args), self.options)
+        options = self.options
+        if not torch.is_grad_enabled():
+            options = replace(options, seeks_jumps=False)
+        problem = Problem(family, lambda draw: function(draw, *args), options)
         signature = [family.name, sum(family.layout.sizes), sum(family.variables)]
         signature += family.like.shape[2:] if family.name == "categorical" else []
         state = self._state_for(family, signature)

@@ -8,6 +8,13 @@ from cvmc.backends import Tensor
 from cvmc.gradients.layout import Layout
 
 
+def bounds_of(support: object) -> tuple[Tensor | None, Tensor | None]:
+    """The lower and the upper bound of a NumPyro or PyTorch constraint; None where it has none."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+
+
 class Family(ABC):
     """A distribution of (rows, coordinates) arrays, whose rows hold independent variables.
 

@@ -12,7 +12,7 @@ from cvmc.backends import Tensor
 from cvmc.backends import torch as backend
 from cvmc.core.errors import InputError
 from cvmc.gradients.arrays import widened
-from cvmc.gradients.families.base import Family
+from cvmc.gradients.families.base import Family, bounds_of
 from cvmc.gradients.families.named import PARAMETERS, named_family
 from cvmc.gradients.layout import Layout
 
@@ -96,7 +96,7 @@ class Distributions(Family):
         self.like = self._draws = self.layout.flatten(leaves, (n_draws,))
         self.variables = [math.prod(q.batch_shape) // self.layout.rows for q in parts]
         self.has_path = all(map(_has_path, parts))
-        self.has_score = not any(map(_support_moves, parts))
+        self.has_score = not any(map(support_moves, parts))
 
     def noise(self, key: Any, n_draws: int) -> Tensor:
         return self._draws
@@ -134,8 +134,8 @@ class Distributions(Family):
         whitened = []
         for q, z, slope in zip(self._parts, self.layout.split(draws), self.layout.split(slopes)):
             # Near a bound the log density's slope explodes, while the draw barely moves.
-            for side, sign in (("lower_bound", 1), ("upper_bound", -1)):
-                if (bound := _bound(q.support, side)) is not None:
+            for bound, sign in zip(bounds_of(q.support), (1, -1)):
+                if bound is not None:
                     slope = slope * (sign * (z - bound)).detach()
             whitened.append(slope * z if q.support is constraints.simplex else slope)
         return self.layout.flatten(whitened, (len(draws),))
@@ -146,21 +146,17 @@ def _has_path(q: Any) -> bool:
     return bool(q.has_rsample) and not isinstance(q, dist.OneHotCategoricalStraightThrough)
 
 
-def _bound(support: Any, side: str) -> Any:
-    return getattr(getattr(support, "base_constraint", support), side, None)
-
-
-def _support_moves(q: Any) -> bool:
+def support_moves(q: Any) -> bool:
     """Whether an edge of the support, where the density need not vanish, is being trained."""
     q = unwrapped(q)
     if isinstance(q, dist.MixtureSameFamily):
-        return _support_moves(q.component_distribution)
-    bounds = [_bound(q.support, side) for side in ("lower_bound", "upper_bound")]
+        return support_moves(q.component_distribution)
+    bounds = list(bounds_of(q.support))
     if type(q).support is dist.TransformedDistribution.support:
         # Such a distribution declares its last transform's codomain, whatever its true support.
         base = unwrapped(q.base_dist)
-        if _support_moves(base):
+        if support_moves(base):
             return True
-        if _bound(base.support, "lower_bound") is not None:
+        if bounds_of(base.support)[0] is not None:
             bounds += [x for transform in q.transforms for x in vars(transform).values()]
     return any(getattr(bound, "requires_grad", False) for bound in bounds)
