@@ -229,11 +229,8 @@ def programs(ppl, xp, cases, name, parameters):
         ppl.sample("z", site())
 
     def model():
-        support = ppl.distributions.constraints.real
-        shape = site().shape()
-        z = ppl.sample(
-            "z", ppl.distributions.ImproperUniform(support, (), shape, validate_args=False)
-        )
+        flat_prior = ppl.distributions.Delta(xp.zeros(site().shape()), event_dim=site().event_dim)
+        z = ppl.sample("z", flat_prior.mask(False))
         flat = 1.0 * z.reshape(-1)
         ppl.factor(
             "reward",

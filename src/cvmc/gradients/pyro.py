@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from cvmc.core.extras import require
 
@@ -19,7 +20,7 @@ require("pyro", "pyro")
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions import Distribution, MixtureSameFamily
+from pyro.distributions import Distribution, MixtureSameFamily, TorchDistribution
 from pyro.distributions.util import is_identically_zero, scale_and_mask, sum_rightmost
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
@@ -196,7 +197,7 @@ class Elbo(pyro.infer.ELBO):
                 totals[i] = totals[i] + term
         return torch.stack(totals)
 
-    def _get_trace(  # type: ignore[override]
+    def _get_trace(
         self, model: Program, guide: Program, first: FirstRun, draw: Values, zero: Tensor = None
     ) -> Particle:
         """Run the guide and the model at one draw of the roots."""
@@ -249,7 +250,7 @@ def _jumping_sites(model: Program, guide: Program, first: FirstRun, known: set[s
     def sample(zero: Tensor) -> Values:
         zero = zero if is_batchedtensor(zero) else None
         nodes = poutine.trace(Fixed(subsamples, zero)(guide)).get_trace().nodes
-        drawn = {name: nodes[name]["value"] for name in like if name in nodes}
+        drawn: Values = {name: nodes[name]["value"] for name in like if name in nodes}
         return like | {name: x for name, x in drawn.items() if x.shape == like[name].shape}
 
     # Parameters that the model creates here must be trainable, so this run records gradients.
@@ -288,7 +289,7 @@ def _site(site: Message, scale: Tensor, log_prob: Tensor = None) -> Site:
 def _guide_site(site: Message, is_scored: bool) -> Site:
     """A site of the guide, with the score function that its gradient needs, if any."""
     fn, value, arguments = site["fn"], site["value"], site["args"]
-    base = unmasked(fn)
+    base = cast(TorchDistribution, unmasked(fn))
 
     def by_site(array: Tensor) -> Tensor:
         return sum_rightmost(array, fn.event_dim - base.event_dim) if base is not fn else array

@@ -36,7 +36,9 @@ class FirstRun(Messenger):
         if site_is_subsample(msg):
             self.subsamples[msg["name"]] = msg
         elif is_continuous_draw(msg) and msg["fn"].has_rsample and msg["value"].numel():
-            self.differentiable[msg["name"]] = msg["value"]
+            # A straight-through draw is discrete, and its author has chosen its gradient.
+            if not hasattr(msg["value"], "_unquantize"):
+                self.differentiable[msg["name"]] = msg["value"]
             if (normal := _normal(msg)) is not None:
                 self.normals[msg["name"]] = normal
 
