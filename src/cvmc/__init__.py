@@ -12,7 +12,8 @@ from cvmc.core.result import Estimate
 
 if TYPE_CHECKING:
     from cvmc import controls, gradients, latent, mcmc, multifidelity, points, pricing, survey
-    from cvmc.simulation import compare, expect, simulate
+    from cvmc.integration import expect
+    from cvmc.simulation import compare, simulate
     from cvmc.views import plot, report
 
 __all__ = [
@@ -43,7 +44,7 @@ __all__ = [
 # Everything above the core loads on first use, so that `import cvmc` costs little more than NumPy.
 _HOMES = {
     "compare": "simulation",
-    "expect": "simulation",
+    "expect": "integration",
     "simulate": "simulation",
     "plot": "views",
     "report": "views",

@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import cvmc
 from cvmc.controls import Polynomials, Taylor
-from cvmc.simulation.expectation.distributions import law_of
+from cvmc.distributions.from_scipy import law_of
 from tests.assertions import assert_near, codes
 
 
@@ -97,7 +97,7 @@ def test_the_gammas_polynomials_are_laguerres(shape):
     x, degrees = np.linspace(0.1, 9, 7), np.arange(1, 7)[:, None]
     norms = np.sqrt(special.binom(degrees + shape - 1, degrees))
     laguerre = (-1) ** degrees * special.eval_genlaguerre(degrees, shape - 1, x) / norms
-    ours = law_of(stats.gamma(shape)).families[0].polynomials.at(x, 6)
+    ours = law_of(stats.gamma(shape)).marginals[0].polynomials.at(x, 6)
     np.testing.assert_allclose(ours, laguerre, atol=1e-10)
 
 
@@ -113,7 +113,7 @@ def test_wrong_far_quantiles_give_neither_moments_nor_warnings(rng):
 )
 def test_tabled_quantiles_are_scipys(distribution, rng):
     u = np.r_[rng.random(5000), 1e-12, 1 - 1e-12]
-    ours = law_of(distribution).families[0].bulk_quantile(u)
+    ours = law_of(distribution).marginals[0].bulk_quantile(u)
     np.testing.assert_allclose(ours, distribution.ppf(u), rtol=1e-11)
 
 

@@ -17,11 +17,12 @@ from cvmc.core.inputs.options import Options, require_choice
 from cvmc.core.result import Estimate
 from cvmc.core.rng import Seed
 from cvmc.core.uncertainty import from_factor
+from cvmc.distributions import standard_normal
+from cvmc.integration import Settings, integrate
 from cvmc.pricing.conditional import Conditional
 from cvmc.pricing.contract import PRICE, Contract, lognormal_option
 from cvmc.pricing.paths import Paths, log_average
 from cvmc.simulation.driver import drive
-from cvmc.simulation.expectation import Settings, integrate, standard_normal
 from cvmc.simulation.progress import ProgressOption
 from cvmc.simulation.stopping import Stopping
 

@@ -2,6 +2,5 @@
 
 from cvmc.simulation.comparison import Comparison, Score, compare
 from cvmc.simulation.driver import simulate
-from cvmc.simulation.expectation import expect
 
-__all__ = ["Comparison", "Score", "compare", "expect", "simulate"]
+__all__ = ["Comparison", "Score", "compare", "simulate"]

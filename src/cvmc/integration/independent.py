@@ -8,11 +8,11 @@ import numpy as np
 from cvmc.core.accumulator import Accumulator
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.result import Estimate
+from cvmc.integration.integrand import require_finite
+from cvmc.integration.rules import Points
+from cvmc.integration.settings import Settings
+from cvmc.integration.tally import Design
 from cvmc.simulation.driver import drive
-from cvmc.simulation.expectation.integrand import require_finite
-from cvmc.simulation.expectation.rules import Points
-from cvmc.simulation.expectation.settings import Settings
-from cvmc.simulation.expectation.tally import Design
 from cvmc.simulation.progress import Report
 from cvmc.simulation.stopping import Stopping
 

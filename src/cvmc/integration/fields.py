@@ -9,7 +9,7 @@ from cvmc.controls.requests import SteinField
 from cvmc.controls.stein_fields import stein
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
-from cvmc.simulation.expectation.laws import Law
+from cvmc.distributions.laws import Law
 
 # In units of the interquartile range; it balances a fourth-order difference's two errors.
 _STEP = EPS**0.2
@@ -24,8 +24,8 @@ def stein_function(law: Law, field: SteinField) -> Callable[[Array], Array]:
         )
     factor = law.scale if law.scale.ndim == 2 else np.diag(law.scale)
     inverse = np.linalg.inv(factor)
-    ends = np.array([family.support for family in law.families]).T[..., None]
-    ranges = np.array([np.ptp(f.quantile(np.array([0.25, 0.75]))) for f in law.families])[:, None]
+    ends = np.array([marginal.support for marginal in law.marginals]).T[..., None]
+    ranges = np.array([np.ptp(f.quantile(np.array([0.25, 0.75]))) for f in law.marginals])[:, None]
 
     def control(x: Array) -> Array:
         z = inverse @ (x.reshape(len(x), -1) - law.loc).T
@@ -49,8 +49,8 @@ def _standard_scores(law: Law, z: Array, steps: Array) -> Array:
         return -z
     return np.array(
         [
-            _slope(lambda t: family.log_density(row + t), step)  # noqa: B023
-            for family, row, step in zip(law.families, z, steps)
+            _slope(lambda t: marginal.log_density(row + t), step)  # noqa: B023
+            for marginal, row, step in zip(law.marginals, z, steps)
         ]
     )
 

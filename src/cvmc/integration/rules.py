@@ -8,9 +8,9 @@ import numpy as np
 
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.rng import stream
+from cvmc.distributions.laws import Law
 from cvmc.points.sobol import ScrambledSobol, random_shifts, shifted, span, words_at
 from cvmc.points.spherical import spherical_radial
-from cvmc.simulation.expectation.laws import Law
 
 _TABLE_LOOKUP = 25
 
@@ -71,7 +71,7 @@ class Sobol:
         return 1 + self.is_mirrored
 
     def cost(self, law: Law) -> float:
-        each = law.total(lambda family: min(family.quantile_cost, _TABLE_LOOKUP)) + 5 * len(
+        each = law.total(lambda marginal: min(marginal.quantile_cost, _TABLE_LOOKUP)) + 5 * len(
             self.stretched
         )
         return law.dimension + each / (2 if self.is_mirrored and law.is_normal else 1)
@@ -109,8 +109,8 @@ class Independent:
 
     def cost(self, law: Law) -> float:
         if self.is_mirrored and not law.is_normal:
-            return law.total(lambda family: 2 + family.quantile_cost)
-        return law.total(lambda family: family.sample_cost) / self.unit(law)
+            return law.total(lambda marginal: 2 + marginal.quantile_cost)
+        return law.total(lambda marginal: marginal.sample_cost) / self.unit(law)
 
     def sampler(self, law: Law, key: tuple[int, ...], extent: Extent) -> Sampler:
         is_inverted = self.is_mirrored and not law.is_normal

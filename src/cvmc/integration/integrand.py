@@ -12,8 +12,8 @@ from cvmc.core.arrays import TINY, Array, power_of_two_below
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.inputs.declared import DeclaredMeans, declare_means
-from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.rules import Points, independent_points
+from cvmc.distributions.laws import Law
+from cvmc.integration.rules import Points, independent_points
 
 _FIRST_DRAWS = 15
 

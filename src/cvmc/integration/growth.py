@@ -12,12 +12,12 @@ import numpy as np
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.result import Estimate
+from cvmc.integration.assessment import assess
+from cvmc.integration.readings import Means, decay_rate, part_errors, square_degrees
+from cvmc.integration.rules import Sobol
+from cvmc.integration.settings import Settings
+from cvmc.integration.tally import Design, Tally, fill
 from cvmc.points.sobol import MOST_LEVELS
-from cvmc.simulation.expectation.assessment import assess
-from cvmc.simulation.expectation.readings import Means, decay_rate, part_errors, square_degrees
-from cvmc.simulation.expectation.rules import Sobol
-from cvmc.simulation.expectation.settings import Settings
-from cvmc.simulation.expectation.tally import Design, Tally, fill
 from cvmc.simulation.stopping import (
     LEAST_EXACT_DRAWS,
     TIME_SHARE,

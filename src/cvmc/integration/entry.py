@@ -9,10 +9,10 @@ from cvmc.core.findings import warn_of
 from cvmc.core.inputs.options import FitName, Options
 from cvmc.core.result import Estimate
 from cvmc.core.rng import Seed
-from cvmc.simulation.expectation.distributions import law_of
-from cvmc.simulation.expectation.integration import integrate
-from cvmc.simulation.expectation.menus import PointsName
-from cvmc.simulation.expectation.settings import Settings
+from cvmc.distributions.from_scipy import law_of
+from cvmc.integration.integration import integrate
+from cvmc.integration.menus import PointsName
+from cvmc.integration.settings import Settings
 from cvmc.simulation.progress import ProgressOption
 from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from cvmc.controls.requests import Taylor
 from cvmc.core.arrays import TINY, Array, column_norms
-from cvmc.simulation.expectation.control_sets import MOST_KURTOSIS, ControlSet
-from cvmc.simulation.expectation.expansions import derivatives
-from cvmc.simulation.expectation.integrand import Integrand
-from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.rules import Points
+from cvmc.distributions.laws import Law
+from cvmc.integration.control_sets import MOST_KURTOSIS, ControlSet
+from cvmc.integration.expansions import derivatives
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.rules import Points
 
 _INDEX_ORDER = 6
 # Up to this tilt in one standardised coordinate, the classical Gauss rules are exact to rounding.
@@ -118,8 +118,8 @@ def _moments_of_sum(law: Law, weights: Array, rate: float, order: int) -> Array:
     powers = np.arange(order + 1)
     factorials = np.array([factorial(k) for k in powers])
     series = (powers == 0).astype(float)
-    for family, rows in law.rows_of.items():
-        nodes, masses = family.polynomials.gauss_rule
+    for marginal, rows in law.rows_of.items():
+        nodes, masses = marginal.polynomials.gauss_rule
         tilted = masses * np.exp(rate * np.outer(weights[rows], nodes))
         for terms in tilted @ nodes[:, None] ** powers * weights[rows, None] ** powers / factorials:
             series = np.convolve(series, terms)[: order + 1]

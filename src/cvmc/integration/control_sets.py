@@ -10,9 +10,9 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import MOST_CONTROLS
 from cvmc.core.means import Mean
-from cvmc.simulation.expectation.families import Family, uniform
-from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.rules import Points
+from cvmc.distributions.laws import Law
+from cvmc.distributions.marginals import Marginal, uniform
+from cvmc.integration.rules import Points
 
 # Heavier controls leave heavier residuals, whose intervals cover badly. Hermite's fourth has 639.
 MOST_KURTOSIS = 1000
@@ -60,16 +60,17 @@ def polynomial_set(
             "cvmc.controls.Taylor, which needs two columns in any dimension."
         )
     orders = {
-        family: min(order, _recurrence(family).light_order(most_kurtosis)) for family in law.rows_of
+        marginal: min(order, _recurrence(marginal).light_order(most_kurtosis))
+        for marginal in law.rows_of
     }
-    terms = list_terms([orders[family] for family in law.families], order, interactions)
+    terms = list_terms([orders[marginal] for marginal in law.marginals], order, interactions)
 
     def rows(points: Points) -> Array:
-        factors: list[list[Array]] = [[] for _ in law.families]
-        for family, own in law.rows_of.items():
+        factors: list[list[Array]] = [[] for _ in law.marginals]
+        for marginal, own in law.rows_of.items():
             z = points.z[own]
-            powers = _recurrence(family).at(
-                family.cdf(z) if _is_ranked(family) else z, orders[family]
+            powers = _recurrence(marginal).at(
+                marginal.cdf(z) if _is_ranked(marginal) else z, orders[marginal]
             )
             for place, row in enumerate(own):
                 factors[row] = [power[place] for power in powers]
@@ -94,18 +95,20 @@ def richest_polynomials(law: Law, most_columns: int) -> ControlSet:
     return NO_CONTROLS
 
 
-def _is_ranked(family: Family) -> bool:
+def _is_ranked(marginal: Marginal) -> bool:
     """Whether to use the distribution function, which is uniform, in place of the variable."""
-    return not family.polynomials.order and not family.is_discrete and family.has_quick_quantile
+    return (
+        not marginal.polynomials.order and not marginal.is_discrete and marginal.has_quick_quantile
+    )
 
 
-def _recurrence(family: Family) -> Recurrence:
-    return (uniform() if _is_ranked(family) else family).polynomials
+def _recurrence(marginal: Marginal) -> Recurrence:
+    return (uniform() if _is_ranked(marginal) else marginal).polynomials
 
 
 def _name(law: Law, term: Term) -> str:
     def variable(j: int) -> str:
         name = "x" if law.is_univariate else f"axis[{j}]" if law.scale.ndim == 2 else f"x[{j}]"
-        return f"cdf({name})" if _is_ranked(law.families[j]) else name
+        return f"cdf({name})" if _is_ranked(law.marginals[j]) else name
 
     return "*".join(f"P{degree}({variable(j)})" for j, degree in term)

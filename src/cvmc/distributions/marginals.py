@@ -11,7 +11,7 @@ from scipy.special import expit, ndtr, ndtri
 
 from cvmc.controls.orthogonal import Recurrence, hermite, legendre
 from cvmc.core.arrays import Array
-from cvmc.simulation.expectation.quantiles import PolynomialTable, Quantile, StepTable
+from cvmc.distributions.inverse_cdf import InverseCdf, PolynomialTable, StepTable
 
 # Discrete distributions with more atoms than this are not listed, so they get no polynomials.
 _MOST_ATOMS = 1 << 16
@@ -21,7 +21,7 @@ _WARNINGS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
-class Family:
+class Marginal:
     """A univariate distribution, in the terms that both of SciPy's interfaces can give.
 
     `log_density` is the log mass if `is_discrete`, and then the atoms are `listed` or whole steps
@@ -30,8 +30,8 @@ class Family:
 
     name: str
     support: tuple[float, float]
-    quantile: Quantile
-    upper_quantile: Quantile
+    quantile: InverseCdf
+    upper_quantile: InverseCdf
     cdf: Callable[[Array], Array]
     log_density: Callable[[Array], Array]
     sample: Callable[[np.random.Generator, tuple[int, ...]], Array]
@@ -51,7 +51,7 @@ class Family:
         return bool(is_listed or self.quantile_cost <= 10 * self.sample_cost)
 
     @cached_property
-    def bulk_quantile(self) -> Quantile:
+    def bulk_quantile(self) -> InverseCdf:
         """`quantile`, for the price of a table that is built on first use."""
         if self.classical is not None:
             return self.quantile
@@ -108,7 +108,7 @@ class Family:
         edges = np.array([0, np.isfinite(lower).sum() % max(is_kept.sum(), 1)])
         return nodes[is_kept], weights[is_kept], rough[is_kept], edges
 
-    def _half(self, quantile: Quantile, end: float, tails: Array) -> Array:
+    def _half(self, quantile: InverseCdf, end: float, tails: Array) -> Array:
         """The quantiles of rising `tails`, with NaN from where they go wrong outward.
 
         So far out, some of SciPy's warn, and return a number that is not the quantile.
@@ -125,8 +125,8 @@ class Family:
 
 
 @cache
-def normal() -> Family:
-    return Family(
+def normal() -> Marginal:
+    return Marginal(
         "norm",
         (-np.inf, np.inf),
         ndtri,
@@ -141,8 +141,8 @@ def normal() -> Family:
 
 
 @cache
-def uniform() -> Family:
-    return Family(
+def uniform() -> Marginal:
+    return Marginal(
         "uniform",
         (0.0, 1.0),
         np.asarray,

@@ -8,9 +8,9 @@ import numpy as np
 
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
-from cvmc.simulation.expectation.families import Family, normal, uniform
-from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.quantiles import solved
+from cvmc.distributions.inverse_cdf import invert_by_root_finding
+from cvmc.distributions.laws import Law
+from cvmc.distributions.marginals import Marginal, normal, uniform
 
 # A quantile that SciPy finds by root-finding on an integral.
 _SOLVED_COST = 1e5
@@ -22,7 +22,7 @@ _ACCEPTED = (
     "ones, or stats.multivariate_normal(mean, cov). For anything else, use cvmc.simulate."
 )
 
-Coordinate = tuple[Family, float, float]
+Coordinate = tuple[Marginal, float, float]
 
 
 def law_of(distribution: Any) -> Law:
@@ -39,8 +39,8 @@ def law_of(distribution: Any) -> Law:
         coordinates, is_univariate = _coordinates(distribution, "distribution")
     if not coordinates:
         raise InputError(f"distribution is empty. {_ACCEPTED}")
-    families, locs, scales = zip(*coordinates)
-    return Law(families, np.array(locs), np.array(scales), is_univariate)
+    marginals, locs, scales = zip(*coordinates)
+    return Law(marginals, np.array(locs), np.array(scales), is_univariate)
 
 
 def _multivariate_normal(mean: Array, covariance: Array) -> Law:
@@ -60,13 +60,15 @@ def _multivariate_normal(mean: Array, covariance: Array) -> Law:
 
 def _coordinates(given: Any, role: str) -> tuple[list[Coordinate], bool]:
     """A coordinate for each entry of the parameters, and whether they were all scalars."""
-    family_of, loc, scale, *shapes = _parts(given, role)
+    marginal_of, loc, scale, *shapes = _parts(given, role)
     table = np.broadcast(loc, scale, *shapes)
     if table.ndim > 1:
         raise InputError(f"{role} has parameters of shape {table.shape}. Give numbers or vectors.")
-    coordinates = [(family_of(*map(float, own)), float(at), float(by)) for at, by, *own in table]
-    for family, at, by in coordinates:
-        if not (abs(at) < np.inf and 0 < by < np.inf and family.support[0] <= family.support[1]):
+    coordinates = [(marginal_of(*map(float, own)), float(at), float(by)) for at, by, *own in table]
+    for marginal, at, by in coordinates:
+        if not (
+            abs(at) < np.inf and 0 < by < np.inf and marginal.support[0] <= marginal.support[1]
+        ):
             raise InputError(
                 f"{role} has invalid parameters (loc {loc}, scale {scale}, shapes {shapes}). See "
                 "the distribution's page in SciPy's manual for their ranges."
@@ -75,7 +77,7 @@ def _coordinates(given: Any, role: str) -> tuple[list[Coordinate], bool]:
 
 
 def _parts(given: Any, role: str) -> list[Any]:
-    """The map from shapes to a `Family`, then loc, scale and the shapes."""
+    """The map from shapes to a `Marginal`, then loc, scale and the shapes."""
     from scipy import stats
 
     generator = getattr(given, "dist", given)
@@ -86,7 +88,7 @@ def _parts(given: Any, role: str) -> list[Any]:
         # SciPy's named distributions are copied on freezing, and their class says all about them.
         stock = getattr(stats, str(generator.name), None)
         if type(stock) is type(generator) and _has_same_ends(stock, generator):
-            return [partial(_stock_family, stock), *_parameters(given, generator, role)]
+            return [partial(_stock_marginal, stock), *_parameters(given, generator, role)]
         return [cache(partial(_old_style, generator)), *_parameters(given, generator, role)]
     if isinstance(given, stats.Normal):
         return [normal, given.mean(), given.standard_deviation()]
@@ -117,7 +119,7 @@ def _has_same_ends(stock: Any, generator: Any) -> bool:
     return bool(generator.shapes or (stock.a, stock.b) == (generator.a, generator.b))
 
 
-def _old_style(generator: Any, *shapes: Any) -> Family:
+def _old_style(generator: Any, *shapes: Any) -> Marginal:
     from scipy import stats
 
     if generator is stats.norm or generator is stats.uniform:
@@ -131,14 +133,18 @@ def _old_style(generator: Any, *shapes: Any) -> Family:
     support = generator.support(*shapes)
     ppf, isf, cdf, sf = (_bound(getattr(generator, name), shapes) for name in _METHODS)
     if has_cdf and not (has_quantile or is_discrete):
-        ppf, isf, has_quantile = partial(solved, cdf, support), partial(solved, sf, support), True
+        ppf, isf, has_quantile = (
+            partial(invert_by_root_finding, cdf, support),
+            partial(invert_by_root_finding, sf, support),
+            True,
+        )
 
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
         if has_quantile and not has_sampler:
             return ppf(rng.random(shape))
         return generator.rvs(*shapes, size=shape, random_state=rng)
 
-    return Family(
+    return Marginal(
         generator.name or "distribution",
         support,
         ppf,
@@ -157,11 +163,11 @@ def _bound(method: Callable[..., Array], shapes: tuple[Any, ...]) -> Callable[[A
     return lambda x: method(x, *shapes)
 
 
-# A family keeps its tables and polynomials, which take milliseconds to build.
-_stock_family = lru_cache(maxsize=256)(_old_style)
+# A marginal keeps its tables and polynomials, which take milliseconds to build.
+_stock_marginal = lru_cache(maxsize=256)(_old_style)
 
 
-def _new_style(given: Any, role: str) -> Family:
+def _new_style(given: Any, role: str) -> Marginal:
     support = given.support()
     if np.ndim(support[0]):
         raise InputError(
@@ -169,7 +175,7 @@ def _new_style(given: Any, role: str) -> Family:
             "distribution for each coordinate."
         )
     is_discrete = any(kind.__name__ == "DiscreteDistribution" for kind in type(given).__mro__)
-    return Family(
+    return Marginal(
         type(given).__name__,
         support,
         given.icdf,

@@ -10,10 +10,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.simulation.expectation.control_sets import ControlSet
-from cvmc.simulation.expectation.fitting import Sample
-from cvmc.simulation.expectation.integrand import Integrand
-from cvmc.simulation.expectation.rules import Points
+from cvmc.integration.control_sets import ControlSet
+from cvmc.integration.fitting import Sample
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.rules import Points
 
 _STEP = 0.25
 # Normal scores along the direction, from the centre outward, with the chance of passing each.

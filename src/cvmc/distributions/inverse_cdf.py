@@ -7,7 +7,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 
-Quantile = Callable[[Array], Array]
+InverseCdf = Callable[[Array], Array]
 
 _CELLS = 2048
 _DEGREE = 5
@@ -20,11 +20,11 @@ TABLE_COST = _CELLS * (_DEGREE + 2)
 class PolynomialTable:
     """A polynomial on each cell of (0, 1), and `exact` on cells where none is good to 14 digits."""
 
-    exact: Quantile
+    exact: InverseCdf
     coefficients: Array
 
     @classmethod
-    def of(cls, exact: Quantile) -> "PolynomialTable":
+    def of(cls, exact: InverseCdf) -> "PolynomialTable":
         # The nodes include each cell's ends, so no kink or gap can hide outside them.
         nodes = np.polynomial.chebyshev.chebpts2(_DEGREE + 2) / 2
         values = exact((np.arange(_CELLS) + 0.5 + nodes[:, None]) / _CELLS)
@@ -56,7 +56,7 @@ class PolynomialTable:
 class StepTable:
     """A discrete distribution's `atoms` between two NaN, and its distribution function's steps."""
 
-    exact: Quantile
+    exact: InverseCdf
     atoms: Array
     steps: Array
 
@@ -64,14 +64,14 @@ class StepTable:
         return _completed(self.atoms[self.steps.searchsorted(u)], u, self.exact)
 
 
-def _completed(x: Array, u: Array, exact: Quantile) -> Array:
+def _completed(x: Array, u: Array, exact: InverseCdf) -> Array:
     is_missing = np.isnan(x)
     if is_missing.any():
         x[is_missing] = exact(u[is_missing])
     return x
 
 
-def solved(cdf: Quantile, support: tuple[float, float], u: Array) -> Array:
+def invert_by_root_finding(cdf: InverseCdf, support: tuple[float, float], u: Array) -> Array:
     """Invert a distribution or survival function at every `u` at once; NaN where that fails."""
     from scipy.optimize.elementwise import bracket_root, find_root
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.pilot import Search
+from cvmc.integration.rules import Independent, Rule
+from cvmc.integration.settings import Settings
+from cvmc.integration.tally import Design, Tally
 from cvmc.simulation.checkpoint import Checkpoint
-from cvmc.simulation.expectation.integrand import Integrand
-from cvmc.simulation.expectation.pilot import Search
-from cvmc.simulation.expectation.rules import Independent, Rule
-from cvmc.simulation.expectation.settings import Settings
-from cvmc.simulation.expectation.tally import Design, Tally
 from cvmc.simulation.resuming import agree
 from cvmc.simulation.stopping import Stopping
 

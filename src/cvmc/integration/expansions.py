@@ -13,9 +13,9 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
 from cvmc.core.inputs.options import MOST_CONTROLS
-from cvmc.simulation.expectation.control_sets import ControlSet
-from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError
-from cvmc.simulation.expectation.rules import Points
+from cvmc.integration.control_sets import ControlSet
+from cvmc.integration.integrand import Integrand, NotFiniteError
+from cvmc.integration.rules import Points
 
 # A Hessian takes d(d + 1)/2 lines of d numbers each: 500 MB at this limit.
 MOST_HESSIAN_DIMENSIONS = 500
@@ -146,6 +146,6 @@ def _require_possible(integrand: Integrand, request: Taylor) -> None:
         if own < order:
             raise InputError(
                 f"Taylor controls of order {order} need moments up to {2 * order}, and "
-                f"coordinate {j} ({law.families[j].name}) has none that can be computed precisely. "
-                "Use cvmc.controls.Polynomials, which keeps to the moments that exist."
+                f"coordinate {j} ({law.marginals[j].name}) has none that can be computed "
+                "precisely. Use cvmc.controls.Polynomials, which keeps to the moments that exist."
             )

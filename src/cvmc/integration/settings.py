@@ -10,8 +10,8 @@ import numpy as np
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
 from cvmc.core.rng import Seed
+from cvmc.integration.menus import read_controls
 from cvmc.simulation.executors import require_executor
-from cvmc.simulation.expectation.menus import read_controls
 from cvmc.simulation.progress import ProgressOption
 from cvmc.simulation.stopping import positive, whole_number
 

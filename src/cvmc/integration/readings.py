@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.simulation.expectation.rules import Sobol
-from cvmc.simulation.expectation.tally import Design, Tally
+from cvmc.integration.rules import Sobol
+from cvmc.integration.tally import Design, Tally
 
 # Quantiles, moments and long sums are good to this share of a standard deviation.
 ROUNDING = 2e-13

@@ -12,11 +12,11 @@ from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.rng import stream
-from cvmc.simulation.expectation.control_sets import MOST_KURTOSIS, ControlSet, richest_polynomials
-from cvmc.simulation.expectation.expansions import taylor_set
-from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError, require_finite
-from cvmc.simulation.expectation.rules import Points, independent_points
-from cvmc.simulation.expectation.surrogates import index_set, product_set
+from cvmc.integration.control_sets import MOST_KURTOSIS, ControlSet, richest_polynomials
+from cvmc.integration.expansions import taylor_set
+from cvmc.integration.integrand import Integrand, NotFiniteError, require_finite
+from cvmc.integration.rules import Points, independent_points
+from cvmc.integration.surrogates import index_set, product_set
 
 MOST_COLUMNS = 70
 # Controls that are made for each output apart are tried for this many outputs at most.
@@ -94,7 +94,7 @@ class Sample:
             # Differences would call the function between a discrete distribution's atoms.
             if law.is_continuous and min(law.own_orders) >= 1 and 4 * d < budget:
                 is_signed = (self.table > 0).all() or (self.table < 0).all()
-                if is_signed and all(family.classical for family in law.rows_of):
+                if is_signed and all(marginal.classical for marginal in law.rows_of):
                     yield lambda: index_set(integrand, is_tilted=True)
                 yield lambda: index_set(integrand, is_tilted=False)
             is_light = all(f.polynomials.light_order(MOST_KURTOSIS) >= 2 for f in law.rows_of)

@@ -8,13 +8,13 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.means import Mean
+from cvmc.distributions.laws import Law
+from cvmc.integration.control_sets import NO_CONTROLS, ControlSet, polynomial_set
+from cvmc.integration.expansions import on_framework, taylor_set
+from cvmc.integration.fields import stein_function
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.rules import Independent, Rule, Sobol, Spherical
 from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS, MOST_SPHERICAL_DIMENSIONS
-from cvmc.simulation.expectation.control_sets import NO_CONTROLS, ControlSet, polynomial_set
-from cvmc.simulation.expectation.expansions import on_framework, taylor_set
-from cvmc.simulation.expectation.fields import stein_function
-from cvmc.simulation.expectation.integrand import Integrand
-from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.rules import Independent, Rule, Sobol, Spherical
 
 PointsName = Literal[
     "auto",
@@ -57,7 +57,7 @@ def rules_for(points: str, law: Law, stretches: bool = True) -> list[Rule]:
     mirrors = (False, True)[: 1 + all(f.is_bounded or f.polynomials.order for f in law.rows_of)]
     tails = _tails(law) if stretches else ()
     rules: list[Rule] = [Sobol(mirror, tails) for mirror in mirrors]
-    if all(law.families[row].is_bounded for row in tails):
+    if all(law.marginals[row].is_bounded for row in tails):
         other = () if tails or d > MOST_STRETCHED or not stretches else everywhere
         rules += [Sobol(False, other)] * (other != tails)
     if law.is_normal and not tails and d <= 100:
@@ -69,9 +69,9 @@ def _tails(law: Law) -> tuple[int, ...]:
     """The coordinates to stretch by default: those where a function is apt to be unbounded."""
     if law.dimension == 1 and law.is_continuous:
         return (0,)
-    unbounded = [row for row, family in enumerate(law.families) if not family.is_bounded]
+    unbounded = [row for row, marginal in enumerate(law.marginals) if not marginal.is_bounded]
     if len(unbounded) > 2:
-        unbounded = [row for row in unbounded if not law.families[row].classical]
+        unbounded = [row for row in unbounded if not law.marginals[row].classical]
     return tuple(unbounded) if len(unbounded) <= MOST_STRETCHED else ()
 
 

@@ -9,18 +9,18 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.declared import declare_coefficients
 from cvmc.core.result import Estimate
 from cvmc.core.rng import stream
-from cvmc.simulation.expectation import budgets, menus
-from cvmc.simulation.expectation.control_sets import richest_polynomials
-from cvmc.simulation.expectation.fitting import MOST_COLUMNS, Sample
-from cvmc.simulation.expectation.growth import REPLICATES, Growth
-from cvmc.simulation.expectation.independent import drive_independent
-from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError
-from cvmc.simulation.expectation.laws import Law
-from cvmc.simulation.expectation.pilot import LEAST_DRAWS, Choice, Pilot, Search
-from cvmc.simulation.expectation.resuming import Journal
-from cvmc.simulation.expectation.rules import Independent, Rule
-from cvmc.simulation.expectation.settings import Settings
-from cvmc.simulation.expectation.tally import Design, Tally
+from cvmc.distributions.laws import Law
+from cvmc.integration import budgets, menus
+from cvmc.integration.control_sets import richest_polynomials
+from cvmc.integration.fitting import MOST_COLUMNS, Sample
+from cvmc.integration.growth import REPLICATES, Growth
+from cvmc.integration.independent import drive_independent
+from cvmc.integration.integrand import Integrand, NotFiniteError
+from cvmc.integration.pilot import LEAST_DRAWS, Choice, Pilot, Search
+from cvmc.integration.resuming import Journal
+from cvmc.integration.rules import Independent, Rule
+from cvmc.integration.settings import Settings
+from cvmc.integration.tally import Design, Tally
 from cvmc.simulation.progress import Report, reporting
 from cvmc.simulation.stopping import Stopping
 

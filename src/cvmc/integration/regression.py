@@ -14,8 +14,8 @@ from cvmc.core.inputs.rows import Rows
 from cvmc.core.records import ControlTable
 from cvmc.core.result import Estimate
 from cvmc.core.uncertainty import error_of_mean, jackknife
-from cvmc.simulation.expectation.readings import ROUNDING, Means
-from cvmc.simulation.expectation.tally import Design
+from cvmc.integration.readings import ROUNDING, Means
+from cvmc.integration.tally import Design
 
 # A declared mean is wrong if it is this many standard errors from the points' own.
 _REFUSED = 8

@@ -11,10 +11,10 @@ from cvmc.core.inputs.options import Options
 from cvmc.core.records import RowTable
 from cvmc.core.result import Estimate
 from cvmc.core.uncertainty import Uncertainty
-from cvmc.simulation.expectation.readings import ROUNDING, Means, hidden_step, part_errors
-from cvmc.simulation.expectation.regression import adjusted
-from cvmc.simulation.expectation.rules import Sobol
-from cvmc.simulation.expectation.tally import Design
+from cvmc.integration.readings import ROUNDING, Means, hidden_step, part_errors
+from cvmc.integration.regression import adjusted
+from cvmc.integration.rules import Sobol
+from cvmc.integration.tally import Design
 from cvmc.simulation.stopping import LEAST_EXACT_DRAWS
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.integration.control_sets import ControlSet
+from cvmc.integration.exposure import unseen_error
+from cvmc.integration.integrand import Integrand, NotFiniteError, require_finite
+from cvmc.integration.rules import Extent, Rule, Sobol
 from cvmc.simulation.executors import map_in_order
-from cvmc.simulation.expectation.control_sets import ControlSet
-from cvmc.simulation.expectation.exposure import unseen_error
-from cvmc.simulation.expectation.integrand import Integrand, NotFiniteError, require_finite
-from cvmc.simulation.expectation.rules import Extent, Rule, Sobol
 
 # A replicate is summed in quarters, which show how its error falls with its size.
 PARTS = 4

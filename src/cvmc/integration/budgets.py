@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cvmc.simulation.expectation.growth import Look
-from cvmc.simulation.expectation.pilot import Search
+from cvmc.integration.growth import Look
+from cvmc.integration.pilot import Search
 from cvmc.simulation.stopping import Stopping, is_shaky
 
 LEAST_PILOTED = 2048

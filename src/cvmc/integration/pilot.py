@@ -10,14 +10,14 @@ import numpy as np
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.options import Options
 from cvmc.core.rng import stream
-from cvmc.simulation.expectation.control_sets import NO_CONTROLS, ControlSet
-from cvmc.simulation.expectation.exposure import TailProbe
-from cvmc.simulation.expectation.fitting import Sample
-from cvmc.simulation.expectation.growth import REPLICATES
-from cvmc.simulation.expectation.integrand import NotFiniteError
-from cvmc.simulation.expectation.readings import ROUNDING, Means, decay_rate, part_errors
-from cvmc.simulation.expectation.rules import Rule, Sobol
-from cvmc.simulation.expectation.tally import Design, Tally, filled
+from cvmc.integration.control_sets import NO_CONTROLS, ControlSet
+from cvmc.integration.exposure import TailProbe
+from cvmc.integration.fitting import Sample
+from cvmc.integration.growth import REPLICATES
+from cvmc.integration.integrand import NotFiniteError
+from cvmc.integration.readings import ROUNDING, Means, decay_rate, part_errors
+from cvmc.integration.rules import Rule, Sobol
+from cvmc.integration.tally import Design, Tally, filled
 from cvmc.simulation.stopping import LEAST_EXACT_DRAWS, draws_to_trust
 
 _TRIAL_REPLICATES = 8
