@@ -206,3 +206,24 @@ def test_the_command_prints_the_table_as_json(capsys):
 def test_the_command_exits_2_on_mismatched_files(capsys):
     assert main(["mcmc", str(SAMPLES[0]), "--diagnostics", str(DIAGNOSTICS[1])]) == 2
     assert "does not match" in capsys.readouterr().err
+
+
+def test_a_diagnostic_file_may_keep_fewer_digits(run):
+    def rounded(line):
+        is_row = line[0] in "-0123456789"
+        return ",".join(f"{float(x):.6g}" for x in line.split(",")) + "\n" if is_row else line
+
+    edit(run, "*diagnostic*", lambda lines: map(rounded, lines))
+    assert summary(run, method=QUICK).n == 268
+
+
+def test_a_bare_diagnostic_name_and_other_files_in_the_folder(run):
+    edit(run, "*", replacing("num_chains = 1 (Default)", "num_chains = 2"))
+    for chain in "12":
+        edit(run, "*", replacing(f"= shares_diagnostic_{chain}.csv", "= diag"))
+        (run / f"shares_diagnostic_{chain}.csv").rename(run / f"diag_{chain}.csv")
+    (run / "profile.csv").write_text("name,thread_id,total_time\nprior,1,0.1\n")
+    assert summary(run / "*.csv", method=QUICK).n == 268
+    (run / "data.csv").write_text("y\n1\n")
+    assert summary(run, method=QUICK).n == 268
+    assert summary((run / "shares_2.csv").rename(run / "b.csv"), method=QUICK).n == 134

@@ -67,12 +67,13 @@ def test_a_full_disk_under_the_report_keeps_the_result_and_the_old_file(
 
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(os, "fsync", full)
-    (tmp_path / "a.html").write_text("old")
+    old = "<!DOCTYPE html> default-src 'none'; img-src data:;"
+    (tmp_path / "a.html").write_text(old)
     assert main([*ESTIMATE, "--report", str(tmp_path / "a.html")]) == 2
     printed = capsys.readouterr()
     assert "2,000 rows" in printed.out
     assert "a.html: No space left" in printed.err
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [old]
 
 
 @pytest.mark.parametrize("report", ["missing/a.html", ".", "runs.csv"])

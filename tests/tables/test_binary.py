@@ -1,11 +1,13 @@
 import datetime
+import gzip
+import io
 
 import numpy as np
 import polars as pl
 import pytest
 
 from cvmc import InputError
-from cvmc.tables import parquet, read_chunks, read_table
+from cvmc.tables import frames, read_chunks, read_table
 
 xlsxwriter = pytest.importorskip("xlsxwriter")
 
@@ -37,7 +39,6 @@ def test_numbers_typed_as_text_follow_their_own_decimal_mark(tmp_path):
     [
         (["b", None], "'y': the cell has no value"),
         (["b", datetime.date(2024, 5, 1)], "'y': '2024-05-01.*' is not a number"),
-        (["Total", 3], "'site': 'Total' labels"),
     ],
 )
 def test_a_bad_cell_is_named_by_sheet_row_and_column(row, message, tmp_path):
@@ -56,7 +57,7 @@ def test_two_fitting_sheets_need_a_choice(tmp_path):
 
 
 def test_parquet_comes_in_chunks_that_keep_their_precision(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_CELLS", 100)
+    monkeypatch.setattr(frames, "_BATCH_CELLS", 100)
     frame = pl.DataFrame(
         {"a": rng.random(90, np.float32), "b": rng.random(90) < 0.5, "c": range(90)}
     )
@@ -79,3 +80,66 @@ def test_a_bad_parquet_cell_is_named(column, message, tmp_path):
     pl.DataFrame({"x": [0, 0], "y": column}).write_parquet(tmp_path / "a.parquet")
     with pytest.raises(InputError, match=message):
         read_table(tmp_path / "a.parquet", ["y"])
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [("#N/A", "error #N/A"), ("#DIV/0!", "error"), (0, "never calculated"), ("", "never calc")],
+)
+def test_errors_and_uncalculated_formulas_are_refused(value, message, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 2, ["y", 1.5, 2.5])
+        sheet.write_formula(3, 2, "=C2*C3", None, value)
+    with pytest.raises(InputError, match=f"row 4, column 'y'.*{message}"):
+        read_table(tmp_path / "a.xlsx", ["y"])
+
+
+def test_calculated_formulas_are_read_and_empty_rows_counted(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column(0, 0, ["y", 1.5, None])
+        sheet.write_formula(3, 0, "=A2*2", None, 3)
+        sheet.write_formula(4, 0, "=A2*0", None, 0)
+        sheet.write_formula(4, 1, "=NA()", None, "#N/A")
+    table = read_table(tmp_path / "a.xlsx", ["y"])
+    assert (table.numbers["y"].to_list(), table.empty_rows) == ([1.5, 3, 0], 1)
+
+
+WRITERS = {
+    "feather": pl.DataFrame.write_ipc,
+    "arrow stream": pl.DataFrame.write_ipc_stream,
+    "json lines": pl.DataFrame.write_ndjson,
+    "json": pl.DataFrame.write_json,
+    "npy": lambda frame, file: np.save(file, frame.to_numpy(structured=True)),
+    "npz": lambda frame, file: np.savez(file, seed=1, grid=[1, 2], **frame.to_dict()),
+}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("form", WRITERS)
+def test_other_formats(form, pack, rng, write):
+    frame, file = pl.DataFrame(rng.normal(size=(30, 2)), ["y", "x"]), io.BytesIO()
+    WRITERS[form](frame, file)
+    assert read_table(write(pack(file.getvalue())), ["y", "x"]).numbers.equals(frame)
+    with pytest.raises(InputError):
+        read_table(write(file.getvalue()[:-40]), ["y", "x"])
+
+
+def test_a_plain_array_has_numbered_columns(rng, tmp_path):
+    np.save(tmp_path / "a.npy", array := rng.normal(size=(30, 2)))
+    assert np.array_equal(read_table(tmp_path / "a.npy", ["column[1]"]).numbers[:, 0], array[:, 1])
+
+
+def test_a_parquet_folder_is_read_in_order_with_its_partitions(tmp_path):
+    for part in range(12):
+        (tmp_path / f"run={part}").mkdir()
+        pl.DataFrame({"y": [part**2 + 0.5]}).write_parquet(tmp_path / f"run={part}" / "a.parquet")
+    (tmp_path / "_SUCCESS").touch()
+    assert read_table(tmp_path, ["y", "run"]).numbers.rows() == [(k**2 + 0.5, k) for k in range(12)]
+
+
+@pytest.mark.parametrize("start", [b"\x89HDF\r\n\x1a\n\0", b"SQLite format 3\0", b"%PDF-1.7\n"])
+def test_an_unknown_format_gets_a_plain_message(start, write):
+    with pytest.raises(InputError, match=r"is not text.*Save the table as CSV"):
+        read_table(write(start + b"abc" * 50), ["y"])

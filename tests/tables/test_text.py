@@ -1,4 +1,6 @@
+import bz2
 import gzip
+import lzma
 import re
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 
 from cvmc import InputError
 from cvmc.tables import cells, delimited, lines, read_chunks, read_table
+from cvmc.tables.reading import zstd
 
 pytestmark = pytest.mark.usefixtures("both_paths")
 
@@ -63,10 +66,15 @@ FORMS = {
     "labels with hashes": "id," + "\n#7,".join([HEADER, *ROWS]),
     "gzip": gzip.compress(CLEAN.encode()),
     "gzip of utf-16": gzip.compress(GERMAN.encode("utf-16")),
-    **{
-        encoding: CLEAN.encode(encoding)
-        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-    },
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
+    "zstd": zstd.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "first cells of two lines": "note," + '\n"a\nb",'.join([HEADER, *ROWS]) + "\n",
+    "first name of two lines": '"a\nb",' + "\nc,".join([HEADER, *ROWS]) + "\n",
+    "spaced hashes": "id," + "\n# 7,".join([HEADER, *ROWS]) + "\n",
+    "write.table": '"site" "net cost" "größe"\n'
+    + "".join(f'"r{i}" "{x}" {a} {b}\n' for i, (x, (a, b)) in enumerate(zip(SITES, NUMBERS))),
 }
 
 
@@ -78,11 +86,12 @@ def test_every_form_gives_the_clean_table(form, write):
 
 
 @pytest.mark.parametrize(
-    ("name", "encoding"), [("цена", "cp1251"), ("wartość", "cp1250"), ("価格", "cp932")]
+    ("name", "encoding"),
+    [("цена", "cp1251"), ("wartość", "cp1250"), ("価格", "cp932"), ("y", "utf-16-le")],
 )
-def test_the_name_asked_for_tells_the_code_page(name, encoding, write):
+def test_a_code_page_can_be_named(name, encoding, write):
     path = write(f"{name},x\n1.5,2\n2.5,3\n".encode(encoding))
-    assert read_table(path, [name]).numbers[name].to_list() == [1.5, 2.5]
+    assert read_table(path, [name], encoding=encoding).numbers[name].to_list() == [1.5, 2.5]
 
 
 def test_quoted_labels_after_padding_are_alike_on_every_row(write):
@@ -91,7 +100,7 @@ def test_quoted_labels_after_padding_are_alike_on_every_row(write):
 
 
 def test_a_name_in_another_encoding_is_refused_with_the_remedy(write):
-    with pytest.raises(InputError, match="save the file as UTF-8"):
+    with pytest.raises(InputError, match="give --encoding"):
         read(write(CLEAN.encode("mac-roman")))
 
 
@@ -115,10 +124,12 @@ def test_numpy_savetxt(options, tmp_path):
         ("a,1.5,1.5", "column 'run': the row has 3 cells"),
         ("a,1,234.5,1.5,7", "the row has 5 cells"),
         ("a,1.5,1.5\na,1,234.5,1.5,7", "the row has 3 cells"),
-        ("Subtotal,1.5,1.5,7", "column 'site': 'Subtotal' labels a row of totals"),
-        ("a,1.5,1.5,MEAN:", "column 'run': 'MEAN:' labels a row of totals"),
         ('a,1.5,1.5,"open', "a quote"),
         ('a,1.5,1.5,"\na,1.5,1.5,7\na,1.5,1.5,"', "a quote"),
+        ("# 7,1.5,1.5,7", "a row or a comment"),
+        ("# 7,,1.5,7", "a row or a comment"),
+        ("NA,1.5,1.5,7", "column 'site': 'NA' marks a missing value"),
+        ("nan,1.5,1.5,7", "column 'site': 'nan' marks a missing value"),
         ("#7,1.5,1.5,7", "a row or a comment"),
         ("a,1.5,1.5,7\ra,1.5,1.5,7", "the row has 7 cells"),
     ],
@@ -276,3 +287,30 @@ def test_a_missing_value_in_a_single_column_is_not_a_blank_row(write):
     path = write("y\n" + "0.25\n" * 200 + '""\n' + "0.5\n" * 200)
     with pytest.raises(InputError, match="line 202, column 'y': the cell is empty"):
         read_table(path, ["y"])
+
+
+def test_a_blank_line_inside_a_single_column_is_a_missing_value(write):
+    with pytest.raises(InputError, match="line 202, column 'y': the cell is empty"):
+        read_table(write("y\n" + "0.25\n" * 200 + "\n" + "0.5\n" * 200), ["y"])
+
+
+def test_empty_rows_are_counted(write):
+    table = read(write(with_row(",,,\n\n,,,") + ",,,\n\n"))
+    assert (table.n, table.empty_rows) == (60, 3)
+
+
+def test_na_can_be_declared_a_name(write):
+    assert read(write(with_row("NA,1.5,1.5,7")), not_missing=["NA"]).labels.item(40, 0) == "NA"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y\tx\n950\t1\n1.200\t2\n870\t3\n1.050\t4\n",
+        "y\n950\n1.200\n870\n1.050\n",
+        'y,tags\n"1,234","1,2"\n870,a\n',
+    ],
+)
+def test_only_used_columns_settle_the_decimal_mark(text, write):
+    with pytest.raises(InputError, match="--decimal"):
+        read_table(write(text), ["y"])

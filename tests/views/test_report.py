@@ -96,7 +96,7 @@ def test_a_failed_report_leaves_the_old_file_and_nothing_else(rng, tmp_path, mon
         raise KeyboardInterrupt
 
     result, path = results.survey(), tmp_path / "report.html"
-    path.write_text("old")
+    old = cvmc.report(cvmc.estimate(rng.random(50)), path).read_text()
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", interrupt)
     with pytest.raises(KeyboardInterrupt):
         cvmc.report(result, path)
@@ -106,7 +106,7 @@ def test_a_failed_report_leaves_the_old_file_and_nothing_else(rng, tmp_path, mon
         cvmc.report(cvmc.Accumulator(), path)
     with pytest.raises(cvmc.InputError, match="Give a file name"):
         cvmc.report(path, result)
-    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, old)]
 
 
 @pytest.mark.parametrize("module", ["matplotlib", "jinja2"])

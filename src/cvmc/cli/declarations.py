@@ -2,14 +2,18 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
+import numpy as np
 from cyclopts import Parameter
 
 from cvmc.cli.feeding import Reader
+from cvmc.cli.reading import Repeated
 from cvmc.cli.roles import Roles, name_and_text, typed_number
+from cvmc.core.arrays import Array
 from cvmc.core.errors import EstimateWarning, InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.options import RowOrder
@@ -18,7 +22,6 @@ from cvmc.core.text import printable
 from cvmc.tables.names import NameIndex
 from cvmc.tables.table import joined
 
-Repeated = Annotated[tuple[str, ...], Parameter(negative=(), json_list=False, show_default=False)]
 Files = Annotated[Repeated, Parameter(consume_multiple=True)]
 
 
@@ -108,18 +111,27 @@ class Declarations:
     ) -> Mean:
         """The weights and groups apply to the extra rows too, where those have the columns."""
         read = partial(read, self.means_from, numbers=names, labels=(), non_negative=())
-        index = NameIndex(next(read()).header if roles.weights or roles.groups else ())
+        index = NameIndex(next(read(count=False)).header if roles.weights or roles.groups else ())
         weights, groups = (
             [name] if name and index.named(name) else [] for name in (roles.weights, roles.groups)
         )
-        tables = read(numbers=names + weights, labels=groups, non_negative=weights)
-        extra = Roles(
-            tuple(names), (), *(found[0] if found else None for found in (weights, groups))
+        tables = read(
+            numbers=names + weights, labels=groups, non_negative=() if roles.are_logs else weights
         )
+        weight, group = (found[0] if found else None for found in (weights, groups))
+        extra = Roles(tuple(names), (), weight, group)
+        rows: dict[str, Array] | Iterator[dict[str, Array]]
         if weights or groups:
-            rows, _, row_weights, row_groups = extra.arguments(joined(tables))
+            table = joined(tables)
+            rows, row_weights, row_groups = (
+                extra.values(table),
+                extra.row_weights(table),
+                extra.row_groups(table),
+            )
+            if roles.are_logs and row_weights is not None:
+                row_weights = np.exp(row_weights - row_weights.max())
         else:
-            rows, row_weights, row_groups = (extra.arguments(t)[0] for t in tables), None, None
+            rows, row_weights, row_groups = (extra.values(t) for t in tables if t.n), None, None
         with warnings.catch_warnings(record=True) as doubts:
             warnings.simplefilter("always", EstimateWarning)
             mean = Mean.from_draws(

@@ -11,7 +11,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.extras import require
 from cvmc.core.rng import seed_of
 from cvmc.core.text import printable
-from cvmc.files import replacing
+from cvmc.files import FIGURE, replacing
 from cvmc.views.figures import as_png
 
 _DEMOS = {"softplus": softplus, "uniform-square": uniform_square}
@@ -38,18 +38,18 @@ def run(
     """
     if figure is not None:
         require("matplotlib", "plot")
-        require_writable(figure)
-        if figure.suffix.lower() != ".png" or figure == output.report:
+        if figure.suffix.lower() != ".png" or output.writes_to(figure):
             raise InputError(f"--figure is {figure}. Give a file of its own, ending in .png.")
+        require_writable(figure, FIGURE)
     demo = _DEMOS[name](seed_of(seed))
     output.show(demo)
     if figure is None and (output.json or output.report):
         return
     path = figure or Path(f"cvmc-{name}.png")
     try:
-        with replacing(path) as file:
+        with replacing(path, FIGURE) as file:
             file.write(as_png(demo.pictures))
-    except (ModuleNotFoundError, OSError) as error:
+    except (InputError, ModuleNotFoundError, OSError) as error:
         if figure is not None:
             raise
         print(printable(f"cvmc: the panels were not drawn. {error}"), file=sys.stderr)

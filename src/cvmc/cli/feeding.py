@@ -3,8 +3,6 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
-from operator import add
 from pathlib import Path
 
 from cvmc.cli.roles import Roles
@@ -20,16 +18,37 @@ _CONNECT_SECONDS = 10
 
 
 def feed(empty: Accumulator, tables: Iterable[Table], roles: Roles) -> Accumulator:
+    """A copy of the accumulator, with the tables' rows added."""
     accumulator = copy.copy(empty)
-    for table in tables:
-        accumulator.update(*roles.arguments(table))
+    for table in (table for table in tables if table.n):
+        role = "log_weights" if roles.are_logs else "weights"
+        accumulator.update(
+            roles.values(table),
+            roles.control_values(table),
+            groups=roles.row_groups(table),
+            **{role: roles.row_weights(table)},
+        )
     return accumulator
+
+
+class CountingReader:
+    """A reader that adds up the empty rows of all that it reads."""
+
+    def __init__(self, read: Reader) -> None:
+        self.read, self.empty_rows = read, 0
+
+    def __call__(
+        self, files: str | Sequence[str], count: bool = True, **options: object
+    ) -> Iterator[Table]:
+        for table in self.read(files, **options):
+            self.empty_rows += table.empty_rows * count
+            yield table
 
 
 def feed_on_cluster(
     empty: Accumulator, files: Sequence[str], read: Reader, roles: Roles, scheduler: str
-) -> Accumulator:
-    """One task a file. Only accumulators come back, and they are added in the files' order."""
+) -> tuple[Accumulator, int]:
+    """The sum of the files' accumulators, in their order, and the empty rows. A file is a task."""
     distributed = require("distributed", "dask")
     try:
         client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -42,17 +61,20 @@ def feed_on_cluster(
         paths = [str(Path(file).absolute()) for file in files]
         tasks = [client.submit(_feed_file, empty, path, read, roles, pure=False) for path in paths]
 
-        def results() -> Iterator[Accumulator]:
-            for done, task in enumerate(tasks, 1):
-                yield task.result()
-                task.release()
-                report(done, len(tasks))
+        total, empty_rows = empty, 0
+        for done, task in enumerate(tasks, 1):
+            part, skipped = task.result()
+            total, empty_rows = part if done == 1 else total + part, empty_rows + skipped
+            task.release()
+            report(done, len(tasks))
+        return total, empty_rows
 
-        return reduce(add, results())
 
-
-def _feed_file(empty: Accumulator, path: str, read: Reader, roles: Roles) -> Accumulator:
-    return feed(empty, read(path), roles)
+def _feed_file(
+    empty: Accumulator, path: str, read: Reader, roles: Roles
+) -> tuple[Accumulator, int]:
+    counting = CountingReader(read)
+    return feed(empty, counting(path), roles), counting.empty_rows
 
 
 @contextmanager
@@ -72,7 +94,7 @@ def reading_progress(files: Sequence[str]) -> Iterator[Callable[[int, int], None
 
 
 def require_distinct(files: Sequence[str]) -> None:
-    """Rows that are read twice would narrow the interval, and add nothing."""
+    """Refuse a file that is given twice, whose rows would narrow the interval and add nothing."""
     seen = set()
     for file in files:
         place = file if file == "-" else Path(file).resolve()

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from cvmc.cli.output import DEFAULT_OUTPUT, Output
+from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
 from cvmc.mcmc import Polynomial, summary
 
 _Several = Parameter(consume_multiple=True, negative=())
@@ -32,5 +32,6 @@ def run(
     order
         Use zero-variance polynomials of this order, which are quicker and usually less accurate.
     """
+    require_not_input(output.report, [*samples, *(diagnostics or ())])
     method: Literal["auto"] | Polynomial = "auto" if order is None else Polynomial(order)
     output.show(summary(samples, diagnostics=diagnostics, var_names=var_names, method=method))

@@ -2,16 +2,28 @@
 
 import json
 import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Annotated, Any
+from typing import Annotated, Protocol
 
 from cyclopts import Parameter
 
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
 from cvmc.core.inputs.options import require_confidence_level
+from cvmc.files import REPORT, FileKind, require_replaceable
+
+
+class Result(Protocol):
+    """What a command prints."""
+
+    def to_dict(self, confidence_level: float, /) -> object: ...
+
+    def to_text(self, confidence_level: float, /) -> str: ...
 
 
 @Parameter(name="*", group="Output")
@@ -36,7 +48,7 @@ class Output:
     def __post_init__(self) -> None:
         require_confidence_level(self.confidence_level)
         if self.report is not None:
-            require_writable(self.report)
+            require_writable(self.report, REPORT)
             if self.report.suffix.lower() in (".csv", ".tsv", ".gz", ".parquet", ".xlsx"):
                 raise InputError(
                     f"--report would write HTML to {self.report}, which is named like a table. "
@@ -45,8 +57,11 @@ class Output:
             for module in ("matplotlib", "jinja2"):
                 require(module, "plot")
 
-    def show(self, result: Any) -> None:
-        """Print anything with `to_dict(level)` and `to_text(level)`, and write its report.
+    def writes_to(self, path: Path) -> bool:
+        return self.report is not None and is_same_file(self.report, path)
+
+    def show(self, result: Result) -> None:
+        """Print the result, and write its report.
 
         If one of the two fails, the other still keeps the result.
         """
@@ -64,7 +79,25 @@ class Output:
                 report(result, self.report, confidence_level=level)
 
 
-def require_writable(path: Path) -> None:
+def is_same_file(first: Path, second: Path) -> bool:
+    """Whether two paths lead to one file, through any link. The path - is standard input."""
+    with suppress(OSError, AttributeError):
+        piped = str(second) == "-"
+        return os.path.samestat(
+            first.stat(), os.fstat(sys.stdin.fileno()) if piped else second.stat()
+        )
+    return first.resolve() == second.resolve()
+
+
+def require_not_input(output: Path | None, inputs: Sequence[str | Path]) -> None:
+    """Refuse an output that is also an input."""
+    for name in inputs if output is not None and not output.is_char_device() else ():
+        if output is not None and is_same_file(output, Path(name)):
+            shown = "standard input" if str(name) == "-" else name
+            raise InputError(f"Writing {output} would replace {shown}. Choose another name.")
+
+
+def require_writable(path: Path, kind: FileKind) -> None:
     """Refuse a path where a file cannot be made or replaced. Nothing is left there."""
     try:
         if path.is_dir():
@@ -78,6 +111,7 @@ def require_writable(path: Path) -> None:
             f"{path} cannot be written: {error.strerror}. Give a file in a folder that exists and "
             "that you may write to."
         ) from error
+    require_replaceable(path, kind)
 
 
 DEFAULT_OUTPUT = Output()

@@ -79,6 +79,8 @@ def run(
     """
     from cvmc.pricing import asian
 
+    if checkpoint is not None and output.writes_to(checkpoint):
+        raise InputError(f"--report would replace the checkpoint {checkpoint}. Give another name.")
     result = asian(
         spot=spot,
         strike=strike,

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 import polars as pl
 
@@ -23,6 +22,8 @@ class Roles:
     controls: tuple[str, ...]
     weights: str | None
     groups: str | None
+    are_logs: bool = False  # whether the weights are logarithms
+    suffix: str = ""  # what follows each target's name in the result
 
     @classmethod
     def of(
@@ -60,18 +61,17 @@ class Roles:
             None if groups is None else table.name(groups),
         )
 
-    def arguments(self, table: Table) -> tuple[Any, Any, Any, Any]:
-        """The table's rows as `Accumulator.update` takes them."""
+    def values(self, table: Table) -> dict[str, Array]:
+        return {name + self.suffix: _vector(table, name) for name in self.targets}
 
-        def vector(name: str) -> Array:
-            return table.numbers[table.name(name) if name in table.matches else name].to_numpy()
+    def control_values(self, table: Table) -> dict[str, Array] | None:
+        return {name: _vector(table, name) for name in self.controls} or None
 
-        return (
-            {name: vector(name) for name in self.targets},
-            {name: vector(name) for name in self.controls} or None,
-            None if self.weights is None else vector(self.weights),
-            None if self.groups is None else _group_keys(table.labels.to_series()),
-        )
+    def row_weights(self, table: Table) -> Array | None:
+        return None if self.weights is None else _vector(table, self.weights)
+
+    def row_groups(self, table: Table) -> Array | None:
+        return None if self.groups is None else _group_keys(table.labels.to_series())
 
     def assigned(self, entries: Sequence[str], option: str) -> dict[str, str]:
         """The text that NAME=TEXT entries give each control. A name overrides a wildcard."""
@@ -102,7 +102,7 @@ def name_and_text(entry: str, option: str) -> tuple[str, str]:
 
 
 def typed_number(text: str, option: str) -> float:
-    """A decimal, or a fraction such as 1/3."""
+    """The number in an option: a decimal, or a fraction such as 1/3."""
     try:
         return float(Fraction(text)) if "/" in text else float(text.replace("−", "-"))
     except (ValueError, ArithmeticError) as error:
@@ -112,8 +112,12 @@ def typed_number(text: str, option: str) -> float:
         ) from error
 
 
+def _vector(table: Table, name: str) -> Array:
+    return table.numbers[table.name(name) if name in table.matches else name].to_numpy()
+
+
 def _group_keys(labels: pl.Series) -> Array:
-    """Whole numbers stand for themselves, as they do in the library, in whichever chunk."""
+    """An integer key for each label, alike in every chunk. A whole number is its own key."""
     digits = labels.str.strip_suffix(".0")
     whole = digits.cast(pl.Int64, strict=False)
     is_text = digits.ne_missing(whole.cast(pl.String))

@@ -1,6 +1,8 @@
 """`cvmc survey`: design-based estimates, with calibrated weights."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from unicodedata import normalize
@@ -8,20 +10,21 @@ from unicodedata import normalize
 import polars as pl
 from cyclopts import Parameter
 
-from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_writable
+from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input, require_writable
+from cvmc.cli.reading import DEFAULT_READING, Reading, empty_row_findings
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
-from cvmc.files import replacing
+from cvmc.files import WEIGHTS, replacing
 from cvmc.survey import CalibratedDesign, Design
 from cvmc.survey.adjustments import Method
+from cvmc.survey.levels import MISSING_LABELS
 from cvmc.tables import Table, read_table
-from cvmc.tables.table import DecimalMark
+from cvmc.tables.reading import expand_wildcards
 
 _DESIGN = Parameter(group="Design", negative=())
 _CALIBRATION = Parameter(group="Calibration", negative=())
 _ESTIMATE = Parameter(group="Estimate", negative=())
 _EXPORT = Parameter(group="Export", negative=())
-_INPUT = Parameter(group="Input")
 
 
 def run(
@@ -43,8 +46,7 @@ def run(
     weight_ratio_bounds: Annotated[tuple[float, float] | None, _CALIBRATION] = None,
     export_weights: Annotated[Path | None, _EXPORT] = None,
     keep: Annotated[Sequence[str], _EXPORT] = (),
-    sheet: Annotated[str | None, _INPUT] = None,
-    decimal: Annotated[DecimalMark | None, _INPUT] = None,
+    reading: Reading = DEFAULT_READING,
     output: Output = DEFAULT_OUTPUT,
 ) -> None:
     """Estimate means, totals and ratios from a survey sample, calibrated to known totals.
@@ -52,11 +54,11 @@ def run(
     Parameters
     ----------
     file
-        A CSV, Parquet or Excel file with one row a respondent; - is standard input.
+        A CSV, Parquet, Excel or other table with one row a respondent; - is standard input.
     target
         A column to estimate. Repeat it, or use a wildcard, for several.
     weights
-        The column of design weights.
+        The column of design weights, or one weight for every row.
     statistic
         What to estimate. Proportions are those of the categories in one target.
     over
@@ -68,7 +70,7 @@ def run(
     clusters
         The column of first-stage clusters. Repeat it for a second stage.
     population_sizes
-        The column that says how many units a stage drew from. Repeat it for a second stage.
+        How many units a stage drew from, as a column or a number. Repeat it for a second stage.
     total
         COLUMN=TOTAL: a numeric column's population total.
     count
@@ -83,10 +85,6 @@ def run(
         Write each row's design weight and calibrated weight to this CSV file.
     keep
         A column, such as an identifier, to write beside the exported weights.
-    sheet
-        The worksheet of an Excel file.
-    decimal
-        The file's decimal mark, where its numbers leave that in doubt.
     """
     totals = _known_totals(total, count)
     is_calibrated = bool(totals) or size is not None
@@ -97,25 +95,34 @@ def run(
         raise InputError(f"--over asks for a ratio, and --statistic for {statistic}. Give one.")
     if keep and export_weights is None:
         raise InputError("--keep adds a column to --export-weights, which was not given.")
-    _require_distinct(file, export_weights, output.report)
+    files = expand_wildcards([file])
+    require_not_input(output.report, files)
     if export_weights is not None:
-        require_writable(export_weights)
+        require_not_input(export_weights, [*files, *filter(None, [output.report])])
+        require_writable(export_weights, WEIGHTS)
 
     margins = [name for name, known in totals.items() if isinstance(known, dict)]
-    numbers = [weights, *population_sizes, *(name for name in totals if name not in margins)]
+    numbers = [name for name in (weights, *population_sizes) if not _is_constant(name)]
+    numbers += [name for name in totals if name not in margins]
     labels = [*strata, *clusters, *by, *margins, *keep]
     (labels if is_categorical else numbers).extend([*target, *([over] if over else [])])
-    table = read_table(file, numbers=numbers, labels=labels, sheet=sheet, decimal=decimal)
+    table = read_table(files, numbers, labels, **reading.options)
 
     def columns(asked: Sequence[str]) -> list[str] | None:
         return [name for pattern in asked for name in table.matches[pattern]] or None
 
+    sizes: list[str | float] = []
+    for size_or_name in population_sizes:
+        sizes += (
+            [float(size_or_name)] if _is_constant(size_or_name) else table.matches[size_or_name]
+        )
     design = Design(
         _frame(table),
-        weights=table.name(weights),
+        weights=float(weights) if _is_constant(weights) else table.name(weights),
         strata=columns(strata),
         clusters=columns(clusters),
-        population_sizes=columns(population_sizes),
+        population_sizes=sizes or None,
+        not_missing=MISSING_LABELS,  # the reader has refused those that are not names
     )
     weighted: Design | CalibratedDesign = design
     if is_calibrated:
@@ -131,7 +138,7 @@ def run(
     names = columns(target) or []
     if is_categorical and len(names) > 1:
         raise InputError(f"Proportions are of one column, but there are {len(names)} targets.")
-    targets: Any = names if len(names) > 1 else names[0]
+    targets = names if len(names) > 1 else names[0]
     if over is None:
         result = getattr(weighted, statistic)(targets, by=columns(by))
     else:
@@ -139,7 +146,7 @@ def run(
     if export_weights is not None:
         kept = [table.labels[name] for name in dict.fromkeys(columns(keep) or [])]
         _export(export_weights, kept, design, weighted)
-    output.show(result)
+    output.show(replace(result, findings=result.findings + empty_row_findings(table.empty_rows)))
 
 
 def _known_totals(totals: Sequence[str], counts: Sequence[str]) -> dict[str, Any]:
@@ -168,13 +175,9 @@ def _assignment(text: str, option: str, form: str) -> tuple[str, float]:
         ) from None
 
 
-def _require_distinct(*paths: Path | None) -> None:
-    given = [path for path in paths if path is not None]
-    for index, path in enumerate(given):
-        for earlier in given[:index]:
-            are_files = path.exists() and earlier.exists()
-            if path.samefile(earlier) if are_files else path.resolve() == earlier.resolve():
-                raise InputError(f"Writing {path} would replace {earlier}. Choose another name.")
+def _is_constant(text: str) -> bool:
+    """Whether an option gives a number, and not a column's name."""
+    return re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE) is not None
 
 
 def _frame(table: Table) -> dict[str, pl.Series]:
@@ -201,7 +204,7 @@ def _export(
         if labels.name in (*columns, *added):
             raise InputError(f"--keep {labels.name!r}: the export has its own column of that name.")
         columns[_inert(pl.Series([labels.name]))[0]] = _inert(labels)
-    with replacing(path) as file:
+    with replacing(path, WEIGHTS) as file:
         pl.DataFrame({**columns, **added}).write_csv(file, include_bom=True)
 
 

@@ -2,14 +2,16 @@
 
 import re
 from concurrent.futures import Executor, Future
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from cvmc.tables.cells import CellReader
-from cvmc.tables.lines import Lines
-from cvmc.tables.table import Table
+from cvmc.tables.lines import Lines, split_row
+from cvmc.tables.table import Record, Records, Table
 
 # polars spreads each block over the cores, so two at a time keep them busy.
 THREADS = 2
@@ -38,8 +40,9 @@ class BulkParser:
         )
         if parsed is None:
             return None
+        records = partial(parsed.table.records, first=lines.number + 1)  # type: ignore[call-arg]
         lines.skip(parsed.size, parsed.lines)
-        return parsed.table
+        return replace(parsed.table, records=records)
 
 
 class _Parsed(NamedTuple):
@@ -51,30 +54,41 @@ class _Parsed(NamedTuple):
 def _parse_block(text: bytes, reader: CellReader) -> _Parsed | None:
     block = text[: text.rfind(b"\n") + 1]
     lines = _count(block, b"\n")
-    table = _parse(block, lines, reader) if lines and b"#" not in block else None
+    records = partial(_records, block, reader.header.separator)
+    table = _parse(block, lines, reader, records) if lines and b"#" not in block else None
     if table is None:
-        tidy = _tidied(block, reader.header.separator)
-        if tidy and not tidy.startswith(b"#") and b"\n#" not in tidy:
-            table = _parse(tidy, _count(tidy, b"\n"), reader)
+        tidy, empty_rows = _tidied(block, reader.header.separator)
+        is_whole = len(reader.header.names) > 1 or b"\n\n" not in b"\n" + block.replace(b"\r", b"")
+        if tidy and is_whole and not re.search(rb'(?m)^[ "]*#', tidy):
+            table = _parse(tidy, _count(tidy, b"\n"), reader, records)
+            table = table and replace(table, empty_rows=empty_rows)
     return None if table is None else _Parsed(table, len(block), lines)
 
 
-def _tidied(block: bytes, separator: str) -> bytes:
-    """Without blank lines, plain comments, padding and stray bytes."""
+def _records(block: bytes, separator: str, rows: slice, first: int = 0) -> list[Record]:
+    """Rows of a block that was parsed in bulk, whose first line has the number `first`."""
+    lines = enumerate(block.decode(errors="replace").split("\n"), first)
+    kept = [x for x in lines if x[1].strip(" \t\r" + separator)[:1] not in ("", "#")]
+    return [(number, split_row(line + "\n", [], separator)[0]) for number, line in kept[rows]]
+
+
+def _tidied(block: bytes, separator: str) -> tuple[bytes, int]:
+    """A block without blank lines, comments, padding and stray bytes, and its empty rows."""
     mark = re.escape(separator.encode())
     text = b"\n" + block.decode(errors="backslashreplace").encode()
-    text = re.sub(rb"\n(?:# [^\n]*|#?[ \t\r" + mark + rb"]*)(?=\n)", b"", text)
+    text, empty_rows = re.subn(rb"\n(?=[^\n%b]*%b)[ \t\r%b]*(?=\n)" % (mark, mark, mark), b"", text)
+    text = re.sub(rb"\n(?:# +[A-Za-z][^\n%b]*|#?[ \t\r]*)(?=\n)" % mark, b"", text)
     if b" " in text and b'"' not in text and separator == " ":
         text = re.sub(rb"  +", b" ", text).replace(b"\n ", b"\n").replace(b" \n", b"\n")
         text = text.replace(b" \r\n", b"\n")
-    return text[1:]
+    return text[1:], empty_rows
 
 
-def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
+def _parse(block: bytes, rows: int, reader: CellReader, records: Records) -> Table | None:
     header, separator = reader.header, reader.header.separator.encode()
     used, last = {*header.numbers, *header.labels}, len(header.names) - 1
-    if (len(used) <= last or header.labels) and reader.totals.may_be_in(block):
-        return None
+    if reader.mark is None and not header.implies_decimal_point and b".000" in block:
+        return None  # 1.000 may be a thousand
     if reader.mark == ",":  # polars's own option would take 1.234 for a little over 1
         block, separator = block.translate(_SWAP_MARKS), separator.translate(_SWAP_MARKS)
     as_floats = set(header.numbers) - set(header.labels) - reader.flags
@@ -102,7 +116,7 @@ def _parse(block: bytes, rows: int, reader: CellReader) -> Table | None:
         labels = [column.str.replace_many([".", ","], [",", "."]) for column in labels]
     if reader.mark is None and any((column != column.floor()).any() for column in numbers):
         return None  # the first fractions show the decimal mark
-    return reader.checked(numbers, pl.DataFrame(labels))
+    return reader.checked(numbers, pl.DataFrame(labels), records)
 
 
 def _is_read_otherwise(block: bytes, separator: bytes) -> bool:
@@ -140,5 +154,5 @@ def _as_floats(column: pl.Series) -> pl.Series:
 
 
 def _count(block: bytes, byte: bytes) -> int:
-    """Many times faster than `bytes.count`."""
+    """How often the byte occurs. NumPy counts many times faster than `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(byte)))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice
 
 import numpy as np
 import polars as pl
@@ -10,12 +9,17 @@ import polars as pl
 from cvmc.core.errors import InputError
 from cvmc.tables.header import Header
 from cvmc.tables.numbers import is_ambiguous, is_number, mark_shown_by, to_number
-from cvmc.tables.table import DecimalMark, Table
-from cvmc.tables.totals import TotalLabels
+from cvmc.tables.table import DecimalMark, Record, Records, Table
 
-Record = tuple[int, Sequence[str]]  # a line number, and its cells
-
+# What R, pandas, Stata, SQL and spreadsheets write for a missing value.
+_MISSING = {"", ".", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "\\N"}
 _DROPPING = "Find out why before you remove such rows: dropping them can change the mean."
+
+
+def records_of(frame: pl.LazyFrame, rows: slice) -> list[Record]:
+    """Rows of a frame whose first column is the line number."""
+    text = frame[rows].cast(pl.String).fill_null("").collect()
+    return [(int(row[0]), row[1:]) for row in text.iter_rows()]
 
 
 class CellReader:
@@ -24,20 +28,22 @@ class CellReader:
     def __init__(self, header: Header, place: str) -> None:
         self.header, self.place = header, place
         self.mark: DecimalMark | None = header.request.decimal
-        self.totals = TotalLabels()
+        self.missing = _MISSING - {*header.request.not_missing} | {""}
         self.flags: set[int] = set()  # columns of true and false, or of padded numbers
 
-    def table(self, numbers: pl.DataFrame, labels: pl.DataFrame) -> Table:
+    def table(self, numbers: pl.DataFrame, labels: pl.DataFrame, records: Records) -> Table:
         """Name the columns, which come in the header's order."""
         header = self.header
         numbers.columns = [header.unique_names[j] for j in header.numbers]
         labels.columns = [header.unique_names[j] for j in header.labels]
-        return Table(numbers, labels, header.matches, header.names)
+        return Table(numbers, labels, header.matches, header.names, self.place, records)
 
-    def checked(self, numbers: pl.DataFrame, labels: pl.DataFrame) -> Table | None:
+    def checked(
+        self, numbers: pl.DataFrame, labels: pl.DataFrame, records: Records
+    ) -> Table | None:
         """The table of columns that were parsed in bulk, unless `convert` would refuse a cell."""
         header = self.header
-        if any(column.has_nulls() or (column == "").any() for column in labels):
+        if any(column.has_nulls() or column.is_in(self.missing).any() for column in labels):
             return None
         for j, column in zip(header.numbers, numbers):
             # A sum is finite only if its terms are, and it takes one quick pass.
@@ -45,7 +51,7 @@ class CellReader:
                 return None
             if j in header.non_negative and (column < 0).any():
                 return None
-        return self.table(numbers, labels)
+        return self.table(numbers, labels, records)
 
     def convert(self, records: Sequence[Record]) -> Table:
         """Read the rows cell by cell."""
@@ -53,10 +59,7 @@ class CellReader:
         for line, cells in records:
             if len(cells) != len(header.names):
                 self._require_width(line, cells)
-        self._require_no_totals(records)
-        self.learn_mark(records)
-        if self.mark is None:
-            self._settle_ambiguity(records)
+        self.mark = self.mark or self._decimal_mark(records)
         for _, cells in records[:3]:
             self.flags.update(j for j in header.numbers if not cells[j][-1:].isdigit())
         rows = [[self._number(record, j) for j in header.numbers] for record in records]
@@ -65,13 +68,7 @@ class CellReader:
         return self.table(
             pl.DataFrame(numbers, orient="row") if header.numbers else pl.DataFrame(),
             pl.DataFrame(labels, dict.fromkeys(labels, pl.String)),
-        )
-
-    def learn_mark(self, records: Sequence[Record]) -> None:
-        """Take the decimal mark from the first number that shows it."""
-        used = self.header.numbers
-        self.mark = self.mark or mark_shown_by(
-            cells[j] for _, cells in records for j in used if j < len(cells)
+            records.__getitem__,
         )
 
     def error(self, line: int, column: int | None, text: str) -> InputError:
@@ -96,34 +93,22 @@ class CellReader:
                 f"that contains {header.separator!r}.",
             )
 
-    def _require_no_totals(self, records: Sequence[Record]) -> None:
-        for j, column in enumerate(zip(*(cells for _, cells in records))):
-            row = self.totals.first_in(column)
-            if row is not None and j < len(self.header.names):
+    def _decimal_mark(self, records: Sequence[Record]) -> DecimalMark | None:
+        """The mark that the used cells show. Other columns may hold lists, dates or codes."""
+        header = self.header
+        if mark := mark_shown_by(cells[j] for _, cells in records for j in header.numbers):
+            return mark
+        for line, cells in records:
+            for j in (j for j in header.numbers if is_ambiguous(cells[j])):
+                if "." in cells[j] and header.implies_decimal_point:
+                    return "."
                 raise self.error(
-                    records[row][0],
+                    line,
                     j,
-                    f"{column[row]!r} labels a row of totals, which is not a draw. Remove the "
-                    "row or, if it is a draw, give it another label.",
+                    f"in {cells[j]!r}, the mark could start the decimals or group the thousands. "
+                    "Say which mark starts the decimals, with --decimal . or --decimal ,",
                 )
-
-    def _settle_ambiguity(self, records: Sequence[Record]) -> None:
-        """No used cell shows the decimal mark, which matters if one is like 1,234."""
-        used = [(line, j, cells[j]) for line, cells in records for j in self.header.numbers]
-        doubtful = [entry for entry in used if is_number(entry[2]) and is_ambiguous(entry[2])]
-        if not doubtful:
-            return
-        line, column, cell = doubtful[0]
-        self.mark = mark_shown_by(cell for _, cells in islice(records, 1_000) for cell in cells)
-        if self.mark is None and "." in cell and self.header.separator != ";":
-            self.mark = "."
-        if self.mark is None:
-            raise self.error(
-                line,
-                column,
-                f"in {cell!r}, the mark could start the decimals or group the thousands. Say "
-                "which mark starts the decimals, with --decimal . or --decimal ,",
-            )
+        return None
 
     def _number(self, record: Record, column: int) -> float:
         line, cells = record
@@ -140,12 +125,14 @@ class CellReader:
         if self.header.request.finite and not math.isfinite(number):
             raise self.error(line, column, f"{cell[:60]!r} is not a finite number. {_DROPPING}")
         if number < 0 and column in self.header.non_negative:
-            text = f"{cell!r} is negative. If these are log weights, give their exponentials."
+            text = f"{cell!r} is negative. Give logs of weights with --log-weights."
             raise self.error(line, column, text)
         return number
 
     def _label(self, record: Record, column: int) -> str:
         label = record[1][column].strip()
-        if not label:
-            raise self.error(record[0], column, "the cell is empty. Give every row its label.")
+        if label in self.missing:
+            found = f"{label!r} marks a missing value" if label else "the cell is empty"
+            remedy = f" If it is a name, add --not-missing {label}" if label else ""
+            raise self.error(record[0], column, f"{found}. Give every row its label.{remedy}")
         return label

@@ -1,41 +1,48 @@
 """Text tables: CSV, TSV, Stan CSV and columns parted by spaces."""
 
 import csv
-import io
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from typing import IO
+
+from charset_normalizer import from_bytes
 
 from cvmc.core.errors import InputError
 from cvmc.tables.bulk import THREADS, BulkParser
-from cvmc.tables.cells import CellReader, Record
+from cvmc.tables.cells import CellReader
 from cvmc.tables.header import MOST_TITLE_ROWS, Header, choose_header, require_columns
-from cvmc.tables.lines import Lines, Replayed, encoding_of
+from cvmc.tables.lines import BLOCK_BYTES, Lines, split_row
 from cvmc.tables.numbers import is_number
 from cvmc.tables.settings import rows_before_draws, settings_in
-from cvmc.tables.table import Request, Table
+from cvmc.tables.table import Record, Request, Table
 
 _SEPARATORS = ",\t;| "
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SAMPLE_BYTES = 1 << 15
 _TAIL_BYTES = 1 << 16
 _BATCH_CELLS = 1 << 18
 
 
 def read_delimited(stream: IO[bytes], head: bytes, place: str, request: Request) -> Iterator[Table]:
-    """The rows of `stream`, from which `head` has been read."""
-    encoding = encoding_of(head, "".join(request.names))
-    text = head.decode(encoding, "backslashreplace").lstrip("\ufeff")
-    if "\0" in text[:8]:
-        raise InputError(f"{place} is not text, Parquet or Excel. Save the table as CSV.")
+    """The rows of `stream`, which begins with `head`."""
+    whole = head if len(head) < BLOCK_BYTES else head[: head.rfind(b"\n")]
+    choices = [request.encoding] if request.encoding else _ENCODINGS
+    decoded = from_bytes(whole, cp_isolation=choices, threshold=math.inf).best()
+    if decoded is None or re.search(r"^%PDF|[\0-\x08]", (text := str(decoded))[:256]):
+        raise InputError(
+            f"{place} is not text in a known encoding, nor Parquet, Feather, JSON, NumPy or Excel. "
+            "Save the table as CSV in UTF-8, or give its --encoding."
+        )
     ends_in_cr = "\n" not in text[:-1]
-    titles = text.split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
+    titles = text.lstrip("\ufeff").split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[
+        :MOST_TITLE_ROWS
+    ]
     header = require_columns(choose_header(_candidates(titles, request)), place)
-    lines = Lines(io.BufferedReader(Replayed(head, stream)), encoding, ends_in_cr, place)
-    yield from _Body(lines, header).tables()
+    yield from _Body(Lines(stream, decoded.encoding, ends_in_cr, place), header).tables()
 
 
 def _candidates(lines: list[str], request: Request) -> Iterator[tuple[Header, Sequence[str]]]:
@@ -45,34 +52,21 @@ def _candidates(lines: list[str], request: Request) -> Iterator[tuple[Header, Se
         for separator in _SEPARATORS if line.strip() else "":
             rest = (later + "\n" for later in islice(lines, i + 1, None))
             try:
-                cells, extra = _split(line + "\n", rest, separator)
+                cells, extra = split_row(line + "\n", rest, separator)
             except csv.Error:
                 continue
             row = next((x for x in rest if x.strip(" \t\r\n" + separator)[:1] not in "#"), "")
             try:
-                below = _split(row, rest, separator)[0]
+                below = split_row(row, rest, separator)[0]
             except csv.Error:
                 below = []
+            # R's write.table starts each row with its name, and gives that column no heading.
+            is_quoted = line[0] == row[:1] == '"' and row.count('"') < 2 * len(below)
+            is_numbered = separator in " \t" and below[:1] == ["1"]
+            if len(below) == len(cells) + 1 and below[-1].strip() and (is_quoted or is_numbered):
+                yield Header.of(["", *cells], request, i + 1 + len(extra), separator), below
             options.append((Header.of(cells, request, i + 1 + len(extra), separator), below))
         yield from sorted(options, key=lambda pair: (pair[0].separator == " ", -pair[0].width))
-
-
-def _split(line: str, rest: Iterable[str], separator: str) -> tuple[list[str], list[str]]:
-    """The cells of the row that starts on `line`, and the further lines that quotes took in."""
-    if '"' not in line:
-        return line.split() if separator == " " else line.rstrip("\r\n").split(separator), []
-    taken: list[str] = []
-
-    def further() -> Iterator[str]:
-        for later in rest:
-            taken.append(later)
-            yield later
-        raise csv.Error("unexpected end of data")
-
-    start = line.strip(" \r\n") + "\n" if separator == " " else line
-    return next(
-        csv.reader(chain([start], further()), delimiter=separator, skipinitialspace=True)
-    ), taken
 
 
 class _Body:
@@ -87,11 +81,13 @@ class _Body:
         lines.block_bytes *= min(1 + header.width // 500, 8)
         self.comments: list[str] = []
         self.first_column_has_hashes: bool | None = None
+        self.empty_rows, self.gap = 0, 0  # the gap is the latest blank line in a single column
 
     def tables(self) -> Iterator[Table]:
         with ThreadPoolExecutor(THREADS) as pool:
             for table in self._tables(BulkParser(self.lines, self.reader, pool)):
-                yield replace(table, settings=self.settings)
+                empty_rows, self.empty_rows = self.empty_rows + table.empty_rows, 0
+                yield replace(table, settings=self.settings, empty_rows=empty_rows)
 
     def _tables(self, bulk: BulkParser) -> Iterator[Table]:
         lines, reader = self.lines, self.reader
@@ -101,12 +97,13 @@ class _Body:
             sample = list(self._records(_SAMPLE_BYTES))
         yield reader.convert(sample)
         while lines.has_more():
-            if not self.warmup_left and (table := bulk.take()):
+            if not (self.warmup_left or self.gap) and (table := bulk.take()):
                 yield table
             else:
                 records, size = self._records(math.inf), _BATCH_CELLS // self.header.width
                 while batch := list(islice(records, size + 1)):
                     yield reader.convert(batch)
+        yield reader.convert([])  # with the count of any empty rows at the end
 
     def _records(self, most_bytes: float) -> Iterator[Record]:
         """Rows up to the end of the block, or of so many bytes."""
@@ -132,16 +129,20 @@ class _Body:
             )
             return None
         try:
-            cells, taken = _split(line, self.lines, header.separator)
+            cells, taken = split_row(line, self.lines, header.separator)
         except csv.Error as error:
             text = f"the row cannot be split ({error}). Is a quote left open, or the file cut off?"
             raise self.reader.error(number, None, text) from error
-        if any(header.numbers and header.heads(x.split(header.separator)) for x in taken):
+        spanned = (x.split(header.separator) for x in (line, *taken))
+        if taken and header.numbers and sum(map(header.heads, spanned)) > 1:
             raise self.reader.error(number, None, "a quote takes in the rows below. Remove it.")
-        # In a table of one column, "" is how pandas writes a missing value.
-        is_gap = len(header.names) == 1 and line.strip() == '""'
-        if not (is_gap or "".join(cells).strip(" \t\r\x1a\xa0")):
+        is_single = len(header.names) == 1
+        if not "".join(cells).strip(" \t\r\x1a\xa0") and not (is_single and '"' in line):
+            self.empty_rows += is_single or header.separator in line
+            self.gap = self.gap or number * (is_single and self.first_column_has_hashes is not None)
             return None
+        if self.gap:  # a blank line is how polars writes a missing value in a single column
+            self.reader.convert([(self.gap, [""])])
         if cells[0].strip() == header.names[0] and tuple(map(str.strip, cells)) == header.names:
             # Files were joined, and each has its own warm-up.
             self.warmup_left = rows_before_draws(settings_in(self.comments), self.lines.place)
@@ -159,11 +160,17 @@ class _Body:
             return False
         if line.lstrip().startswith('"'):
             return not "".join(cells[1:]).strip() and first.startswith("# ")
-        if not re.match(r"#\S", first) or not self.header.heads(cells):
+        bare = [first.lstrip("# "), *cells[1:]]
+        if '"' in line:
+            bare[1:] = next(csv.reader([line.replace("\r", "")], delimiter=self.header.separator))[
+                1:
+            ]
+        is_as_wide = self.header.width <= len(bare) <= len(self.header.names)
+        if not (self.header.heads(bare) or is_as_wide) or not any(map(is_number, bare)):
             return True
-        if self.first_column_has_hashes is False:
+        if self.first_column_has_hashes is False or 0 in self.header.numbers:
             text = (
-                "this could be a row or a comment. Put quotes around the cell, or a space after #."
+                "this could be a row or a comment. Put quotes around the cell, or delete the line."
             )
             raise self.reader.error(self.lines.number, 0, text)
         return False

@@ -78,6 +78,11 @@ class Header:
         return max((j + 1 for j, name in enumerate(self.names) if name), default=0)
 
     @property
+    def implies_decimal_point(self) -> bool:
+        """Whether 1.234 is a fraction. Where it is not, tabs or semicolons part the cells."""
+        return self.separator in (",", " ") and len(self.names) > 1
+
+    @property
     def missing(self) -> list[str]:
         return [asked for asked, found in self.positions.items() if not found]
 
@@ -145,7 +150,7 @@ def require_columns(header: Header | None, place: str) -> Header:
             f"{place} has no column {listing(header.missing)}. Its columns seem to be "
             f"{listing(names, most=12)}."
             + (f" Did you mean {close[0]!r}?" if close else "")
-            + " If letters look wrong, save the file as UTF-8." * (not "".join(names).isascii())
+            + " If letters look wrong, give --encoding." * (not "".join(names).isascii())
         )
     header.require_distinct(place)
     return header

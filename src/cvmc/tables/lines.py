@@ -1,50 +1,53 @@
 """Bytes in any encoding, as numbered lines or blocks of lines in UTF-8."""
 
+import csv
 import io
-import math
 from collections import deque
-from typing import IO, Any
-
-from charset_normalizer import from_bytes
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import IO, Self
 
 from cvmc.core.errors import InputError
 
 BLOCK_BYTES = 1 << 22
 LONGEST_LINE = 1 << 26
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1257", "cp932", "gb18030")
 
 
-def encoding_of(head: bytes, names: str) -> str:
-    """Numbers cannot tell code pages apart, so only one that can spell `names` is considered."""
-    page = max(_CODE_PAGES, key=lambda page: len(names.encode(page, "ignore").decode(page)))
-    end = len(head)
-    while len(head) >= BLOCK_BYTES and end and (end % 4 or head[end - 1] > 47):
-        end -= 1  # so as not to cut a character in two
-    unmarked = ["utf_16_le", "utf_16_be"] if 0 in head[:2] else ["utf_8", page]
-    best = from_bytes(
-        head[:end], cp_isolation=[*unmarked, "utf_16", "utf_32"], threshold=math.inf
-    ).best()
-    return page if best is None else best.encoding
+def split_row(line: str, rest: Iterable[str], separator: str) -> tuple[list[str], list[str]]:
+    """The cells of the row that starts on `line`, and the further lines that quotes took in."""
+    if '"' not in line:
+        return line.split() if separator == " " else line.rstrip("\r\n").split(separator), []
+    taken: list[str] = []
+
+    def further() -> Iterator[str]:
+        for later in rest:
+            taken.append(later)
+            yield later
+        raise csv.Error("unexpected end of data")
+
+    start = line.strip(" \r\n") + "\n" if separator == " " else line
+    rows = csv.reader(chain([start], further()), delimiter=separator, skipinitialspace=True)
+    return next(rows), taken
 
 
 class Replayed(io.RawIOBase):
     """`head`, which was already taken from `stream`, and then the rest. Pipes cannot rewind."""
 
-    def __init__(self, head: bytes, stream: Any) -> None:
+    def __init__(self, head: bytes, stream: IO[bytes]) -> None:
         self.head, self.stream = io.BytesIO(head), stream
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        return self.head.readinto(buffer) or int(self.stream.readinto(buffer))
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        return self.head.readinto(buffer) or self.stream.readinto(buffer)  # type: ignore
 
 
 class Lines:
     """Iterates over lines, or hands out the rest of a block. `number` counts the lines taken."""
 
     def __init__(self, stream: IO[bytes], encoding: str, ends_in_cr: bool, place: str) -> None:
-        self.stream: IO[Any] = stream
+        self.stream: IO[bytes] | IO[str] = stream
         if encoding != "utf_8" or ends_in_cr:
             newline = None if ends_in_cr else "\n"
             self.stream = io.TextIOWrapper(stream, encoding, "backslashreplace", newline)
@@ -52,7 +55,7 @@ class Lines:
         self.block, self.offset, self.blocks = b"", 0, 0
         self.block_bytes, self.ahead = BLOCK_BYTES, deque[bytes]()
 
-    def __iter__(self) -> "Lines":
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
@@ -90,5 +93,5 @@ class Lines:
                 f"{self.place} has a line of over {LONGEST_LINE >> 20} MB after line "
                 f"{self.number}. Write one draw a line, or use Parquet."
             )
-        block = start + end
+        block = start + end  # type: ignore[operator]
         return block.encode() if isinstance(block, str) else bytes(block)

@@ -1,38 +1,64 @@
 """Open files of any format, and give their rows under one set of names."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
+from glob import glob
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Unpack
+from zipfile import BadZipFile
 
 import polars as pl
+from fastexcel import FastExcelError
 
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.tables.delimited import read_delimited
+from cvmc.tables.frames import read_frame, scan_folder, scan_numpy
 from cvmc.tables.lines import BLOCK_BYTES, Replayed
 from cvmc.tables.names import NameIndex
-from cvmc.tables.parquet import read_parquet
-from cvmc.tables.table import DecimalMark, Request, Table, joined
-from cvmc.tables.totals import RunningSums
+from cvmc.tables.table import Options, Request, Table, joined
+from cvmc.tables.totals import SummaryRows
+from cvmc.tables.workbook import read_workbook
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Source = str | os.PathLike[str]
-Progress = Callable[[int, int], object]
+
+# Each format is known by its first bytes, since a pipe has no suffix and a suffix can be wrong.
+_COMPRESSED = {rb"\x1f\x8b": gzip, rb"\(\xb5/\xfd": zstd, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
+_SCANNERS: dict[bytes, Callable[[IO[bytes], Request], pl.LazyFrame]] = {
+    rb"PAR1[\0-\x1f]": lambda file, _: pl.scan_parquet(file),
+    rb"ARROW1\0": lambda file, _: pl.scan_ipc(file),
+    rb"\xff\xff\xff\xff": lambda file, _: pl.read_ipc_stream(file).lazy(),
+    rb'\s*\{\s*"': lambda file, _: pl.read_ndjson(file, infer_schema_length=None).lazy(),
+    rb'\s*\[\s*\{\s*"': lambda file, _: pl.read_json(file.read(), infer_schema_length=None).lazy(),
+    rb"(?s)\x93NUMPY|PK\x03\x04.{26}[ -\xff]+\.npy": scan_numpy,
+}
+_DAMAGE = (
+    *(pl.exceptions.PolarsError, pl.exceptions.PanicException, FastExcelError, BadZipFile),
+    *(OSError, EOFError, ValueError, zlib.error, zstd.ZstdError, lzma.LZMAError),
+)
 
 
 def read_table(
     sources: Source | Sequence[Source],
     numbers: Sequence[str] = (),
     labels: Sequence[str] = (),
-    **options: Any,
+    **options: Unpack[Options],
 ) -> Table:
-    """Whole columns of one or more files, as Float64 and String. It takes `read_chunks`'s options.
+    """Whole columns of one or more files, as Float64 and String.
 
     Examples
     --------
@@ -51,96 +77,80 @@ def read_chunks(
     numbers: Sequence[str] = (),
     labels: Sequence[str] = (),
     *,
-    non_negative: Sequence[str] = (),
-    finite: bool = True,
-    sheet: str | None = None,
-    decimal: DecimalMark | None = None,
     like: Table | None = None,
-    progress: Progress | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    **options: Unpack[Options],
 ) -> Iterator[Table]:
-    """The rows of CSV, TSV, Stan CSV, Parquet or Excel files, a few megabytes at a time.
+    """The rows of files, a few megabytes at a time. ``"-"`` is standard input.
 
-    Title rows, blank rows, comments and Stan's warm-up are passed over. Any other row is either
-    read or refused with an `InputError` that gives its file, line and column.
+    Title rows, comments and Stan's warm-up are passed over, and empty rows are counted. Any other
+    row is either read or refused with an `InputError` that gives its file, line and column.
 
-    Parameters
-    ----------
-    sources : path or sequence of paths
-        ``"-"`` is standard input. Text may be compressed with gzip.
-    numbers, labels : sequence of str
-        Column names, in any case and spacing, or wildcards with ``*`` and ``?``.
-    non_negative : sequence of str
-        Those of `numbers` that hold weights.
-    finite : bool
-        Whether to refuse NaN and infinity.
-    sheet : str, optional
-        Needed only if several sheets of a workbook have the columns.
-    decimal : {".", ","}, optional
-        Needed only if every fraction is like 1,234.
-    like : Table, optional
-        The names and order that the columns take. By default they are the first file's.
-    progress : callable, optional
-        Called after each chunk with its rows, and the bytes that were read for it.
+    `numbers` and `labels` are names, in any case and spacing, or wildcards. The columns take the
+    names and order of `like`, or else of the first file. `progress` is told each chunk's rows and
+    bytes.
     """
-    request = Request(tuple(numbers), tuple(labels), tuple(non_negative), finite, sheet, decimal)
+    request = Request(numbers, labels, **options)
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources
     if not (paths and request.names):
         raise InputError("Name at least one file and one column to read.")
     for path in (os.fspath(source) for source in paths):
-        place, rows, sums = "standard input" if path == "-" else path, 0, RunningSums()
-        with _opened(path) as file:
-            position = 0
-            for table in _tables(file, place, request):
-                if not table.n:
-                    continue
-                like = like or table.emptied()
-                rows += table.n
-                sums.add(table.numbers)
-                if progress is not None:
-                    before, position = position, file.tell() if file.seekable() else 0
-                    progress(table.n, position - before)
+        place, rows, summaries = "standard input" if path == "-" else path, 0, SummaryRows()
+        for table, size in _chunks(path, place, request):
+            like, rows = like or table.emptied(), rows + table.n
+            if progress is not None:
+                progress(table.n, size)
+            if table.n:
+                summaries.add(table)
+            if table.n or table.empty_rows:
                 yield _renamed(table, like, place)
         if not rows:
             raise InputError(f"{place} has a header, but no draws below it. Was the run cut short?")
-        if sums.ends_in_total():
-            raise InputError(
-                f"{place}: the last row is the sum of the {rows - 1:,} above it in "
-                f"{listing(sums.names)}, so it is a row of totals. Remove it."
-            )
+        summaries.require_none()
 
 
-def _opened(path: str) -> AbstractContextManager[IO[bytes]]:
-    if path == "-":
-        return nullcontext(sys.stdin.buffer)
+def expand_wildcards(paths: Sequence[Source]) -> list[str]:
+    """Paths with any wildcard that the shell left, as Windows does, replaced by its files."""
+    names = [os.fspath(path) for path in paths]
+    found = {x: sorted(glob(x)) for x in names if not Path(x).exists()}  # noqa: PTH207
+    return [path for name in names for path in found.get(name) or [name]]
+
+
+def _chunks(path: str, place: str, request: Request) -> Iterator[tuple[Table, int]]:
+    """A file's tables, each with the bytes that were read for it."""
     try:
-        return Path(path).open("rb")
-    except OSError as error:
-        raise InputError(f"{path} cannot be opened: {error.strerror}. Check the path.") from error
+        if path != "-" and Path(path).is_dir():
+            yield from ((x, 0) for x in read_frame(scan_folder(Path(path)), place, request))
+            return
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+            position = 0
+            for table in _tables(file, place, request):
+                before, position = position, file.tell() if file.seekable() else 0
+                yield table, position - before
+    except InputError:
+        raise
+    except _DAMAGE as error:
+        if isinstance(error, OSError) and error.filename:
+            raise InputError(f"{path} cannot be opened: {error.strerror}.") from error
+        raise InputError(
+            f"{place} cannot be read ({str(error).partition(chr(10))[0][:200]}). It may be cut "
+            "off, damaged or locked, or hold no table. Write it again, as CSV or Parquet."
+        ) from error
 
 
 def _tables(file: IO[bytes], place: str, request: Request) -> Iterator[Table]:
-    """The first bytes tell the format, since a pipe has no suffix and a suffix can be wrong."""
     head = file.read(BLOCK_BYTES)
-    if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and head.endswith(b"PAR1")):
-        yield from read_parquet(
-            file if _rewound(file) else io.BytesIO(head + file.read()), place, request
-        )
-    elif head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        from cvmc.tables.workbook import read_workbook
-
-        yield from read_workbook(head + file.read(), place, request)
-    elif head.startswith(b"\x1f\x8b"):
-        try:
-            with io.BufferedReader(gzip.open(Replayed(head, file))) as text:
-                yield from read_delimited(text, text.read(BLOCK_BYTES), place, request)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{place} is cut off or damaged ({error}). Copy it again.") from error
-    else:
-        yield from read_delimited(file, head, place, request)
-
-
-def _rewound(file: IO[bytes]) -> bool:
-    return file.seekable() and file.seek(0) == 0
+    whole = io.BufferedReader(Replayed(head, file))
+    for signature, codec in _COMPRESSED.items():
+        if re.match(signature, head):
+            return _tables(io.BufferedReader(Replayed(b"", codec.open(whole))), place, request)
+    for signature, scan in _SCANNERS.items():
+        if re.match(signature, head):
+            source = file if file.seekable() and file.seek(0) == 0 else io.BytesIO(whole.read())
+            return read_frame(scan(source, request), place, request)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return read_workbook(whole.read(), place, request)
+    return read_delimited(whole, head, place, request)
 
 
 def _renamed(table: Table, like: Table, place: str) -> Table:

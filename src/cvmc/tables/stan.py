@@ -1,16 +1,25 @@
 """CmdStan's sample and diagnostic files, paired into chains."""
 
+import io
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
+import polars as pl
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.tables.reading import read_table
+from cvmc.tables.settings import rows_before_draws, settings_in
+
+_SMALL_BYTES = 1 << 15  # below this, NumPy has finished before polars has started
+_HEAD = re.compile(rb"((?:#.*\n)*)(lp__,[\w.:,]*\w)\r?\n")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +32,9 @@ class StanFile:
     rows: Array
     statistics: Mapping[str, Array]
 
-    @property
+    @cached_property
     def is_diagnostic(self) -> bool:
-        """Whether the columns are positions, momenta and gradients. Only their order is certain,
-        because a parameter's own name may start with ``g_``."""
-        positions = self.names[: len(self.names) // 3]
-        return self.names == tuple(mark + name for mark in ("", "p_", "g_") for name in positions)
+        return are_diagnostic(self.names)
 
     @property
     def planned_rows(self) -> int | None:
@@ -37,10 +43,28 @@ class StanFile:
         is_known = count.isdecimal() and thin.isdecimal() and int(thin) > 0
         return -(-int(count) // int(thin)) if is_known else None
 
+    def differs_from(self, other: "StanFile", count: int | None = None) -> Array:
+        """Whether the sampler's columns differ in each draw, to the digits that both files keep.
+
+        Up to CmdStan 2.32, a diagnostic file keeps six digits whatever `sig_figs` says.
+        """
+        figures = self.settings.get("sig_figs", "")
+        tolerance = 10.0 ** (1 - min(int(figures) if figures.isdecimal() else 6, 6))
+        shared = self.statistics.keys() & other.statistics.keys()
+        a, b = (np.array([x.statistics[name][:count] for name in shared]) for x in (self, other))
+        with np.errstate(invalid="ignore"):
+            return np.asarray((np.abs(a - b) > tolerance * np.abs(a)).any(axis=0))
+
     def is_chain_of(self, other: "StanFile") -> bool:
         """Whether both begin with the same draws. Chain ids and seeds are often shared."""
-        count = min(len(self.rows), len(other.rows), 8)
-        return np.array_equal(self.statistics["lp__"][:count], other.statistics["lp__"][:count])
+        return not self.differs_from(other, min(len(self.rows), len(other.rows), 8)).any()
+
+
+def are_diagnostic(names: Sequence[str]) -> bool:
+    """Whether the columns are positions, momenta and gradients. Only their order is certain,
+    because a parameter's own name may start with ``g_``."""
+    positions = names[: len(names) // 3]
+    return [*names] == [mark + name for mark in ("", "p_", "g_") for name in positions]
 
 
 def read_stan_chains(paths: Sequence[str | PathLike[str]]) -> list[tuple[StanFile, StanFile]]:
@@ -73,30 +97,54 @@ def read_stan_chains(paths: Sequence[str | PathLike[str]]) -> list[tuple[StanFil
     return pairs
 
 
+def _columns(path: Path) -> tuple[Mapping[str, str], Sequence[str], Array]:
+    """A file's settings, header and draws: in one pass if it is as Stan wrote it."""
+    with suppress(OSError, ValueError, pl.exceptions.PolarsError):
+        content = path.read_bytes() if path.is_file() else b""
+        if (head := _HEAD.match(content)) and re.search(rb"\n-?\d", content) and content[-1] == 10:
+            settings, names = settings_in(head[1].decode().split("\n")), head[2].decode().split(",")
+            if len(content) < _SMALL_BYTES:
+                rows = np.loadtxt(io.BytesIO(content[head.end() :]), delimiter=",", ndmin=2)
+            else:
+                frame = pl.read_csv(
+                    content,
+                    schema=dict.fromkeys(names, pl.Float64),
+                    comment_prefix="#",
+                    quote_char=None,
+                )
+                rows = frame.to_numpy()
+                if np.isnan(rows).any() and any(frame.null_count().row(0)):
+                    raise ValueError("a row is short or blank")
+            if rows.shape[1] == len(names):
+                return settings, names, rows[rows_before_draws(settings, str(path)) :]
+    table = read_table(path, numbers=["lp__", "*"], finite=False)  # it reads more, or says why not
+    return table.settings, table.header, table.numbers.to_numpy()
+
+
 def _read(path: Path) -> StanFile:
-    table = read_table(path, numbers=["lp__", "*"], finite=False)
-    if table.settings.get("method", "sample") not in ("sample", "sampling"):
+    settings, header, columns = _columns(path)
+    if settings.get("method", "sample") not in ("sample", "sampling"):
         raise InputError(
-            f"{path} comes from Stan's method {table.settings['method']!r}. Controls need draws "
+            f"{path} comes from Stan's method {settings['method']!r}. Controls need draws "
             "from the posterior itself: use the method 'sample'."
         )
-    if table.header.count("lp__") != 1:
+    if header.count("lp__") != 1:
         raise InputError(
-            f"{path} has the columns {listing(table.header)}, so its header was changed. Give the "
+            f"{path} has the columns {listing(header)}, so its header was changed. Give the "
             "file as Stan wrote it, with one column lp__."
         )
     # The header keeps a name that is repeated, as by parameters called a and p_a.
-    names = ["lp__", *(name for name in table.header if name not in ("", "lp__"))]
-    columns = table.numbers.to_numpy(order="fortran")
+    names = ["lp__", *(name for name in header if name not in ("", "lp__"))]
     own = [j for j, name in enumerate(names) if not name.endswith("__")]
     statistics = {name: columns[:, j] for j, name in enumerate(names) if name.endswith("__")}
-    if not (own and table.n):
+    if not (own and len(columns)):
         raise InputError(f"{path} has no draws of any parameter. Give the files of a finished run.")
-    file = StanFile(path, table.settings, tuple(names[j] for j in own), columns[:, own], statistics)
+    rows = columns[:, own[0] :] if own[0] + len(own) == len(names) else columns[:, own]
+    file = StanFile(path, settings, tuple(names[j] for j in own), rows, statistics)
     steps = statistics.get("stepsize__", np.zeros(1))
-    if table.n > (file.planned_rows or 0) and (steps != steps[0]).any():
+    if len(rows) > (file.planned_rows or 0) and (steps != steps[0]).any():
         raise InputError(
-            f"{path} has {table.n:,} draws, which its comments do not account for, and its "
+            f"{path} has {len(rows):,} draws, which its comments do not account for, and its "
             "stepsize__ changes. Warm-up rows or other chains may be among them. Give the file as "
             "Stan wrote it, with its comments."
         )
@@ -107,12 +155,16 @@ def _diagnostics_beside(samples: Sequence[StanFile]) -> list[StanFile]:
     """The diagnostic files that the samples' comments name, wherever the run has been moved."""
     paths: list[Path] = []
     for sample in samples:
-        # Chains run in one process share a list of names, or one to which each adds its number.
-        named = [PureWindowsPath(n) for n in sample.settings.get("diagnostic_file", "").split(",")]
-        names = [name.name for name in named]
-        if len(named) == 1 and sample.settings.get("num_chains", "1") != "1":
-            names = [f"{named[0].stem}_{sample.path.stem.rpartition('_')[2]}{named[0].suffix}"]
-        present = [path for name in names if (path := sample.path.parent / name).is_file()]
+        present: list[Path] = []
+        for named in map(PureWindowsPath, sample.settings.get("diagnostic_file", "").split(",")):
+            # CmdStan adds .csv to a bare name, and each chain's id if it runs several.
+            chain = r"(_\d+)?" * (sample.settings.get("num_chains", "1") != "1")
+            pattern = rf"{re.escape(named.stem)}{chain}({re.escape(named.suffix)}|\.csv)(\.gz)?"
+            recorded = Path(named.as_posix()).parent
+            for folder in (sample.path.parent, sample.path.parent / recorded, recorded):
+                if found := [x for x in folder.glob("*") if re.fullmatch(pattern, x.name)]:
+                    present += sorted(filter(Path.is_file, found))
+                    break
         if not present:
             raise InputError(
                 f"{sample.path} holds no scores, and its diagnostic file was not given and is not "
@@ -122,8 +174,8 @@ def _diagnostics_beside(samples: Sequence[StanFile]) -> list[StanFile]:
             )
         paths += present
     files = [_read(path) for path in dict.fromkeys(paths)]
-    found = [file for file in files if file.is_diagnostic]
-    return [file for file in found if any(map(file.is_chain_of, samples))] or found
+    files = [file for file in files if file.is_diagnostic]
+    return [file for file in files if any(map(file.is_chain_of, samples))] or files
 
 
 def _require_one_run(files: Sequence[StanFile]) -> None:
@@ -161,7 +213,7 @@ def _require_same_rows(sample: StanFile, diagnostic: StanFile) -> None:
             f"{mismatch}: they have {len(sample.rows):,} and {len(diagnostic.rows):,} draws. One "
             "was cut short, or the run has not finished. Give both whole."
         )
-    differs = sample.statistics["lp__"] != diagnostic.statistics["lp__"]
+    differs = sample.differs_from(diagnostic)
     if differs.any():
         raise InputError(
             f"{mismatch}: lp__ differs at draw {differs.argmax() + 1} after warm-up. Give both "

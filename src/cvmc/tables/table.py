@@ -1,8 +1,8 @@
 """What is asked of a file, and what comes back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypedDict
 
 import polars as pl
 
@@ -10,52 +10,59 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 
 DecimalMark = Literal[".", ","]
+Record = tuple[int, Sequence[str]]  # a line number, and its cells
+Records = Callable[[slice], Sequence[Record]]
+
+
+class Options(TypedDict, total=False):
+    """The fields of a `Request` that are given by keyword."""
+
+    non_negative: Sequence[str]
+    finite: bool
+    not_missing: Sequence[str]
+    sheet: str | None
+    decimal: DecimalMark | None
+    encoding: str | None
 
 
 @dataclass(frozen=True)
 class Request:
-    """The columns to read, by name or wildcard; `read_chunks` describes each field."""
+    """The columns to read, by name or wildcard, and what a file may leave in doubt."""
 
-    numbers: tuple[str, ...]
-    labels: tuple[str, ...] = ()
-    non_negative: tuple[str, ...] = ()
-    finite: bool = True
+    numbers: Sequence[str]
+    labels: Sequence[str] = ()
+    non_negative: Sequence[str] = ()  # the columns of weights
+    finite: bool = True  # whether NaN and infinity are refused
+    not_missing: Sequence[str] = ()  # labels, such as NA, that are names here
     sheet: str | None = None
     decimal: DecimalMark | None = None
+    encoding: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.numbers + self.labels))
+        return tuple(dict.fromkeys([*self.numbers, *self.labels]))
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Rows of the columns that were asked for, under the names that the file gives them.
+    """Rows of the columns that were asked for, under the names that the file gives them."""
 
-    Attributes
-    ----------
-    numbers, labels : polars.DataFrame
-        Floats and strings, without gaps.
-    matches : mapping
-        The columns that each requested name or wildcard stands for.
-    header : tuple of str
-        The names of all the file's columns.
-    settings : mapping
-        The ``# key = value`` comments above the header, as Stan writes them.
-    """
-
-    numbers: pl.DataFrame
-    labels: pl.DataFrame
-    matches: Mapping[str, tuple[str, ...]]
-    header: tuple[str, ...]
-    settings: Mapping[str, str] = field(default_factory=dict)
+    numbers: pl.DataFrame  # floats, without gaps
+    labels: pl.DataFrame  # strings, without gaps
+    matches: Mapping[str, tuple[str, ...]]  # the columns that each requested name stands for
+    header: tuple[str, ...]  # the names of all the file's columns
+    place: str  # "data.csv, line" or the like, for messages
+    records: Records  # the line numbers and text of a slice of the rows
+    empty_rows: int = 0  # the rows that were skipped because every cell is empty
+    settings: Mapping[str, str] = field(default_factory=dict)  # Stan's "# key = value" comments
 
     @property
     def n(self) -> int:
         return max(self.numbers.height, self.labels.height)
 
     def emptied(self) -> "Table":
-        return replace(self, numbers=self.numbers.clear(), labels=self.labels.clear())
+        numbers, labels = self.numbers.clear(), self.labels.clear()
+        return replace(self, numbers=numbers, labels=labels, records=[].__getitem__)
 
     def name(self, asked: str) -> str:
         """The one column that `asked` stands for."""
@@ -68,10 +75,10 @@ class Table:
 def joined(tables: Iterable[Table]) -> Table:
     """The rows of tables that have the same columns, with the numbers as Float64."""
     chunks = list(tables)
+    numbers = pl.concat([x.numbers for x in chunks], how="vertical_relaxed", rechunk=True)
     return replace(
-        chunks[0],
-        numbers=pl.concat([x.numbers for x in chunks], how="vertical_relaxed", rechunk=True).cast(
-            pl.Float64
-        ),
+        chunks[0].emptied(),
+        numbers=numbers.cast(pl.Float64),
         labels=pl.concat([x.labels for x in chunks], rechunk=True),
+        empty_rows=sum(x.empty_rows for x in chunks),
     )

@@ -1,80 +1,161 @@
-"""Notice rows that summarise the others, which would pass for draws."""
+"""Find rows that summarise the others, such as a sum or a mean, which would pass for draws.
+
+A row is a summary if each of its numbers equals a statistic of its column, to the digits shown,
+and a draw would seldom do so. The rows that are tested are the last few, the first few, and any
+early row that is the running sum or mean, as the first subtotal is.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import polars as pl
 
-_WORDS = (
-    "totals?|totale|totaal|totalt|totaux|sum|summe|summa|suma|somme|som|gesamt|gesamtsumme"
-    "|gesamtergebnis|insgesamt|mean|mittelwert|moyenne|average|avg"
-)
-# Every word has one of these letters, and no number does.
-_LETTERS = b"tTmMgG"
-_LABEL = rf"(?:(?:(?:grand|overall|column|sample|sub)[ -]?)?(?:{_WORDS})|[\w ]+ total)"
-_LABEL += r"(?: ?\([^()\n]*\)| of [\w ]+| all[\w ]*| général)?"
-_SUMMED_COLUMNS = 8  # enough to rule out chance
-_CELL = re.compile(rf"\W*({_LABEL})\W*", re.IGNORECASE)
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.tables.numbers import is_number
+from cvmc.tables.table import Record, Table
 
-
-class TotalLabels:
-    """Finds labels such as "Total", unless the file uses them as ordinary categories."""
-
-    def __init__(self) -> None:
-        self.categories: set[str] = set()
-
-    def may_be_in(self, block: bytes) -> bool:
-        """A quick look at a block of text, which errs towards yes."""
-        if not any(letter in block for letter in _LETTERS):
-            return False
-        text = pl.Series([block.decode(errors="replace")])
-        found = text.str.extract_all(rf"(?i)(?-u:\b)(?:sub)?(?:{_WORDS})(?-u:\b)")[0].unique()
-        return not {word.lower() for word in found} <= self.categories
-
-    def first_in(self, cells: Sequence[str]) -> int | None:
-        """The first row of a column that is labelled as a summary."""
-        text = "".join(cells)
-        if not any(chr(letter) in text for letter in _LETTERS):
-            return None
-        labels = {cell for cell in set(cells) if len(cell) < 60 and _CELL.fullmatch(cell)}
-        if not labels:
-            return None
-        rows = defaultdict(list)
-        for row, cell in enumerate(cells):
-            if cell in labels:
-                rows[cell.strip().lower()].append(row)
-        for label, found in rows.items():
-            # Subtotals stand apart from each other; a category comes often, or in runs.
-            if len(found) > 2 and (4 * len(found) >= len(cells) or 1 in np.diff(found)):
-                self.categories.update([label, *re.findall(r"\w+", label)])
-        return min((rows[label][0] for label in rows.keys() - self.categories), default=None)
+_COLUMNS = 4  # enough to rule out chance
+_KEPT_ROWS, _EDGE_ROWS, _FEWEST_ROWS = 1_000, 10, 3
+# The chance of a coincidence below which a first or last row is refused. A label or a gap that
+# sets the row apart is evidence too. Rows further in are many, so they are held to a hundredth.
+_CHANCE, _CHANCE_IF_SET_APART = 1e-4, 0.1
 
 
-class RunningSums:
-    """Tells whether the last row is the sum of the others, whatever it is labelled."""
+class SummaryRows:
+    """Keeps a file's first and last rows, and the moments and range of those in between."""
 
     def __init__(self) -> None:
-        self.sums = np.zeros(1)
-        self.names: list[str] = []
-        self.latest: list[tuple[float, ...]] = []
+        self.rows: Array = np.empty(0)
+        self.first: list[Table] = []
+        self.last: list[Table] = []
+        # Of the rows in between: count, sum and sum of squares about the first row; range.
+        self.moments: Array = np.zeros((3, 1))
+        self.low: Array = np.array(np.inf)
+        self.high: Array = np.array(-np.inf)
 
-    def add(self, numbers: pl.DataFrame) -> None:
-        if numbers.width:
-            columns = [numbers.to_series(j) for j in range(min(numbers.width, _SUMMED_COLUMNS))]
-            with np.errstate(all="ignore"):
-                self.sums = self.sums + [column.sum() for column in columns]
-            self.names = [column.name for column in columns]
-            self.latest = [*self.latest, *zip(*(x.tail(100).to_list() for x in columns))][-100:]
+    @np.errstate(all="ignore")
+    def add(self, table: Table) -> None:
+        if not table.numbers.width or "lp__" in table.header:
+            return
+        if len(self.rows) < _KEPT_ROWS:
+            self.first.append(table)
+        self.last.append(table)
+        while sum(later.n for later in self.last[1:]) >= _KEPT_ROWS:
+            del self.last[0]
+        new = table.numbers[:, :_COLUMNS].to_numpy().T
+        rows = np.concatenate([self.rows.reshape(-1, len(new)).T, new], axis=1).T
+        if len(middle := np.asfortranarray(rows[_KEPT_ROWS:-_KEPT_ROWS])):
+            self.moments = self.moments + _moments(middle - rows[0])
+            self.low = np.minimum(self.low, middle.min(axis=0))
+            self.high = np.maximum(self.high, middle.max(axis=0))
+            rows = np.concatenate([rows[:_KEPT_ROWS], rows[-_KEPT_ROWS:]])
+        self.rows = rows
 
-    def ends_in_total(self) -> bool:
-        if len(self.latest) < 6:
-            return False
-        rows = np.array(self.latest)
-        last, others = rows[-1], np.abs(rows[:-1])
-        with np.errstate(all="ignore"):
-            is_sum = np.abs(self.sums - 2 * last) <= 1e-4 * np.abs(last)
-            # Among a few small counts, such a row can be chance.
-            is_telling = (np.abs(last) > 4 * others.max(axis=0)) | (last != np.round(last))
-        return bool(is_sum.all() and (is_telling & (np.count_nonzero(others, axis=0) > 4)).any())
+    @np.errstate(all="ignore")
+    def require_none(self) -> None:
+        for body, suspects in self._splits():
+            statistics = self._statistics(body)
+            for row in suspects:
+                name, chance = self._match(row, body, statistics)
+                chance *= 1 if row in (0, len(self.rows) - 1) else 100
+                if chance < _CHANCE_IF_SET_APART:
+                    line, is_set_apart = self._look_up(row, body)
+                    if is_set_apart or chance < _CHANCE:
+                        raise InputError(
+                            f"{self.last[0].place} {line}: its numbers are the {name} of the rows "
+                            f"{'below' if row < body.start else 'above'} it, so it is a row of "
+                            "totals or statistics, and not a draw. Remove every such row or, if "
+                            "it is a draw, move it to the middle of the file."
+                        )
+
+    def _splits(self) -> Iterator[tuple[slice, range]]:
+        """Runs of rows that may be the draws, each with the rows that may summarise it."""
+        count, early = len(self.rows), self.rows[:_KEPT_ROWS]
+        if count <= _FEWEST_ROWS:
+            return
+        sums, later = np.cumsum(early, axis=0)[:-1], early[1:]
+        means = sums / np.arange(1, len(early))[:, None]
+        is_close = np.isclose(later, sums, 0.01, 0) | np.isclose(later, means, 0.01, 0)
+        found = [int(row) for row in np.flatnonzero(is_close.all(axis=1)) + 1]
+        for row in [row for row in found if row >= _FEWEST_ROWS][:_EDGE_ROWS]:
+            yield slice(0, row), range(row, row + 1)
+        for stop in range(max(count - _EDGE_ROWS, _FEWEST_ROWS), count):
+            yield slice(0, stop), range(stop, count)
+        for start in range(1, min(_EDGE_ROWS // 2, count - _FEWEST_ROWS) + 1):
+            yield slice(start, count), range(start)
+
+    def _statistics(self, body: slice) -> dict[str, Array]:
+        rows, moments = self.rows[body], _moments(self.rows[body] - self.rows[0])
+        low, high, median = rows.min(axis=0), rows.max(axis=0), np.median(rows, axis=0)
+        if body.stop > _KEPT_ROWS and self.moments[0, 0]:
+            moments, median = moments + self.moments, median * np.nan
+            low, high = np.minimum(low, self.low), np.maximum(high, self.high)
+        n, total, squares = moments
+        mean, variance = self.rows[0] + total / n, (squares - total**2 / n) / (n - 1)
+        return {
+            "sum": n * mean,
+            "mean": mean,
+            "standard deviation": np.sqrt(variance),
+            "population standard deviation": np.sqrt(variance * (n - 1) / n),
+            "standard error": np.sqrt(variance / n),
+            "variance": variance,
+            "median": median,
+            "minimum": low,
+            "maximum": high,
+            "count": n,
+        }
+
+    def _match(self, row: int, body: slice, statistics: dict[str, Array]) -> tuple[str, float]:
+        """The statistic that a row comes closest to, and the chance that a draw does as well."""
+        cells, rows = self.rows[row], self.rows[body]
+        n, sd = statistics["count"], statistics["standard deviation"]
+        gaps, rounding = np.abs(np.array([*statistics.values()]) - cells), _last_digit(cells) / 2
+        # A spreadsheet sums its numbers before it rounds them for the file.
+        slack = np.outer(np.arange(len(gaps)) == 0, n - 1) + (np.arange(len(gaps)) < 6)[:, None]
+        gaps[~(gaps <= rounding + slack * _last_digit(rows[-20:]).min(axis=0) / n**0.5)] = np.inf
+        gaps[-1, statistics["maximum"] + 1 == n] = np.inf  # a column of row numbers from 0
+        distance = np.abs(cells - statistics["mean"])
+        is_outside = (cells > statistics["maximum"] + sd) | (cells < statistics["minimum"] - sd)
+        spread = np.where(is_outside & (sd > 0), distance * n, sd)
+        chances = np.fmin(2 * np.maximum(gaps.min(axis=0), rounding) / spread, 1)
+        is_tied = rows == cells
+        chance = np.maximum(chances, is_tied.mean(axis=0)).prod()
+        if is_tied.all(axis=1).any():  # sorted, resampled and rejected draws repeat whole rows
+            chance = max(chance, is_tied.all(axis=1).mean(), _CHANCE)
+        name = list(statistics)[gaps[:, chances.argmin()].argmin()]
+        return name, float(chance) if np.isfinite(gaps.min(axis=0)).all() else 1.0
+
+    def _look_up(self, row: int, body: slice) -> tuple[int, bool]:
+        """A row's line, and whether it has a kind of cell that the draws nearby never have."""
+        shift = 0 if row < _KEPT_ROWS else sum(table.n for table in self.last) - len(self.rows)
+        tables = self.first if row < _KEPT_ROWS else self.last
+
+        def records(start: int, stop: int) -> Iterator[Record]:
+            for table in tables:
+                yield from table.records(slice(max(start, 0), max(stop, 0)))
+                start, stop = start - table.n, stop - table.n
+
+        ((line, cells),) = records(row + shift, row + shift + 1)
+        nearby = records(max(body.start, row - 200) + shift, min(body.stop, row + 200) + shift)
+        return line, any(map(_is_novel, cells, zip(*(others for _, others in nearby))))
+
+
+def _moments(rows: Array) -> Array:
+    return np.array([np.full(rows.shape[1], len(rows)), rows.sum(axis=0), (rows**2).sum(axis=0)])
+
+
+def _last_digit(numbers: Array) -> Array:
+    """The place value of each number's last decimal, as far as its twelfth significant digit."""
+    steps = 10.0 ** -np.arange(16).reshape(-1, *[1] * numbers.ndim)
+    is_whole = np.abs(np.round(numbers / steps) * steps - numbers) <= 1e-13 * np.abs(numbers)
+    return np.asarray(np.maximum((steps * is_whole).max(axis=0), 1e-11 * np.abs(numbers)))
+
+
+def _is_novel(cell: str, column: Sequence[str]) -> bool:
+    """Whether the cell's pattern is new, where Good and Turing's estimate makes that rare."""
+    own, *others = (
+        "0" if is_number(x) else re.sub(r"\d+", "0", x.strip()) for x in (cell, *column)
+    )
+    return own not in others and [*Counter(others).values()].count(1) <= len(others) / 50

@@ -14,7 +14,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.extras import require
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.text import printable
-from cvmc.files import replacing
+from cvmc.files import REPORT, replacing
 from cvmc.views.contents import page_of
 from cvmc.views.figures import as_svg
 from cvmc.views.page import Page, Picture, Section
@@ -34,7 +34,8 @@ def report(result: Any, path: str | os.PathLike[str], *, confidence_level: float
     result
         Any result of cvmc: an `Estimate`, an MCMC summary, a comparison, and so on.
     path : str or path
-        A file that is already there is replaced, once the new one is complete.
+        An earlier report there is replaced, once the new one is complete. Any other file is
+        left alone, with an error.
     confidence_level : float
         The level of the intervals.
 
@@ -63,7 +64,7 @@ def report(result: Any, path: str | os.PathLike[str], *, confidence_level: float
     )
     environment.filters |= {"text": printable, "drawn": lambda each: list(_drawn(each))}
     template = environment.from_string((files("cvmc.views") / "report.html").read_text("utf-8"))
-    with replacing(path) as file:
+    with replacing(path, REPORT) as file:
         file.write(template.render(page=page, provenance=_provenance(page)).encode())
     return Path(path)
 

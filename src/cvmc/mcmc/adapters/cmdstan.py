@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from glob import glob
 from itertools import product
 from math import prod
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,16 @@ from cvmc.mcmc.adapters.posterior import Posterior
 _INDEX = re.compile(r"\.([1-9][0-9]{0,8}|real|imag)(?=[.:]|$)")
 
 
-def from_cmdstan(paths: Sequence[Any]) -> Posterior:
+def from_cmdstan(paths: Sequence[str | PathLike[str]]) -> Posterior:
     """Read sample and diagnostic files, given by path, wildcard or folder."""
     from cvmc.tables.stan import read_stan_chains
 
     samples, diagnostics = zip(*read_stan_chains([f for path in paths for f in _expanded(path)]))
     variables, ticks = _variables(samples[0].names, np.stack([file.rows for file in samples]))
-    dynamics, names = np.stack([file.rows for file in diagnostics]), diagnostics[0].names
-    count = len(names) // 3
-    draws, scores = (
-        _variables(names[:count], table)[0]
-        for table in (dynamics[..., :count], -dynamics[..., 2 * count :])
-    )
+    names, count = diagnostics[0].names, len(diagnostics[0].names) // 3
+    positions = np.stack([file.rows[:, :count] for file in diagnostics])
+    gradients = np.stack([file.rows[:, 2 * count :] for file in diagnostics])
+    draws, scores = (_variables(names[:count], table)[0] for table in (positions, -gradients))
     diverging = np.concatenate([file.statistics.get("divergent__", []) for file in samples]) > 0
     findings, rows, planned = [], len(samples[0].rows), samples[0].planned_rows
     if planned is not None and rows < planned:
@@ -41,17 +39,31 @@ def from_cmdstan(paths: Sequence[Any]) -> Posterior:
         )
         findings.append(Finding("short-files", message))
     flags = diverging if diverging.size else None
-    return Posterior("CmdStan", variables, draws, scores, ticks, flags, tuple(findings))
+    log_density = np.stack([file.statistics["lp__"] for file in diagnostics])
+    return Posterior(
+        "CmdStan", variables, draws, scores, ticks, flags, tuple(findings), log_density=log_density
+    )
 
 
-def _expanded(path: Any) -> list[Path]:
-    given = Path(path)
-    if given.is_file() or not (given.is_dir() or set("*?[") & set(str(path))):
-        return [given]
-    found = given.glob("*.csv") if given.is_dir() else map(Path, glob(str(path)))  # noqa: PTH207
-    if not (files := sorted(found)):
-        raise InputError(f"There are no CSV files at {path}. Check the path.")
-    return files
+def _expanded(path: str | PathLike[str]) -> list[Path]:
+    """The files at a path or wildcard, or Stan's among those in a folder. Profiles are left out."""
+    from cvmc.tables.reading import expand_wildcards
+
+    if Path(path).is_dir():
+        found = sorted([*Path(path).glob("*.csv")] or Path(path).glob("*.csv.gz"))
+        files = [x for x in found if re.match(rb"(\xef\xbb\xbf)?\W?(#|lp__)|\x1f\x8b", _start(x))]
+    else:
+        files = [Path(x) for x in expand_wildcards([path]) if Path(x).exists() or "*" not in x]
+    if not files:
+        raise InputError(f"There are no CSV files from Stan at {path}. Check the path.")
+    return [file for file in files if not _start(file).startswith(b"name,thread_id,")]
+
+
+def _start(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(32)
 
 
 def _variables(
@@ -60,7 +72,8 @@ def _variables(
     """Columns gathered into arrays, and their ticks. Stan counts from 1, and ArviZ from 0."""
     elements: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
     for column, name in enumerate(names):
-        elements[_INDEX.sub("", name)][tuple(_INDEX.findall(name))] = column
+        parts = _INDEX.split(name)
+        elements["".join(parts[::2])][tuple(parts[1::2])] = column
     variables, ticks = {}, {}
     for name, columns in elements.items():
         axes = [list(dict.fromkeys(axis)) for axis in zip(*columns)]
@@ -70,6 +83,8 @@ def _variables(
                 "Stan wrote them, and choose quantities by name instead."
             )
         order = [columns[index] for index in product(*axes)]
-        variables[name] = table[..., order].reshape(*table.shape[:2], *map(len, axes))
+        is_run = order == list(range(order[0], order[0] + len(order)))  # which needs no copy
+        block = table[..., order[0] : order[-1] + 1] if is_run else table[..., order]
+        variables[name] = block.reshape(*table.shape[:2], *map(len, axes))
         ticks[name] = [[int(i) - 1 if i.isdigit() else i for i in axis] for axis in axes]
     return variables, ticks

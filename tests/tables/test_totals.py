@@ -1,0 +1,75 @@
+"""Rows that summarise the others are known by their arithmetic."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+
+from cvmc import InputError
+from cvmc.tables import read_table
+
+STATISTICS = {
+    "sum": lambda x: x.sum(axis=0),
+    "mean": lambda x: x.mean(axis=0),
+    "sd": lambda x: x.std(axis=0, ddof=1),
+    "count": lambda x: [len(x)] * 2,
+    "max": lambda x: x.max(axis=0),
+    "min": lambda x: x.min(axis=0),
+}
+
+
+def lines_of(rows, label="run {}"):
+    return "".join(f"{label.format(i)},{y:.4f},{x:.4f}\n" for i, (y, x) in enumerate(rows))
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("n", [40, 2500])
+@pytest.mark.parametrize("name", STATISTICS)
+def test_a_labelled_statistic_is_refused_with_its_line(name, n, rng, write):
+    rows = rng.lognormal(size=(n, 2))
+    text = "id,y,x\n" + lines_of(rows) + lines_of([STATISTICS[name](rows)], "結果")
+    with pytest.raises(InputError, match=f"line {n + 2}: .* not a draw"):
+        read_table(write(text), ["y"])
+
+
+@pytest.mark.parametrize("n", [12, 300, 5000])
+@pytest.mark.parametrize("names", [["sum"], ["sum", "mean"], ["mean", "sum"], ["mean", "sd"]])
+def test_unlabelled_statistics_are_refused(names, n, rng, tmp_path):
+    rows = rng.normal(size=(n, 2))
+    frame = pl.DataFrame(np.vstack([rows, *(STATISTICS[x](rows) for x in names)]), ["y", "x"])
+    frame.write_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=f"row {n + 1}: its numbers are the {names[0]}"):
+        read_table(tmp_path / "a.parquet", ["y", "x"])
+
+
+def test_a_subtotal_and_a_total_at_the_top_are_refused(rng, write):
+    rows = rng.lognormal(size=(200, 2))
+    subtotal, total = (lines_of([x.sum(axis=0)], "all") for x in (rows[:30], rows))
+    with pytest.raises(InputError, match="line 32: its numbers are the sum of the rows above"):
+        read_table(write("id,y,x\n" + lines_of(rows[:30]) + subtotal + lines_of(rows[30:])), ["y"])
+    with pytest.raises(InputError, match="line 2: its numbers are the sum of the rows below"):
+        read_table(write("id,y,x\n" + total + lines_of(rows)), ["y"])
+
+
+@pytest.mark.parametrize("word", ["average", "SOM", "Total"])
+def test_a_word_alone_makes_no_total(word, rng, write):
+    text = "id,y,x\n" + lines_of(rng.normal(size=(50, 2))) + lines_of(rng.normal(size=(1, 2)), word)
+    assert read_table(write(text), ["y"]).n == 51
+
+
+def test_draws_are_seldom_taken_for_summaries(rng, write):
+    kinds = [
+        lambda n: rng.normal(size=n).round(rng.integers(7)),
+        lambda n: rng.poisson(10.0 ** rng.integers(-2, 4), n),
+        lambda n: np.sort(rng.choice(rng.normal(size=n), n)),
+        lambda n: (rng.pareto(1, n) * (rng.random(n) < 0.3)).round(2),
+        lambda n: np.arange(n) + rng.integers(2),
+    ]
+    refused, rounds = 0, 200
+    for i in range(rounds):
+        frame = pl.DataFrame({"y": kinds[i % 5](rng.choice([8, 40, 300, 3000]))})
+        try:
+            read_table(write(frame.write_csv()), ["y"], decimal=".")
+        except InputError:
+            refused += 1
+    assert refused <= stats.binom.isf(1e-4, rounds, 0.002)
