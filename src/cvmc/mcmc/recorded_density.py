@@ -12,9 +12,10 @@ r and g small, and so the tests sharp.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import combinations_with_replacement
 from math import comb
+from typing import TypeAlias
 
 import numpy as np
 
@@ -26,13 +27,18 @@ from cvmc.mcmc.fields import Factors, Hermite, polynomials_to
 from cvmc.mcmc.frames import CLIP, Frame, unbounded_frame
 
 _MOST_ROWS, _MOST_FITTED_ROWS, LEAST_ROWS = 16_384, 1_024, 64
-_MOST_TERMS, _MOST_DEGREE, _ROWS_PER_TERM = 300, 6, 10
+_MOST_TERMS, _MOST_HIERARCHY_TERMS, _MOST_DEGREE, _ROWS_PER_TERM = 300, 800, 6, 10
+# Sizes of r: one that needs no better fit, and one that is never taken for a wild value.
+_SMALL, _MODERATE = 0.02, 0.3
 # The chance, over all the fields together, below which a mean is held to differ from zero.
 _CHANCE = 1e-5
 # A smaller jump moves no mean by a thousandth of a standard deviation.
 LEAST_JUMP = 2e-3
 # Stan writes six digits, and single precision keeps about as many of a long sum.
 _ROUNDING = 1e-5
+
+# (draws, the most terms that they can fit) -> the terms of a polynomial
+_Basis: TypeAlias = Callable[[Frame, int], list[Factors]]
 
 
 @dataclass(frozen=True)
@@ -65,13 +71,23 @@ def contradicts_scores(chains: Chains, log_density: Array, *, is_partial: bool) 
         heights = heights + np.log(np.maximum(taper, 1e-16)).sum(axis=1)
         rounding = np.where((taper > 0).all(axis=1), rounding, np.inf)
     whole = unbounded_frame(chains)
-    frame = Frame(whole.u[:, rows], whole.scores[:, rows]).whitened()
-    step, half = resolution(log_density), len(heights) // 2
-    # Each half is judged by the other's fit, so that the fit's own noise cannot pass for a fault.
-    first, second = (
-        _remainder(frame, heights, rounding, fitted, judged)
-        for fitted, judged in [(slice(half, None), slice(half)), (slice(half), slice(half, None))]
+    frame = Frame(whole.u[:, rows], whole.scores[:, rows])
+    step, halves = (
+        resolution(log_density),
+        (slice(len(heights) // 2), slice(len(heights) // 2, None)),
     )
+
+    def remainders(frame: Frame, basis: _Basis) -> list[_Remainder]:
+        # Each half is judged by the other's fit, whose own noise then cannot pass for a fault.
+        return [_remainder(frame, basis, heights, rounding, *h) for h in (halves, halves[::-1])]
+
+    def size(parts: list[_Remainder]) -> float:
+        return float(np.median(np.abs(np.concatenate([part.heights for part in parts]))))
+
+    best = remainders(frame.whitened(), _complete_terms)
+    if size(best) > _SMALL + step and len(frame.u) > 2:
+        best = min(best, remainders(frame, _hierarchy_terms), key=size)
+    second, first = best
     if not is_partial and (_has_step(first, step) or _has_step(second, step)):
         return True
     controls = np.hstack([_stein_controls(first), _stein_controls(second)])
@@ -79,7 +95,7 @@ def contradicts_scores(chains: Chains, log_density: Array, *, is_partial: bool) 
 
 
 def _remainder(
-    frame: Frame, heights: Array, rounding: Array, fitted: slice, judged: slice
+    frame: Frame, basis: _Basis, heights: Array, rounding: Array, fitted: slice, judged: slice
 ) -> _Remainder:
     u, scores = frame.u[:, fitted], frame.scores[:, fitted]
     spaced = slice(None, None, -(-u.shape[1] // _MOST_FITTED_ROWS))
@@ -88,7 +104,7 @@ def _remainder(
         u, scores = u[:, is_near], scores[:, is_near]
     distinct = 1 + int(np.count_nonzero((u[:, 1:] != u[:, :-1]).any(axis=0)))
     own = Frame(frame.u[:, judged], frame.scores[:, judged])
-    terms = _terms(Frame(u, scores), min(_MOST_TERMS, len(u) * distinct // _ROWS_PER_TERM))
+    terms = basis(Frame(u, scores), len(u) * distinct // _ROWS_PER_TERM)
     potential, gradient = (
         _polynomial_fit(u, scores, terms, own.u) if terms else _quadratic_fit(u, scores, own.u)
     )
@@ -96,24 +112,48 @@ def _remainder(
     return _Remainder(own, left - np.median(left), own.scores - gradient, rounding[judged])
 
 
-def _terms(frame: Frame, budget: int) -> list[Factors]:
-    """All polynomials of the highest degree that fits, then those that fit of the next kinds.
+def _complete_terms(frame: Frame, most: int) -> list[Factors]:
+    """All polynomials of the highest degree that fits, and powers of one coordinate up to four.
 
-    These are powers of one coordinate, and cubics that involve the least normal coordinate. There
-    are none if the budget does not reach a quadratic.
+    There are none if a quadratic does not fit.
     """
-    d = len(frame.u)
-    degrees = [g for g in range(2, _MOST_DEGREE + 1) if comb(d + g, g) - 1 <= budget]
+    d, most = len(frame.u), min(most, _MOST_TERMS)
+    degrees = [g for g in range(2, _MOST_DEGREE + 1) if comb(d + g, g) - 1 <= most]
     if not degrees:
         return []
-    terms = dict.fromkeys(polynomials_to(d, degrees[-1])[1:])
-    hub = frame.least_normal_first()[0]
-    for kind in (
-        [(j,) * power for j in range(d) for power in (3, 4)],
-        [f for j in range(d) for f in combinations_with_replacement(sorted({j, hub}), 3)],
-    ):
-        if len(wider := terms | dict.fromkeys(kind)) <= budget:
+    powers = [(j,) * power for j in range(d) for power in (3, 4)]
+    return _as_many_as_fit([polynomials_to(d, degrees[-1])[1:], powers], most)
+
+
+def _hierarchy_terms(frame: Frame, most: int) -> list[Factors]:
+    """A normal density for each coordinate, whose shape varies with two that they all share.
+
+    The two are the least normal coordinate, such as a scale, and the one whose score is most tied
+    to the others', such as a location.
+    """
+    d, scale = len(frame.u), frame.least_normal_first()[0]
+    ties = np.nan_to_num(np.abs(np.corrcoef(np.sign(frame.scores)))).sum(axis=1)
+    location = int(np.where(np.arange(d) == scale, -1, ties).argmax())
+
+    def varying(power: int) -> list[Factors]:
+        pairs = [pair for j in range(d) for pair in ((j,), (j, j), (j, location))]
+        return [tuple(sorted((*pair, *(scale,) * power))) for pair in pairs]
+
+    powers = [(j,) * power for j in range(d) for power in (3, 4)]
+    kinds = [*map(varying, (0, 1, 2)), powers, varying(3), varying(4)]
+    if comb(d + 2, 2) <= _MOST_TERMS:
+        kinds.append(polynomials_to(d, 2)[1:])
+    return _as_many_as_fit(kinds, min(most, _MOST_HIERARCHY_TERMS))
+
+
+def _as_many_as_fit(kinds: list[list[Factors]], most: int) -> list[Factors]:
+    """The terms of each kind in turn, passing over any kind that would make more than `most`."""
+    terms: dict[Factors, None] = {}
+    for kind in kinds:
+        if len(wider := terms | dict.fromkeys(kind)) <= most:
             terms = wider
+        elif not terms:
+            break
     return list(terms)
 
 
@@ -189,12 +229,14 @@ def _has_step(remainder: _Remainder, step: float) -> bool:
 def _stein_controls(remainder: _Remainder) -> Array:
     """The controls of the fields r and r·uⱼ along each axis j, and the sum of the second kind.
 
-    Each field fades far from the centre, where the polynomial is wild.
+    Each field fades far from the centre, and where r is large, since the polynomial is wild there.
     """
     u, r = remainder.frame.u, remainder.heights
+    usual = (r / max(4 * float(np.median(np.abs(r))), _MODERATE)) ** 2
+    r, g = r * np.exp(-usual / 2), remainder.gradients * ((1 - usual) * np.exp(-usual / 2))
     reach = 2 * len(u) + 8
     spread = (u * u).sum(axis=0) / reach
     fade = np.exp(-(spread**2))
-    shifts = fade * (remainder.gradients + r * (remainder.frame.scores - 4 * spread * u / reach))
+    shifts = fade * (g + r * (remainder.frame.scores - 4 * spread * u / reach))
     stretches = shifts * u + fade * r
     return np.vstack([shifts, stretches, stretches.mean(axis=0)])
