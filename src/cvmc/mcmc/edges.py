@@ -43,6 +43,12 @@ def _log_chances(u: Array, scores: Array, count: int, chains: Chains) -> Array:
     places, slopes = (np.take_along_axis(table, tail, axis=1) for table in (u, scores))
     visits = 1 + (np.diff(tail, axis=1) > 4 * chains.memory).sum(axis=1)
     rate = slopes.mean(axis=1) + 3 * slopes.std(axis=1) / np.sqrt(visits)
-    fall = np.maximum(rate * np.ptp(places, axis=1), 0.5)
+    # Where a density falls to zero, its scores are far steeper in the last gaps than on average.
+    # The mass beyond a point is about the density there over the score.
+    order = places.argsort(axis=1)
+    places, slopes = (np.take_along_axis(table, order, axis=1) for table in (places, slopes))
+    integral = (slopes[:, :-1] * np.diff(places, axis=1)).sum(axis=1)
+    integral += np.log(np.fmax(slopes[:, 0] / np.abs(rate), 1))
+    fall = np.maximum(np.maximum(rate * np.ptp(places, axis=1), integral), 0.5)
     logs: Array = (visits - 1) * np.log1p(-np.exp(-fall))
     return logs

@@ -30,9 +30,8 @@ from cvmc.mcmc.edges import cut_coordinate
 from cvmc.mcmc.recorded_density import LEAST_ROWS, contradicts_scores, resolution
 from cvmc.mcmc.targets import Targets
 
-# Chances over all the coordinates or targets together. A wall makes a Hamiltonian sampler diverge,
-# so after a divergence less evidence of one is needed.
-_EDGE_CHANCE, _EDGE_CHANCE_IF_DIVERGED, _SHIFT_CHANCE = 1e-4, 2e-2, 1e-5
+# Chances over all the coordinates or targets together.
+_EDGE_CHANCE, _SHIFT_CHANCE = 2e-3, 1e-5
 _COARSEST_DENSITY = 0.5
 _WITHDRAWN = "so the controls were not used, and the estimates are plain averages."
 
@@ -57,7 +56,6 @@ class Evidence:
     density: Density | None = None
     is_partial: bool = False
     is_unconfirmed: bool = False
-    has_diverged: bool = False
 
 
 def guarded_estimate(
@@ -78,7 +76,7 @@ def guarded_estimate(
         doubts = check_chains(usable or moving, scores=not fault and usable is not None)
         is_doubted = any(finding.code == "doubtful-scores" for finding in doubts)
         if not (fault or is_doubted) and usable is not None and evidence.density is None:
-            fault = _edge(usable, evidence.has_diverged)
+            fault = _edge(usable)
     findings += [*unscored, *fault, *doubts]
     if usable is not None and not (fault or is_doubted):
         result = estimator(usable)
@@ -168,8 +166,8 @@ def _mismatch() -> list[Finding]:
     return [Finding("wrong-scores", message, doubt=True)]
 
 
-def _edge(chains: Chains, has_diverged: bool) -> list[Finding]:
-    found = cut_coordinate(chains, _EDGE_CHANCE_IF_DIVERGED if has_diverged else _EDGE_CHANCE)
+def _edge(chains: Chains) -> list[Finding]:
+    found = cut_coordinate(chains, _EDGE_CHANCE)
     if found is None:
         return []
     message = (

@@ -85,7 +85,6 @@ def evidence(posterior: Posterior) -> Evidence:
         None if model is None else density,
         is_partial=posterior.is_partial,
         is_unconfirmed=posterior.is_unconfirmed,
-        has_diverged=posterior.diverging is not None and bool(posterior.diverging.any()),
     )
 
 
