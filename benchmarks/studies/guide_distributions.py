@@ -112,7 +112,7 @@ def numpyro_cases(d, xp, real, positive, other):
         "Gompertz": lambda: d.Gompertz(positive, other),
         "HurdleGamma": lambda: d.HurdleGamma(chance, positive + 1, other),
         "HurdleLogNormal": lambda: d.HurdleLogNormal(chance, real, other),
-        "HurdleNegativeBinomial2": lambda: d.HurdleNegativeBinomial2(positive, other, gate=chance),
+        "HurdleNegativeBinomial2": lambda: d.HurdleNegativeBinomial2(chance, positive, other),
         "HurdlePoisson": lambda: d.HurdlePoisson(chance, positive),
         "InverseWishart": lambda: d.InverseWishart(positive + 5, scale_tril=lower),
         "InverseWishartCholesky": lambda: d.InverseWishartCholesky(positive + 5, scale_tril=lower),
@@ -147,7 +147,7 @@ def numpyro_cases(d, xp, real, positive, other):
 def pyro_cases(d, xp, real, positive, other):
     from pyro.distributions.testing.rejection_exponential import RejectionExponential
 
-    cases, (pair, weights, simplex, chance, lower) = common_cases(d, xp, real, positive, other)
+    cases, (pair, weights, _, chance, lower) = common_cases(d, xp, real, positive, other)
     eye, square = xp.eye(2), xp.stack([pair, weights])
 
     def joint(size):
@@ -241,7 +241,7 @@ def programs(ppl, xp, cases, name, parameters):
 
 
 def numpyro_gradients(name, repeats=4000):
-    """Our gradients, the stock loss's, and a function that gives central differences."""
+    """Functions that give our gradients, the stock loss's, and central differences."""
     import jax
     import numpyro
 
@@ -261,8 +261,12 @@ def numpyro_gradients(name, repeats=4000):
         both = each(jax.vmap(value, (0, None)), theta + STEP * np.r_[np.eye(3), -np.eye(3)], many)
         return (both[:, :3] - both[:, 3:]) / (2 * STEP)
 
-    ours = each(jax.grad(loss_of(cvmc.gradients.numpyro.Elbo(n_draws=4))), theta, keys[0])
-    return ours, lambda: each(jax.grad(loss_of(stock)), theta, keys[1]), differences
+    ours = loss_of(cvmc.gradients.numpyro.Elbo(n_draws=4))
+    return (
+        lambda: each(jax.grad(ours), theta, keys[0]),
+        lambda: each(jax.grad(loss_of(stock)), theta, keys[1]),
+        differences,
+    )
 
 
 def pyro_gradients(name, repeats=100):
@@ -279,8 +283,8 @@ def pyro_gradients(name, repeats=100):
         losses = (elbo.differentiable_loss(*pair) for _ in range(count))
         return np.array([torch.autograd.grad(x, theta, retain_graph=True)[0] for x in losses])
 
-    ours = gradients(cvmc.gradients.pyro.Elbo(n_draws=8), repeats)
-    return ours, lambda: gradients(pyro.infer.Trace_ELBO(), 6 * repeats), None
+    ours, stock = cvmc.gradients.pyro.Elbo(n_draws=8), pyro.infer.Trace_ELBO()
+    return lambda: gradients(ours, repeats), lambda: gradients(stock, 6 * repeats), None
 
 
 def distance(first, second):
@@ -292,12 +296,10 @@ def distance(first, second):
 def verdict(gradients, name):
     try:
         ours, stock, differences = gradients(name)
-    except NotImplementedError as error:
-        return f"not implemented by the library: {error}"
-    try:
         theirs = stock()
-    except NotImplementedError:
-        theirs = np.full_like(ours, np.nan)
+    except (ImportError, NotImplementedError, RuntimeError, TypeError) as error:
+        return f"the stock loss cannot run: {error!r}"
+    ours = ours()
     apart = distance(ours, theirs)
     if apart < LIMIT or differences is None:
         return f"{'agrees' if apart < LIMIT else 'DIFFERS'} ({apart:.1f})"

@@ -52,7 +52,7 @@ def test_it_sees_that_a_jump_biases_the_path(rng):
     def jumpy(z):
         return 3.0 * (z > 0) - 0.5 * z * z
 
-    result = audit(jumpy, standard(), methods=["leave-one-out"], rng=rng, **QUICK)
+    result = audit(jumpy, standard(), methods=["pathwise"], rng=rng, **QUICK)
     assert codes(result) == {"gradients-disagree"}
 
 

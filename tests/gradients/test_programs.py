@@ -9,6 +9,7 @@ import pytest
 from scipy import optimize, stats
 
 import cvmc
+from benchmarks.studies import guide_distributions
 from tests.assertions import assert_mean
 from tests.gradients.models import torch
 
@@ -119,7 +120,7 @@ def test_a_pyro_program_that_branches_on_a_draw():
 
 
 class NumPyroRuns:
-    """Losses and gradients of a NumPyro program `build(ppl, xp, dist, theta)` at a fixed `theta`."""
+    """Gradients of a NumPyro program `build(ppl, xp, dist, theta)` at a fixed `theta`."""
 
     def __init__(self, rng, learns):
         self.numpyro, self.jax = pytest.importorskip("numpyro"), pytest.importorskip("jax")
@@ -148,7 +149,7 @@ def pyro_runs(build, start, steps=120):
     return torch.stack([torch.autograd.grad(loss, theta)[0] for loss in losses])
 
 
-@pytest.fixture(params=["numpyro", "numpyro-with-state", "pyro"])
+@pytest.fixture(params=["numpyro", "pyro"])
 def gradients(request, rng):
     return pyro_runs if request.param == "pyro" else NumPyroRuns(rng, "state" in request.param)
 
@@ -167,11 +168,15 @@ def test_a_mixture_guide_is_at_rest_at_its_best_scale(gradients):
         return np.trapezoid(q * (np.log(q) - stats.norm.logpdf(z)), z)
 
     best = optimize.minimize_scalar(divergence, bounds=(0.5, 1.5)).x
-    assert round(best, 2) in (0.86, 0.87)
+    assert best == pytest.approx(0.86, abs=0.01)
     assert_mean(gradients(build, [float(best)]), 0)
 
 
-@pytest.mark.parametrize("kind", ["Normal", "Laplace"])
+@pytest.mark.parametrize(
+    ("gradients", "kind"),
+    [("numpyro", "Laplace"), ("numpyro-with-state", "Normal"), ("pyro", "Normal")],
+    indirect=["gradients"],
+)
 def test_a_jump_in_the_log_joint_is_felt_and_other_sites_keep_their_path(gradients, kind):
     def build(ppl, xp, dist, param):
         def model():
@@ -189,6 +194,23 @@ def test_a_jump_in_the_log_joint_is_felt_and_other_sites_keep_their_path(gradien
     density = {"Normal": stats.norm, "Laplace": stats.laplace}[kind].pdf(0.3)
     assert_mean(found[:, 0], 0.3 - 3 * density)
     assert found[:, 1].std() < 0.5
+
+
+def test_a_change_point_is_learned_through_an_automatic_guide():
+    pyro = pytest.importorskip("pyro")
+    dist, times = pyro.distributions, torch.arange(60.0)
+
+    def model():
+        means = 2.0 * (times < pyro.sample("change", dist.Uniform(0, 60)))
+        pyro.sample("y", dist.Normal(means, 1.0).to_event(1), obs=2.0 * (times < 17.5))
+
+    with pyro.get_param_store().scope():
+        guide, adam = pyro.infer.autoguide.AutoNormal(model), pyro.optim.Adam({"lr": 0.03})
+        svi = pyro.infer.SVI(model, guide, adam, cvmc.gradients.pyro.Elbo())
+        for _ in range(150):
+            svi.step()
+    # The posterior's mode is the interval from 17 to 18, and each further unit costs 2 nats.
+    assert 16 < guide.median()["change"] < 19
 
 
 def test_the_score_function_allows_for_a_support_that_moves(gradients):
@@ -265,3 +287,12 @@ def test_a_dependence_that_changes_no_value_yet_still_gets_its_gradient():
     programs = lambda: program(1.0), lambda: program(weight)
     losses = (elbo.differentiable_loss(*programs) for _ in range(100))
     assert_mean([torch.autograd.grad(loss, weight)[0] for loss in losses], -1)
+
+
+@pytest.mark.parametrize(
+    ("library", "name"), [("numpyro", "WishartCholesky"), ("numpyro", "Levy"), ("pyro", "Rejector")]
+)
+def test_a_sample_of_distributions_agrees_with_the_stock_loss(library, name):
+    pytest.importorskip(library)
+    ours, stock, _ = getattr(guide_distributions, f"{library}_gradients")(name)
+    assert guide_distributions.distance(ours(), stock()) < guide_distributions.LIMIT

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ import numpy as np
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy import linalg, special
+from numpy.typing import ArrayLike
 
 from cvmc.backends.jax_steps import stepped_arguments as stepped_arguments
-from cvmc.backends.protocol import Function, Pullback, Tensor
+from cvmc.backends.protocol import Function, Key, Pullback, Result, Tensor
 from cvmc.core.arrays import Array
 
-xp: Any = jnp
+xp: ModuleType = jnp
 stop_gradient = jax.lax.stop_gradient
 vmap = jax.vmap
 jit = jax.jit
@@ -25,7 +27,7 @@ log_gamma = special.gammaln
 digamma = special.digamma
 
 
-def from_numpy(array: Any, like: Tensor) -> Tensor:
+def from_numpy(array: ArrayLike, like: Tensor) -> Tensor:
     # An array that is not committed to a device follows whatever it is combined with.
     array = np.asarray(array)
     return jnp.asarray(array, like.dtype if array.dtype.kind == "f" else None)
@@ -87,17 +89,19 @@ def is_known(array: Tensor) -> bool:
 
 
 # Outside `jit`, the next two would compile afresh at every call unless Python decides.
-def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(
+    condition: Tensor, if_true: Callable[[], Result], if_false: Callable[[], Result]
+) -> Result:
     if isinstance(condition, Tracer):
-        return jax.lax.cond(condition, if_true, if_false)
+        return cast(Result, jax.lax.cond(condition, if_true, if_false))
     return if_true() if condition else if_false()
 
 
-def repeat(count: Any, function: Callable[[Any], Any], start: Any) -> Any:
+def repeat(count: Tensor, function: Callable[[Result], Result], start: Result) -> Result:
     count = count.astype(int) if isinstance(count, Tracer) else int(count)
     if isinstance(count, int) and count < 2:
         return function(start) if count else start
-    return jax.lax.fori_loop(0, count, lambda _, carry: function(carry), start)
+    return cast(Result, jax.lax.fori_loop(0, count, lambda _, carry: function(carry), start))
 
 
 def solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
@@ -112,19 +116,19 @@ def sum_by(array: Tensor, index: Tensor, size: int) -> Tensor:
     return jnp.zeros((*array.shape[:-1], size), array.dtype).at[..., index].add(array)
 
 
-def fork(key: Any) -> Any:
+def fork(key: Key) -> Key:
     return jax.random.fold_in(jax.random.key(0) if key is None else key, 0x7FFFFFFF)
 
 
-def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
+def normal(key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return jax.random.normal(key, shape, like.dtype)
 
 
-def uniform(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
+def uniform(key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return jax.random.uniform(key, shape, like.dtype)
 
 
-def gamma(key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
+def gamma(key: Key, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
     draws = jax.random.gamma(key, stop_gradient(concentration), shape, concentration.dtype)
     return jnp.maximum(draws, xp.finfo(draws.dtype).tiny)
 

@@ -4,11 +4,22 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 
+# Neither framework need be installed, so these cannot be unions of the frameworks' own types.
+# A JAX array or a PyTorch tensor.
 Tensor: TypeAlias = Any
+# Tensors nested in dicts, lists and tuples.
+Tree: TypeAlias = Any
+# A JAX key; or a PyTorch generator, or None for the global one.
+Key: TypeAlias = Any
+
+Result = TypeVar("Result")
 Function: TypeAlias = Callable[[Tensor], Tensor]
 Pullback: TypeAlias = Callable[[Tensor], tuple[Tensor | None, Tensor]]
 
@@ -34,22 +45,21 @@ class Dependence(NamedTuple):
 class Backend(Protocol):
     """A framework. The modules `cvmc.backends.jax` and `cvmc.backends.torch` are the two.
 
-    New arrays take the device and dtype of `like`. A `key` is a JAX key, or in PyTorch a generator
-    or None for the global one.
+    New arrays take the device and dtype of `like`.
     """
 
     @property
-    def xp(self) -> Any:
+    def xp(self) -> ModuleType:
         """The array API namespace."""
 
-    def from_numpy(self, array: Any, like: Tensor) -> Tensor:
+    def from_numpy(self, array: ArrayLike, like: Tensor) -> Tensor:
         """Floats take the dtype of `like`; integers and booleans stay what they are."""
 
     def to_numpy(self, array: Tensor) -> Array: ...
 
     def stop_gradient(self, array: Tensor) -> Tensor: ...
 
-    def no_grad(self) -> AbstractContextManager[Any]:
+    def no_grad(self) -> AbstractContextManager[object]:
         """A context in which PyTorch records no graph. `jvp` and `vjp` still work."""
 
     def with_gradients(self, value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -71,7 +81,7 @@ class Backend(Protocol):
     def vmap(self, function: Function) -> Function:
         """In PyTorch, a loop takes over if the function does something that cannot be batched."""
 
-    def jit(self, function: Any) -> Any:
+    def jit(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """The compiled function in JAX, and the function itself in PyTorch."""
 
     def stepped_arguments(
@@ -90,11 +100,11 @@ class Backend(Protocol):
         """Whether Python can read an array's value, as it cannot while JAX is tracing."""
 
     def cond(
-        self, condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]
-    ) -> Any:
+        self, condition: Tensor, if_true: Callable[[], Result], if_false: Callable[[], Result]
+    ) -> Result:
         """Run one of the two."""
 
-    def repeat(self, count: Any, function: Callable[[Any], Any], start: Any) -> Any:
+    def repeat(self, count: Tensor, function: Callable[[Result], Result], start: Result) -> Result:
         """Apply a function of constants `count` times. Zero times costs nothing, even in `vmap`."""
 
     def solve_positive(self, matrix: Tensor, right: Tensor) -> Tensor:
@@ -112,14 +122,14 @@ class Backend(Protocol):
     def sum_by(self, array: Tensor, index: Tensor, size: int) -> Tensor:
         """Add each entry of the last axis to the place that `index` gives it, among `size`."""
 
-    def fork(self, key: Any) -> Any:
+    def fork(self, key: Key) -> Key:
         """A key whose draws are independent of this one's."""
 
-    def normal(self, key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
+    def normal(self, key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
 
-    def uniform(self, key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
+    def uniform(self, key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor: ...
 
-    def gamma(self, key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
+    def gamma(self, key: Key, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
         """Positive draws at rate one."""
 
     def gamma_slope(self, concentration: Tensor, draws: Tensor) -> Tensor:

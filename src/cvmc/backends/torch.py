@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch.utils._pytree import tree_flatten, tree_map
 
-from cvmc.backends.protocol import Function, Pullback, Tensor
+from cvmc.backends.protocol import Function, Key, Pullback, Result, Tensor, Tree
 from cvmc.backends.torch_steps import stepped_arguments as stepped_arguments
 from cvmc.core.arrays import Array
 from cvmc.core.extras import require
@@ -23,14 +24,14 @@ digamma = torch.digamma
 _STEPS = tuple(f"{name}Backward" for name in ("Sign", "Sgn", "Round", "Floor", "Ceil", "Trunc"))
 
 
-def jit(function: Any) -> Any:
+def jit(function: Callable[..., Result]) -> Callable[..., Result]:
     return function
 
 
-def from_numpy(array: Any, like: Tensor) -> Tensor:
-    array = np.asarray(array, order="C")
-    dtype = like.dtype if array.dtype.kind == "f" else None
-    return torch.tensor(array, dtype=dtype, device=like.device)
+def from_numpy(array: ArrayLike, like: Tensor) -> Tensor:
+    numbers = np.asarray(array, order="C")
+    dtype = like.dtype if numbers.dtype.kind == "f" else None
+    return torch.tensor(numbers, dtype=dtype, device=like.device)
 
 
 def to_numpy(array: Tensor) -> Array:
@@ -100,7 +101,7 @@ def leaves_behind(array: Tensor, *, past_steps: bool = True) -> Iterator[Tensor]
 
 
 def vmap(function: Function) -> Function:
-    def mapped(batch: Any) -> Any:
+    def mapped(batch: Tree) -> Tree:
         # An error that is not about batching comes back from the loop, with a plainer traceback.
         with suppress(RuntimeError):
             return torch.func.vmap(function, randomness="different")(batch)
@@ -119,11 +120,13 @@ def is_known(array: Tensor) -> bool:
     return True
 
 
-def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(
+    condition: Tensor, if_true: Callable[[], Result], if_false: Callable[[], Result]
+) -> Result:
     return if_true() if condition else if_false()
 
 
-def repeat(count: Any, function: Callable[[Any], Any], start: Any) -> Any:
+def repeat(count: Tensor, function: Callable[[Result], Result], start: Result) -> Result:
     for _ in range(int(count)):
         start = function(start)
     return start
@@ -145,20 +148,20 @@ def sum_by(array: Tensor, index: Tensor, size: int) -> Tensor:
     return array.new_zeros((*array.shape[:-1], size)).index_add(-1, index, array)
 
 
-def fork(key: Any) -> Any:
+def fork(key: Key) -> Key:
     return key
 
 
-def normal(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
+def normal(key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.randn(shape, generator=key, dtype=like.dtype, device=like.device)
 
 
-def uniform(key: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
+def uniform(key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.rand(shape, generator=key, dtype=like.dtype, device=like.device)
 
 
 # `torch.distributions.Gamma.rsample` is made of the next two operations, but offers neither alone.
-def gamma(key: Any, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
+def gamma(key: Key, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
     draws = torch._standard_gamma(concentration.detach().expand(shape), key)
     return draws.clamp(min=torch.finfo(draws.dtype).tiny)
 

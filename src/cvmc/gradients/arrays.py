@@ -1,45 +1,53 @@
 """Small array constructions that the array API lacks."""
 
-from typing import Any
+from types import ModuleType
 
 from cvmc.backends import Tensor
 
 
-def zeros(xp: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
+def zeros(xp: ModuleType, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Zeros in the dtype, and on the device, of `like`."""
     return xp.zeros(shape, dtype=like.dtype, device=_device(like))
 
 
-def identity(xp: Any, size: int, like: Tensor) -> Tensor:
+def identity(xp: ModuleType, size: int, like: Tensor) -> Tensor:
+    """An identity matrix in the dtype, and on the device, of `like`."""
     return xp.eye(size, dtype=like.dtype, device=_device(like))
 
 
-def arange(xp: Any, size: int, like: Tensor) -> Tensor:
+def arange(xp: ModuleType, size: int, like: Tensor) -> Tensor:
+    """0, 1, ..., `size` − 1 in the dtype, and on the device, of `like`."""
     return xp.arange(size, dtype=like.dtype, device=_device(like))
 
 
-def tiny(xp: Any, like: Tensor) -> float:
+def tiny(xp: ModuleType, like: Tensor) -> float:
     """A positive number that guards a division by zero and is lost beside anything else."""
     limits = xp.finfo(like.dtype)
     return float(limits.smallest_normal) / float(limits.eps)
 
 
-def widened(xp: Any, array: Tensor) -> Tensor:
+def widened(xp: ModuleType, array: Tensor) -> Tensor:
     """Half precision cannot hold running sums or solve, so estimators work in at least single."""
     return array if array.dtype in (xp.float32, xp.float64) else xp.astype(array, xp.float32)
 
 
-def centred(xp: Any, array: Tensor) -> Tensor:
+def cast_like(xp: ModuleType, array: Tensor, like: Tensor) -> Tensor:
+    """The array in the dtype, and on the device, of another."""
+    return xp.astype(array, like.dtype, device=_device(like))
+
+
+def centred(xp: ModuleType, array: Tensor) -> Tensor:
     """Deviations from the mean over the draws."""
     return array - xp.mean(array, axis=0)
 
 
-def sum_of_others(xp: Any, array: Tensor) -> Tensor:
+def sum_of_others(xp: ModuleType, array: Tensor) -> Tensor:
     """For each draw, the sum over the rest. No subtraction lets its own term leak in."""
     before = xp.cumulative_sum(array[:-1], axis=0, include_initial=True)
     after = xp.cumulative_sum(xp.flip(array[1:], axis=0), axis=0, include_initial=True)
     return before + xp.flip(after, axis=0)
 
 
-def _device(like: Tensor) -> Any:
+def _device(like: Tensor) -> object:
     # JAX places an array of no device beside whatever it is combined with, however that is sharded.
     return None if hasattr(like, "aval") else like.device

@@ -1,9 +1,9 @@
 """Which terms of the log joint each latent variable enters, for Rao-Blackwellisation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from numbers import Integral
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.gradients.families import Family
+
+# For each term, its variables by flat index or by name, or a boolean for every variable.
+Declaration: TypeAlias = Iterable[str | Iterable[int | str]]
 
 _FORM = (
     "For each term, list the latent variables in it, by flat index or by their array's name; or "
@@ -22,13 +25,15 @@ _FORM = (
 class Factors:
     """A declaration such as ``[[0], [0, 1], ["noise"]]``, with one entry for each term."""
 
-    def __init__(self, declared: Any) -> None:
+    def __init__(self, declared: Declaration) -> None:
         try:
             rows = [row.tolist() if hasattr(row, "tolist") else row for row in declared]
-            self._terms = [[row] if isinstance(row, str) else list(row) for row in rows]
+            self._terms: list[list[int | str]] = [
+                [row] if isinstance(row, str) else list(row) for row in rows
+            ]
         except TypeError as error:
             raise InputError(f"factors is {declared!r}. {_FORM}") from error
-        self._edges: dict[Any, Array] = {}
+        self._edges: dict[tuple[tuple[str, ...], tuple[int, ...]], Array] = {}
 
     def __len__(self) -> int:
         return len(self._terms)
@@ -50,7 +55,7 @@ class Factors:
         pairs: list[tuple[int, int]] = []
         for term, entries in enumerate(self._terms):
             if len(entries) == total and all(isinstance(entry, bool) for entry in entries):
-                entries = np.flatnonzero(entries).tolist()
+                entries = [i for i, entry in enumerate(entries) if entry]
             variables: list[int] = []
             for entry in entries:
                 if isinstance(entry, str) and entry in spans:

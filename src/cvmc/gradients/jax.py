@@ -4,7 +4,7 @@
 # ruff: noqa: E402
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from cvmc.core.extras import require
 
@@ -13,10 +13,11 @@ require("jax", "jax")
 import jax
 import jax.numpy as jnp
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor, Tree
 from cvmc.backends import jax as backend
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
+from cvmc.gradients.factors import Declaration
 from cvmc.gradients.families import Parametric
 from cvmc.gradients.families.named import PARAMETERS, named_family, require_parameters
 from cvmc.gradients.methods import checked_options
@@ -26,10 +27,11 @@ from cvmc.gradients.step import first_state, step
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
 
 
-def family_from(name: str, params: Mapping[str, Any], batched: bool) -> Parametric:
+def family_from(name: str, params: Mapping[str, Tree], batched: bool) -> Parametric:
+    """The named family at a user's trees of parameters."""
     require_parameters(name, params)
     keys = PARAMETERS[name]
-    tree: Any
+    tree: Tree
     paths, tree = jax.tree.flatten_with_path(params[keys[0]])
     for key in keys[1:]:
         if key != "scale_tril" and (other := jax.tree.structure(params[key])) != tree:
@@ -53,7 +55,7 @@ class Estimator:
         method: str = "auto",
         n_draws: int = 16,
         batched: bool = False,
-        factors: Any = None,
+        factors: Declaration | None = None,
         vectorized: bool = False,
         rank: int = 8,
     ) -> None:
@@ -62,13 +64,18 @@ class Estimator:
         self.function, self.family, self.batched = function, family, batched
         self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)
 
-    def init(self, params: Mapping[str, Any]) -> State:
+    def init(self, params: Mapping[str, Tree]) -> State:
         """The state before any step, a dict of arrays. Only the shapes of `params` matter."""
         family = family_from(self.family, params, self.batched)
         return first_state(family, self.options)
 
     def loss(
-        self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
+        self,
+        key: Key,
+        params: Mapping[str, Tree],
+        state: State,
+        *args: object,
+        noise: Tensor = None,
     ) -> tuple[Tensor, State]:
         """A surrogate for the loss, and the next state.
 
@@ -81,11 +88,16 @@ class Estimator:
         """
         family = family_from(self.family, params, self.batched)
         problem = Problem(family, lambda draw: self.function(draw, *args), self.options)
-        return step(problem, key, noise, self._fitting(family, state))
+        return step(problem, key, noise, self._checked_state(family, state))
 
     def loss_and_grad(
-        self, key: Any, params: Mapping[str, Any], state: State, *args: Any, noise: Tensor = None
-    ) -> tuple[Tensor, Any, State]:
+        self,
+        key: Key,
+        params: Mapping[str, Tree],
+        state: State,
+        *args: object,
+        noise: Tensor = None,
+    ) -> tuple[Tensor, Tree, State]:
         """The loss, its gradient in the shape of `params`, and the next state."""
         # Its messages are clearer than those of `grad`.
         family_from(self.family, params, self.batched)
@@ -93,12 +105,13 @@ class Estimator:
         (loss, state), grads = differentiated(key, params, state, *args, noise=noise)
         return loss, grads, state
 
-    def sample(self, key: Any, params: Mapping[str, Any], n: int) -> Any:
+    def sample(self, key: Key, params: Mapping[str, Tree], n: int) -> Tree:
         """Independent draws from the family, along a new first axis of each array."""
         family = family_from(self.family, params, self.batched)
         return family.layout.unflatten(family.draw(family.noise(key, n)))
 
-    def _fitting(self, family: Parametric, state: State) -> State:
+    def _checked_state(self, family: Parametric, state: State) -> State:
+        """The given state in the dtypes of a fresh one, which it must match in shape."""
         fresh = first_state(family, self.options)
         given = state if isinstance(state, Mapping) else {"": None}
         if set(given) == set(fresh) and all(jnp.shape(given[x]) == fresh[x].shape for x in fresh):
@@ -128,8 +141,8 @@ class Elbo(Estimator):
     method : str
         ``"auto"`` combines the controls that apply, with weights from earlier steps. The pathwise
         methods are ``"pathwise"``, ``"stl"``, ``"weighted-stl"``, ``"delta"`` and ``"quadratic"``.
-        They, and ``"auto"`` for a continuous family, need a function without jumps. The
-        score-function methods do not: ``"score"``, ``"moving-average"``, ``"leave-one-out"``,
+        They need a function without jumps. ``"auto"`` does not, and nor do the
+        score-function methods: ``"score"``, ``"moving-average"``, ``"leave-one-out"``,
         ``"black-box"`` and ``"score-delta"``.
     n_draws : int
     batched : bool
@@ -144,6 +157,25 @@ class Elbo(Estimator):
         Whether the function takes all the draws at once, along a first axis.
     rank : int
         The number of directions in which the learned control is most detailed.
+
+    Notes
+    -----
+    No baseline or weight depends on the draw that it adjusts, so every method is unbiased from the
+    first step. Under a normal family, ``"auto"`` sticks the landing [1]_ and learns a polynomial
+    model of the slope, whose linear part is the quadratic control [2]_.
+
+    If the function compares or rounds the draw, ``"auto"`` searches it for a jump at the first step
+    and then ever more rarely, with up to about 800 evaluations each time. Once it has found one, it
+    uses the score function with a leave-one-out baseline [3]_.
+
+    References
+    ----------
+    .. [1] Roeder, Wu and Duvenaud (2017). Sticking the landing: simple, lower-variance gradient
+       estimators for variational inference. Advances in Neural Information Processing Systems 30.
+    .. [2] Geffner and Domke (2020). Approximation based variance reduction for reparameterization
+       gradients. Advances in Neural Information Processing Systems 33.
+    .. [3] Kool, van Hoof and Welling (2019). Buy 4 REINFORCE samples, get a baseline for free!
+       ICLR workshop on deep reinforcement learning and structured prediction.
 
     Examples
     --------
@@ -162,9 +194,15 @@ class Elbo(Estimator):
 class Expectation(Estimator):
     """Unbiased gradients of the loss E f(z), with the options and the methods of `Elbo`.
 
+    Notes
+    -----
     There is no entropy, and so no ``"stl"``. ``"auto"`` uses the score function if no derivative
-    of `f` reaches the draw, or once it has found a jump in `f`. It searches at the first step and
-    then ever more rarely, with about 800 evaluations each time.
+    of `f` reaches the draw, or once it has found a jump in `f`.
+
+    References
+    ----------
+    .. [1] Mohamed, Rosca, Figurnov and Mnih (2020). Monte Carlo gradient estimation in machine
+       learning. Journal of Machine Learning Research 21(132).
 
     Examples
     --------
@@ -185,6 +223,18 @@ class ImportanceWeighted(Estimator):
     It takes the options of `Elbo`, apart from `factors`. The methods are ``"dreg"`` (doubly
     reparameterised), ``"pathwise"`` and ``"leave-one-out"``; ``"auto"`` is the first that applies.
     With ``batched=True`` and a number for each row, each row has its own bound.
+
+    Notes
+    -----
+    The bound [1]_ tightens as `n_draws` grows, while the plain pathwise gradient's signal fades.
+    That of the doubly reparameterised one [2]_ does not.
+
+    References
+    ----------
+    .. [1] Burda, Grosse and Salakhutdinov (2016). Importance weighted autoencoders. International
+       Conference on Learning Representations.
+    .. [2] Tucker, Lawson, Gu and Maddison (2019). Doubly reparameterized gradient estimators for
+       Monte Carlo objectives. International Conference on Learning Representations.
 
     Examples
     --------

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from cvmc.backends import Backend, Tensor
+from cvmc.backends import Backend, Tensor, Tree
 from cvmc.core.errors import InputError
 from cvmc.gradients.arrays import widened
 
@@ -27,8 +26,8 @@ class Layout:
     backend: Backend
     names: Sequence[str]
     shapes: Sequence[tuple[int, ...]]
-    dtypes: Sequence[Any]
-    rebuild: Callable[[list[Tensor]], Any]
+    dtypes: Sequence[object]
+    rebuild: Callable[[list[Tensor]], Tree]
     batched: bool
 
     def __post_init__(self) -> None:
@@ -64,5 +63,6 @@ class Layout:
             start += size
         return leaves
 
-    def unflatten(self, draws: Tensor) -> Any:
+    def unflatten(self, draws: Tensor) -> Tree:
+        """The user's tree of (draws, rows, coordinates), with the draws first in each leaf."""
         return self.rebuild(self.split(draws))

@@ -3,28 +3,42 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from cvmc.backends import Tensor
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.gradients.estimators import (
     delta,
-    effects,
+    discrete,
     importance,
     normal,
     pathwise,
     polynomial,
     score,
 )
-from cvmc.gradients.factors import Factors
+from cvmc.gradients.factors import Declaration, Factors
 from cvmc.gradients.families import Discrete, Family, Normal
-from cvmc.gradients.problem import Objective, Options, Outcome, Problem, State
+from cvmc.gradients.problem import Objective, Options, Problem, State, Surrogate
 
 
 @dataclass(frozen=True)
 class Method:
-    estimate: Callable[[Problem, Tensor, State], Outcome]
+    """One gradient estimator.
+
+    Attributes
+    ----------
+    estimate : callable
+        Maps the problem, the noise and the state to the surrogate.
+    needs : str
+        What the family must offer: a valid score, differentiable draws, both, or normality.
+    start : callable
+        Gives the state before any step.
+    period : int
+        After a warm-up it learns once in this many steps.
+    """
+
+    estimate: Callable[[Problem, Tensor, State], Surrogate]
     needs: Literal["score", "path", "both", "normal"]
     start: Callable[[Family, Options], State] = lambda *_: {}
     fewest_draws: int = 1
@@ -39,6 +53,8 @@ class Method:
         }[self.needs]
 
 
+# Learning costs about as much as a small model's step, and its target moves slowly.
+_LEARNING_PERIOD = 8
 # Offered only by the audit, to show that it can see a bias.
 BIASED = "same-sample-black-box"
 
@@ -58,7 +74,7 @@ _MEAN = {
         partial(normal.controlled, model=normal.no_model, centre=True),
         "normal",
         normal.start,
-        period=8,
+        period=_LEARNING_PERIOD,
     ),
     "delta": Method(
         partial(normal.controlled, model=delta.pathwise_control), "normal", delta.start_pathwise
@@ -67,7 +83,7 @@ _MEAN = {
         partial(normal.controlled, model=polynomial.predict),
         "normal",
         partial(polynomial.start, higher=False),
-        period=8,
+        period=_LEARNING_PERIOD,
     ),
 }
 METHODS: dict[Objective, dict[str, Method]] = {
@@ -84,14 +100,20 @@ _POLYNOMIAL = Method(
     partial(normal.controlled, model=polynomial.predict, centre=True),
     "normal",
     partial(polynomial.start, higher=True),
-    period=8,
+    period=_LEARNING_PERIOD,
 )
-_EFFECTS = Method(partial(score.controlled, model=effects.predict), "score", effects.start)
+_DISCRETE = Method(partial(score.controlled, model=discrete.predict), "score", discrete.start)
 
 
 def checked_options(
-    objective: Objective, method: str, n_draws: int, factors: Any, vectorized: bool, rank: int
+    objective: Objective,
+    method: str,
+    n_draws: int,
+    factors: Declaration | None,
+    vectorized: bool,
+    rank: int,
 ) -> Options:
+    """The options, once the method is known to suit the objective, the draws and the factors."""
     require_choice("method", method, ["auto", *(x for x in METHODS[objective] if x != BIASED)])
     declared = None if factors is None else Factors(factors)
     options = Options(objective, method, n_draws, declared, vectorized, rank)
@@ -118,10 +140,11 @@ def suitable(family: Family, options: Options) -> list[str]:
 
 
 def method_for(family: Family, options: Options) -> Method:
+    """The method that the options name, or the best for the family if they name ``"auto"``."""
     methods = METHODS[options.objective]
     if options.method == "auto":
         if methods is not METHODS["importance-weighted"] and isinstance(family, Normal | Discrete):
-            return _POLYNOMIAL if isinstance(family, Normal) else _EFFECTS
+            return _POLYNOMIAL if isinstance(family, Normal) else _DISCRETE
         order = ["dreg", "weighted-stl", "pathwise", "leave-one-out", "moving-average"]
     else:
         order = [options.method]

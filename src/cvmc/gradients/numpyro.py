@@ -382,7 +382,9 @@ def _is_scored(site: Message, jumping: Collection[str]) -> bool:
 
 
 def _is_discrete(site: Message) -> bool:
-    """Whether a site's support is discrete. One that is not declared counts as continuous."""
+    """Whether a site's support is discrete, as its dtype or its distribution declares."""
+    if not jnp.issubdtype(jnp.result_type(site["value"]), jnp.inexact):
+        return True
     try:
         return bool(site["fn"].support.is_discrete)
     except (AttributeError, NotImplementedError):

@@ -3,18 +3,19 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from cvmc.backends import Tensor, backend_of
+from cvmc.backends import Tensor, Tree, backend_of
 from cvmc.core.errors import InputError
 from cvmc.gradients.factors import Factors
 from cvmc.gradients.families import Family
 
 State: TypeAlias = dict[str, Tensor]
 # A surrogate for the objective, and if there is anything to learn, a way to get the next state.
-Outcome: TypeAlias = tuple[Tensor, Callable[[], State] | None]
+Surrogate: TypeAlias = tuple[Tensor, Callable[[], State] | None]
 Objective: TypeAlias = Literal["elbo", "expectation", "importance-weighted"]
 
+# The learned control holds rank³ numbers, and multiplies by them at every draw.
 MOST_RANK = 64
 
 
@@ -49,6 +50,7 @@ class Options:
 
 
 def require_function(function: object) -> None:
+    """Refuse a first argument that cannot be called."""
     if not callable(function):
         raise InputError(
             f"The first argument is a {type(function).__name__}. Give the function of one draw "
@@ -59,7 +61,9 @@ def require_function(function: object) -> None:
 class Problem:
     """E f(z) over a family, plus the family's entropy if the objective is a bound."""
 
-    def __init__(self, family: Family, function: Callable[[Any], Any], options: Options) -> None:
+    def __init__(
+        self, family: Family, function: Callable[[Tree], Tensor], options: Options
+    ) -> None:
         self.family, self.options, self._function = family, options, function
         self.backend, self.xp, self.n = family.backend, family.xp, int(options.n_draws)
         self.has_entropy = options.objective != "expectation"
@@ -101,6 +105,7 @@ class Problem:
         return (self.xp.sum(terms) + own) / self.n, self.required(slopes)
 
     def required(self, slopes: Tensor | None) -> Tensor:
+        """The slopes, or a `NoSlopeError` if no derivative reached the draws."""
         if slopes is None:
             remedy = (
                 "use 'auto' or 'leave-one-out'"
@@ -114,7 +119,8 @@ class Problem:
             )
         return slopes
 
-    def _array(self, draw: Any) -> Tensor:
+    def _array(self, draw: Tree) -> Tensor:
+        """The function's value, which must be an array of the family's framework."""
         value = self._function(draw)
         if backend_of(value) is not self.backend:
             raise InputError(

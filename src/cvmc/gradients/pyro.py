@@ -256,7 +256,8 @@ def _jumping_sites(model: Program, guide: Program, first: FirstRun, known: set[s
     # Parameters that the model creates here must be trainable, so this run records gradients.
     reference = samples(subsamples | first.differentiable)
     # Point masses are functions of other draws, and must follow them.
-    held = [x for x in reference if not (x["is_observed"] or is_point_mass(x))]
+    masses = {site["name"] for site in reference if is_point_mass(site)}
+    held = [site for site in reference if not (site["is_observed"] or site["name"] in masses)]
     fixed = {site["name"]: site["value"].detach() for site in held}
     names = [name for name in names if name in fixed]
     with pyro.validation_enabled(False):
@@ -306,10 +307,12 @@ def _guide_site(site: Message, is_scored: bool) -> Site:
     # The gradient of the site's own term is a score, whose mean is zero.
     term = log_prob.detach()
     if is_continuous_draw(site):
-        if isinstance(base, MixtureSameFamily) and support_moves(base):
+        # A mixture has edges within its support, and a site that has a path is here for a jump.
+        if (fn.has_rsample or isinstance(base, MixtureSameFamily)) and support_moves(base):
             raise InputError(
-                f"The guide's site {site['name']!r} is a mixture whose parameters move the edges "
-                "of its components, which biases its gradient. Use components of fixed support."
+                f"The parameters of the guide's site {site['name']!r} move the edge of a support, "
+                "and it is a mixture or the log joint jumps in it. That leaves no unbiased "
+                "gradient. Use a distribution whose support is fixed."
             )
         jacobian = log_width(backend, log_prob, value, support_of(fn))
         score, term = score + jacobian, term - jacobian

@@ -150,7 +150,9 @@ def is_point_mass(msg: Message) -> bool:
 
 
 def is_discrete(msg: Message) -> bool:
-    """Whether a site's support is discrete. One that is not declared counts as continuous."""
+    """Whether a site's support is discrete, as its dtype or its distribution declares."""
+    if torch.is_tensor(msg["value"]) and not msg["value"].is_floating_point():
+        return True
     try:
         return bool(msg["fn"].support.is_discrete)
     except (AttributeError, NotImplementedError):

@@ -1,18 +1,19 @@
 """The one step that runs any estimator."""
 
 from functools import partial
-from typing import Any
 
-from cvmc.backends import Tensor, backend_of
+from cvmc.backends import Key, Tensor, backend_of
 from cvmc.core.errors import InputError
 from cvmc.gradients import jumps
-from cvmc.gradients.estimators.memory import next_state
+from cvmc.gradients.arrays import cast_like
+from cvmc.gradients.estimators.weights import next_state
 from cvmc.gradients.families import Family, Parametric
 from cvmc.gradients.methods import METHODS, Method, method_for
 from cvmc.gradients.problem import NoSlopeError, Options, Problem, State
 
 
 def first_state(family: Family, options: Options) -> State:
+    """The state before any step: what the method learns, and the counts of steps and jumps."""
     state = method_for(family, options).start(family, options)
     if options.method == "auto" and family.has_path:
         state["jumps"] = family.backend.counter()
@@ -20,7 +21,7 @@ def first_state(family: Family, options: Options) -> State:
 
 
 def step(
-    problem: Problem, key: Any, noise: Tensor | None, state: State, *, value_only: bool = False
+    problem: Problem, key: Key, noise: Tensor | None, state: State, *, value_only: bool = False
 ) -> tuple[Tensor, State]:
     """The surrogate for the loss, in the dtype of the parameters, and the next state.
 
@@ -70,7 +71,7 @@ def step(
 
 
 def count_jumps(
-    problem: Problem, key: Any, noise: Tensor, wanted: Tensor, found: Tensor
+    problem: Problem, key: Key, noise: Tensor, wanted: Tensor, found: Tensor
 ) -> Tensor | None:
     """`cvmc.gradients.jumps.count` for a problem, or None if its function has no step to search."""
     family, backend = problem.family, problem.backend
@@ -93,11 +94,12 @@ def count_jumps(
 
 
 def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:
+    """The user's noise in the family's shape and dtype, as a constant."""
     family, xp = problem.family, problem.xp
     if not isinstance(family, Parametric):
         raise InputError(f"noise cannot be given for {family.name}, which makes its own draws.")
-    if backend_of(noise) is None:
-        noise = problem.backend.from_numpy(noise, family.like)
+    if (owner := backend_of(noise)) is not problem.backend:
+        noise = problem.backend.from_numpy(owner.to_numpy(noise) if owner else noise, family.like)
     shape = family.noise_shape(problem.n)
     expected = shape if family.layout.batched else (shape[0], shape[2])
     if tuple(noise.shape) != expected:
@@ -105,4 +107,4 @@ def _checked_noise(problem: Problem, noise: Tensor) -> Tensor:
             f"noise has shape {tuple(noise.shape)}, where {expected} is expected: one row for each "
             "draw, with the latent arrays flattened side by side."
         )
-    return xp.astype(xp.reshape(problem.backend.stop_gradient(noise), shape), family.like.dtype)
+    return cast_like(xp, xp.reshape(problem.backend.stop_gradient(noise), shape), family.like)

@@ -14,8 +14,9 @@ require("torch", "torch")
 import torch
 
 from cvmc.backends import Tensor
+from cvmc.gradients.factors import Declaration
 from cvmc.gradients.families import Family
-from cvmc.gradients.families.distributions import family_of
+from cvmc.gradients.families.distributions import Guide, family_of
 from cvmc.gradients.methods import checked_options
 from cvmc.gradients.problem import Objective, Problem, State, require_function
 from cvmc.gradients.step import first_state, step
@@ -34,7 +35,7 @@ class Estimator(torch.nn.Module):
         method: str = "auto",
         n_draws: int = 16,
         batched: bool | None = None,
-        factors: Any = None,
+        factors: Declaration | None = None,
         vectorized: bool = False,
         rank: int = 8,
     ) -> None:
@@ -42,10 +43,10 @@ class Estimator(torch.nn.Module):
         self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)
         self.batched = batched
         self.state: State = {}
-        self._learned_for: list[Any] = []
+        self._learned_for: list[str | int] = []
 
     def forward(
-        self, function: Callable[..., Tensor], q: Any, *args: Any, noise: Tensor = None
+        self, function: Callable[..., Tensor], q: Guide, *args: object, noise: Tensor = None
     ) -> Tensor:
         """A surrogate for the loss, whose value and first derivatives are unbiased.
 
@@ -58,7 +59,7 @@ class Estimator(torch.nn.Module):
         if not torch.is_grad_enabled():
             options = replace(options, seeks_jumps=False)
         problem = Problem(family, lambda draw: function(draw, *args), options)
-        signature = [family.name, sum(family.layout.sizes), sum(family.variables)]
+        signature: list[str | int] = [family.name, sum(family.layout.sizes), sum(family.variables)]
         signature += family.like.shape[2:] if family.name == "categorical" else []
         state = self._state_for(family, signature)
         # Tensors made in inference mode cannot enter a graph, even one that only yields slopes.
@@ -77,7 +78,8 @@ class Estimator(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"method={self.options.method!r}, n_draws={self.options.n_draws}"
 
-    def _state_for(self, family: Family, signature: list[Any]) -> State:
+    def _state_for(self, family: Family, signature: list[str | int]) -> State:
+        """The learned state on the family's device, or a fresh one if the draws have changed."""
         if signature == self._learned_for:
             return {
                 name: array.to(family.like) if array.is_floating_point() else array.cpu()
@@ -104,6 +106,17 @@ class Elbo(Estimator):
         number. By default it does if `q` has batch and event axes, as ``Independent(rows, 1)`` has.
     vectorized : bool
         Whether the function takes all the draws at once, along a first axis. That is faster.
+
+    Notes
+    -----
+    Normal, Bernoulli, categorical and gamma distributions get the controls that
+    `cvmc.gradients.jax.Elbo` describes, with their references. Any other gets weighted sticking the
+    landing [1]_ if its draws are differentiable, and otherwise the score function.
+
+    References
+    ----------
+    .. [1] Geffner and Domke (2018). Using large ensembles of control variates for variational
+       inference. Advances in Neural Information Processing Systems 31.
 
     Examples
     --------

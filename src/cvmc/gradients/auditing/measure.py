@@ -3,18 +3,18 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from cvmc.backends import backend_of
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.uncertainty import error_of_mean
-from cvmc.gradients.auditing.subject import Gradient
+from cvmc.gradients.auditing.frozen import Gradient
 from cvmc.gradients.problem import State
 
 # Rounding errors in a gradient's many sums can add up to this many units of the last place.
-_ROUNDINGS = 32
+_SUM_ROUNDINGS = 32
+# Coordinates are tested this many at a time, to bound the temporary arrays.
 _SLAB = 1 << 13
 
 
@@ -22,7 +22,7 @@ class Stream:
     """One method's gradients. The first call, which compiles it, is timed apart."""
 
     def __init__(
-        self, gradient: Gradient, state: State, numbers: Iterator[int], args: tuple[Any, ...]
+        self, gradient: Gradient, state: State, numbers: Iterator[int], args: tuple[object, ...]
     ) -> None:
         self._gradient, self._state, self._numbers = gradient, state, numbers
         began = time.perf_counter()
@@ -34,7 +34,7 @@ class Stream:
         self.first_seconds = time.perf_counter() - began
         self.seconds: list[float] = []
 
-    def take(self, args: tuple[Any, ...], *, learn: bool = False) -> Array:
+    def take(self, args: tuple[object, ...], *, learn: bool = False) -> Array:
         began = time.perf_counter()
         gradient, state = self._gradient(next(self._numbers), self._state, args)
         numbers = self._to_numpy(gradient)
@@ -43,7 +43,7 @@ class Stream:
         self._state = state if learn or not state else self._state | {"calls": state["calls"]}
         return numbers.astype(float)
 
-    def block(self, args: tuple[Any, ...], size: int) -> tuple[Array, Array]:
+    def block(self, args: tuple[object, ...], size: int) -> tuple[Array, Array]:
         """The mean and the variance of each coordinate, by Welford's recurrence."""
         mean = self.take(args)
         squares = np.zeros_like(mean)
@@ -74,7 +74,7 @@ class Comparison:
 
 
 def measure(
-    stream: Stream, batches: Sequence[tuple[Any, ...]], size: int, groups: Sequence[slice]
+    stream: Stream, batches: Sequence[tuple[object, ...]], size: int, groups: Sequence[slice]
 ) -> Measurement:
     """One block of `size` gradients for each of `batches`."""
     means, variances = [], []
@@ -104,9 +104,9 @@ def compare(
         errors.append(error.standard_error)
     offset = np.concatenate(offsets)
     # A coordinate whose rare events never came looks exact, so each is allowed the typical error.
-    allowance = np.sqrt(np.mean(np.concatenate(errors[:-1]) ** 2)) + _ROUNDINGS * rounding
+    allowance = np.sqrt(np.mean(np.concatenate(errors[:-1]) ** 2)) + _SUM_ROUNDINGS * rounding
     margin = np.concatenate(margins) + allowance
-    margin[-1] += _ROUNDINGS * rounding * np.abs(direction).sum()
+    margin[-1] += _SUM_ROUNDINGS * rounding * np.abs(direction).sum()
     worst = np.argmax(np.abs(offset) / np.maximum(margin, TINY))
     length = max(abs(float(theirs.mean(axis=0) @ direction)), TINY)
     return Comparison(

@@ -4,47 +4,55 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from cvmc.backends import Tensor, Tree
+from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
-from cvmc.core.findings import listing, warn_of
+from cvmc.core.findings import Finding, listing, warn_of
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.rng import Seed, seed_of
 from cvmc.core.uncertainty import error_of_mean
-from cvmc.gradients.auditing.checks import findings_of
+from cvmc.gradients.auditing.frozen import FrozenModel, Model, is_torch
 from cvmc.gradients.auditing.measure import Comparison, Stream, compare, measure
 from cvmc.gradients.auditing.result import Audit
-from cvmc.gradients.auditing.subject import Model, Subject, is_torch
+from cvmc.gradients.factors import Declaration
 from cvmc.gradients.families.named import PARAMETERS
 from cvmc.gradients.methods import BIASED, METHODS, checked_options, suitable
 from cvmc.gradients.problem import NoSlopeError, Objective, Options, require_function
-from cvmc.gradients.step import first_state
+from cvmc.gradients.step import count_jumps, first_state
+
+# A method's name, or a function of the user's own.
+Estimator: TypeAlias = str | Callable[..., Tree]
 
 # The blocks' means of two methods are held at once: 2 GB at this limit.
 MOST_PARAMETERS = 2_000_000
+# The chance that an audit of unbiased methods reports any disagreement.
 FALSE_ALARM = 1e-3
+# Means of at least four gradients are near enough to normal, and a t-test needs 16 of them.
 _BLOCKS, _SMALLEST_BLOCK, _FEWEST_REPEATS = 64, 4, 64
+# The plain methods, in the order in which they are preferred as the reference.
 _USUAL = ("pathwise", "stl", "dreg", "leave-one-out", "moving-average")
 _UNTESTED = Comparison(False, np.nan, np.nan, np.nan)
 
 
 def audit(
-    function: Callable[..., Any],
-    params: Any,
-    *args: Any,
+    function: Callable[..., Tensor],
+    params: Tree,
+    *args: object,
     family: str = "normal",
     objective: Objective = "elbo",
-    methods: Sequence[str] | Mapping[str, Any] | None = None,
-    prepare: Callable[..., tuple[Any, ...]] | None = None,
-    batches: Iterable[tuple[Any, ...]] | None = None,
+    methods: Sequence[str] | Mapping[str, Estimator] | None = None,
+    prepare: Callable[..., tuple[object, ...]] | None = None,
+    batches: Iterable[tuple[object, ...]] | None = None,
     n_draws: int = 16,
     repeats: int = 1024,
     warmup: int = 200,
     batched: bool | None = None,
-    factors: Any = None,
+    factors: Declaration | None = None,
     vectorized: bool = False,
     rank: int = 8,
     rng: Seed = None,
@@ -52,7 +60,7 @@ def audit(
     """Check at frozen parameters that gradient estimators agree, then compare their noise and time.
 
     Each method is compared with the plain pathwise one, or with the leave-one-out score function
-    where there is no path. Unbiased methods are all passed together in at least 999 runs of 1,000.
+    where there is no path or the function is found to jump.
 
     Parameters
     ----------
@@ -77,6 +85,17 @@ def audit(
     family, n_draws, batched, factors, vectorized, rank
         As in `cvmc.gradients.jax.Elbo`.
 
+    Notes
+    -----
+    Blocks of gradients are compared by t-tests, in each coordinate and along the mean gradient,
+    with a Bonferroni correction. Unbiased methods are all passed together in at least 999 runs of
+    1,000. Efficiency is the inverse of variance × time [1]_.
+
+    References
+    ----------
+    .. [1] Glynn and Whitt (1992). The asymptotic efficiency of simulation estimators. Operations
+       Research 40(3), 505-520.
+
     Examples
     --------
     >>> import torch, cvmc
@@ -100,54 +119,61 @@ def audit(
             ". Give two or more, each a tuple of the function's arguments."
         )
     seed = seed_of(rng)
-    subject = _subject(Model(function, params, prepare, family, batched), seed)
-    with subject.seeded(), np.errstate(invalid="ignore", over="ignore"):
+    frozen = _freeze(Model(function, params, prepare, family, batched), seed)
+    with frozen.seeded(), np.errstate(invalid="ignore", over="ignore"):
         args = args or (tuple(minibatches[0]) if minibatches else ())
-        result = _run(subject, options, methods, args, minibatches, repeats, warmup)
-    result = replace(result, findings=tuple(findings_of(result)), seed=seed)
+        result = _run(frozen, options, methods, args, minibatches, repeats, warmup)
+    result = replace(result, findings=tuple(_findings(result)), seed=seed)
     warn_of(result.findings)
     return result
 
 
-def _subject(model: Model, seed: int) -> Subject:
-    subject: Subject
+def _freeze(model: Model, seed: int) -> FrozenModel:
+    """The model in its own framework, once its size is known to be within the audit's limit."""
+    frozen: FrozenModel
     if is_torch(model.params):
-        from cvmc.gradients.auditing.torch_subject import TorchSubject
+        from cvmc.gradients.auditing.frozen_torch import FrozenTorchModel
 
-        subject = TorchSubject(model, seed)
+        frozen = FrozenTorchModel(model, seed)
     else:
         require("jax", "jax")
-        from cvmc.gradients.auditing.jax_subject import JaxSubject
+        from cvmc.gradients.auditing.frozen_jax import FrozenJaxModel
 
-        subject = JaxSubject(model, seed)
-    if not 0 < (size := sum(subject.sizes.values())) <= MOST_PARAMETERS:
+        frozen = FrozenJaxModel(model, seed)
+    if not 0 < (size := sum(frozen.sizes.values())) <= MOST_PARAMETERS:
         raise InputError(
             f"params holds {size:,} trainable numbers, and the audit takes from 1 to "
             f"{MOST_PARAMETERS:,}. Give the layers that matter, and close over the others."
         )
-    return subject
+    return frozen
 
 
 def _streams(
-    subject: Subject, options: Options, methods: Any, args: tuple[Any, ...]
+    frozen: FrozenModel,
+    options: Options,
+    methods: Sequence[str] | Mapping[str, Estimator] | None,
+    args: tuple[object, ...],
 ) -> dict[str, Stream]:
-    """The reference comes first."""
-    family, numbers = subject.family(args, options), itertools.count()
+    """Each method's stream of gradients, with the reference's first."""
+    (problem, key), numbers = frozen.problem(args, options), itertools.count()
+    family = problem.family
 
-    def stream(method: Any) -> Stream:
+    def stream(method: Estimator) -> Stream:
         if callable(method):
-            return Stream(subject.gradient(method), {}, numbers, args)
+            return Stream(frozen.gradient(method), {}, numbers, args)
         if method != BIASED or options.objective == "importance-weighted":
-            declared: Any = None if options.factors is None else []
+            declared: Declaration | None = None if options.factors is None else []
             checked_options(options.objective, method, options.n_draws, declared, False, 1)
         chosen = replace(options, method=method)
-        return Stream(subject.gradient(chosen), first_state(family, chosen), numbers, args)
+        return Stream(frozen.gradient(chosen), first_state(family, chosen), numbers, args)
 
     usable = suitable(family, options)
     streams: dict[str, Stream] = {}
     usual = [name for name in _USUAL if name in usable]
     if "leave-one-out" in usual:
         usual = [name for name in usual if name != "moving-average"]
+    if family.has_path and count_jumps(problem, key, family.noise(key, problem.n), True, 0):
+        usual.sort(key=lambda name: METHODS[options.objective][name].needs != "score")
     for name in usual:
         if methods is None or not streams:
             try:
@@ -169,17 +195,18 @@ def _streams(
 
 
 def _run(
-    subject: Subject,
+    frozen: FrozenModel,
     options: Options,
-    methods: Any,
-    args: tuple[Any, ...],
-    minibatches: list[tuple[Any, ...]],
+    methods: Sequence[str] | Mapping[str, Estimator] | None,
+    args: tuple[object, ...],
+    minibatches: list[tuple[object, ...]],
     repeats: int,
     warmup: int,
 ) -> Audit:
-    streams = _streams(subject, options, methods, args)
-    ends = itertools.accumulate(subject.sizes.values())
-    groups = [slice(end - size, end) for end, size in zip(ends, subject.sizes.values())]
+    """Warm up and measure each method, and test its mean against the reference."""
+    streams = _streams(frozen, options, methods, args)
+    ends = itertools.accumulate(frozen.sizes.values())
+    groups = [slice(end - size, end) for end, size in zip(ends, frozen.sizes.values())]
     blocks = min(_BLOCKS, repeats // _SMALLEST_BLOCK)
     size, alarm = -(-repeats // blocks), FALSE_ALARM / (len(streams) * len(groups))
     reference, variances, seconds, tests = None, [], [], []
@@ -225,7 +252,7 @@ def _run(
     mean, block_variances = reference.means.mean(axis=0), np.hstack(variances)
     return Audit(
         methods=tuple(streams),
-        groups=tuple(subject.sizes),
+        groups=tuple(frozen.sizes),
         gradient_norm=np.array([np.linalg.norm(mean[group]) for group in groups]),
         variance=variance,
         variance_uncertainty=error_of_mean(block_variances, block_variances.mean(axis=0)),
@@ -238,7 +265,9 @@ def _run(
     )
 
 
-def _between(stream: Stream, batches: list[Any], size: int, groups: list[slice]) -> Any:
+def _between(
+    stream: Stream, batches: list[tuple[object, ...]], size: int, groups: list[slice]
+) -> Array:
     """The exact gradient's variance between minibatches: their means', less the latent part."""
     mean = squares = latent = np.zeros(groups[-1].stop)
     for count, batch in enumerate(batches, 1):
@@ -247,3 +276,28 @@ def _between(stream: Stream, batches: list[Any], size: int, groups: list[slice])
         mean, latent = mean + (own - mean) / count, latent + variance / size
     excess = squares / (len(batches) - 1) - latent / len(batches)
     return np.maximum([excess[group].sum() for group in groups], 0)
+
+
+def _findings(result: Audit) -> Iterable[Finding]:
+    """A finding for each method that is not finite, or that disagrees with the reference."""
+    for i, method in enumerate(result.methods):
+        if not np.isfinite(result.variance[i]).all():
+            yield Finding(
+                "gradient-not-finite",
+                f"{method!r} gave a gradient that is not finite, so it cannot be compared. Check "
+                "that the function and its slope are finite wherever the distribution can draw.",
+                doubt=True,
+            )
+        elif not result.agrees[i].all() and np.isfinite(result.variance[0]).all():
+            j = int(np.argmin(result.agrees[i]))
+            yield Finding(
+                "gradients-disagree",
+                f"The mean of {method!r} differs from that of {result.reference!r} in "
+                f"{listing(result.groups, np.flatnonzero(~result.agrees[i]))}, by "
+                f"{result.bias[i, j]:.2g} where the gradient's norm is "
+                f"{result.gradient_norm[j]:.2g}, so one of them is biased and no gain is given. "
+                "The usual causes are a jump in the function, which biases every pathwise method; "
+                "a variable left out of factors; rows that are not independent; or a coefficient "
+                "fitted on the draws that it adjusts.",
+                doubt=True,
+            )

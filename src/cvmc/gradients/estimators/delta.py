@@ -11,6 +11,7 @@ from cvmc.gradients.estimators import normal, score
 from cvmc.gradients.families import Family, Normal
 from cvmc.gradients.problem import Options, Problem, State
 
+# Each step forms a Hessian, at the cost of one gradient for each coordinate.
 MOST_COORDINATES = 2_000
 
 
@@ -26,13 +27,15 @@ def start_score(family: Family, options: Options) -> State:
 
 def pathwise_control(
     problem: Problem, family: Normal, noise: Tensor, state: State
-) -> normal.Prediction:
+) -> normal.SlopeControls:
+    """The expansion's slope, as a control for the slope of f."""
     _, curvature = _expansion(problem, family)
     field = _times(problem, curvature, noise)
-    return normal.Prediction([field], family.part_of(curvature), lambda *_: {}, trusted=True)
+    return normal.SlopeControls([field], family.part_of(curvature), lambda *_: {}, trusted=True)
 
 
 def score_control(problem: Problem, noise: Tensor, draws: Tensor, state: State) -> score.Controls:
+    """The expansion less its mean, as a control for the signal."""
     family, xp = problem.family, problem.xp
     assert isinstance(family, Normal)
     slope, curvature = _expansion(problem, family)
@@ -67,11 +70,13 @@ def _expansion(problem: Problem, family: Normal) -> tuple[Tensor, Tensor]:
 
 
 def _times(problem: Problem, matrices: Tensor, noise: Tensor) -> Tensor:
+    """Each draw of each row's noise, times that row's matrix."""
     by_row = problem.xp.permute_dims(noise, (1, 0, 2))
     return problem.xp.permute_dims(by_row @ matrices, (1, 0, 2))
 
 
 def _require_affordable(family: Family) -> None:
+    """Refuse a family whose Hessian is too large to form at every step."""
     if (size := sum(family.layout.sizes)) > MOST_COORDINATES:
         raise InputError(
             f"The delta method forms a Hessian at every step, and {size:,} coordinates is past its "

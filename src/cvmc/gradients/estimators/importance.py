@@ -4,20 +4,21 @@ import math
 
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import arange
-from cvmc.gradients.problem import Outcome, Problem, State
+from cvmc.gradients.problem import Problem, State, Surrogate
 
 
-def plain(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def plain(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """Burda, Grosse and Salakhutdinov (2016): the reparameterisation gradient of the bound."""
     draws = problem.family.draw(noise)
     terms, pullback = problem.backend.linearize(problem.terms, draws)
     densities = problem.pooled(problem.family.log_prob(draws), terms)
     bounds, shares = _bounds(problem, terms - problem.backend.stop_gradient(densities))
     slopes, own = pullback(shares)
-    pairs = [(draws, _where_weighty(problem, shares, slopes)), (densities, -shares)]
+    pairs = [(draws, _weighted_slopes(problem, shares, slopes)), (densities, -shares)]
     return problem.backend.with_gradients(problem.xp.sum(bounds) + own, pairs), None
 
 
-def doubly_reparameterised(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def doubly_reparameterised(problem: Problem, noise: Tensor, state: State) -> Surrogate:
     """Tucker, Lawson, Gu and Maddison (2019): squared shares on the path, and no score term."""
     family, stop = problem.family, problem.backend.stop_gradient
     draws = family.draw(noise)
@@ -25,11 +26,11 @@ def doubly_reparameterised(problem: Problem, noise: Tensor, state: State) -> Out
     densities = problem.pooled(stop(family.log_prob(stop(draws))), terms)
     bounds, shares = _bounds(problem, terms - densities)
     slopes, own = pullback(shares)
-    slopes = shares * (_where_weighty(problem, shares, slopes) - shares * family.slope(draws))
+    slopes = shares * (_weighted_slopes(problem, shares, slopes) - shares * family.slope(draws))
     return problem.backend.with_gradients(problem.xp.sum(bounds) + own, [(draws, slopes)]), None
 
 
-def leave_one_out(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def leave_one_out(problem: Problem, noise: Tensor, state: State) -> Surrogate:
     """Mnih and Rezende (2016): a draw's baseline is the bound of the other draws."""
     xp, stop = problem.xp, problem.backend.stop_gradient
     draws = stop(problem.family.draw(noise))
@@ -52,6 +53,7 @@ def _bounds(problem: Problem, logs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _bounds_of_others(problem: Problem, logs: Tensor, bounds: Tensor) -> Tensor:
+    """For each draw, the log of the mean weight of the other draws."""
     xp, n = problem.xp, problem.n
     # Only the heaviest draw's weight can swamp the rest, so its others are summed afresh.
     heaviest = arange(xp, n, logs)[:, None, None] == xp.argmax(logs, axis=0)
@@ -60,6 +62,6 @@ def _bounds_of_others(problem: Problem, logs: Tensor, bounds: Tensor) -> Tensor:
     return xp.where(xp.isfinite(others), others + math.log(n / (n - 1)), 0.0)
 
 
-def _where_weighty(problem: Problem, shares: Tensor, slopes: Tensor | None) -> Tensor:
+def _weighted_slopes(problem: Problem, shares: Tensor, slopes: Tensor | None) -> Tensor:
     """A draw of zero weight adds nothing, even if its slope is not finite."""
     return problem.xp.where(shares == 0, 0.0, problem.required(slopes))

@@ -8,24 +8,27 @@ and A, and a field of higher Hermite polynomials has 0 and 0, whatever its coeff
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import TypeAlias
 
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import centred, identity, zeros
-from cvmc.gradients.estimators.memory import no_memory, reweigh
+from cvmc.gradients.estimators.weights import start_weights, update_weights
 from cvmc.gradients.families import Family, Normal
-from cvmc.gradients.problem import Options, Outcome, Problem, State
+from cvmc.gradients.problem import Options, Problem, State, Surrogate
 
 # The mean of fewer draws than this is too noisy to subtract, so earlier steps give the baseline.
 FEWEST_TO_CENTRE = 4
+# Centring by a matrix product costs n² for each coordinate, which pays only for few draws.
 _MOST_BY_PRODUCT = 64
+# That baseline averages about the last 30 steps.
 _CONSTANT_RATE = 0.03
 # The scale has weights of its own: a control that quietens the location can add noise there.
 _SCALE = "scale_"
 
 
 @dataclass(frozen=True)
-class Prediction:
+class SlopeControls:
     """A model's controls at this step's noise.
 
     Attributes
@@ -44,16 +47,20 @@ class Prediction:
     trusted: bool = False
 
 
-Model: TypeAlias = Callable[[Problem, Normal, Tensor, State], Prediction]
+SlopeModel: TypeAlias = Callable[[Problem, Normal, Tensor, State], SlopeControls]
 
 
-def no_model(*_: object) -> Prediction:
-    return Prediction([], None, lambda *_: {})
+def no_model(*_: object) -> SlopeControls:
+    """No controls beyond the score term."""
+    return SlopeControls([], None, lambda *_: {})
 
 
 def start(family: Family, options: Options, fields: int = 0) -> State:
-    memory = no_memory(family, fields + 1)
-    state = memory | {_SCALE + name: array for name, array in no_memory(family, fields + 1).items()}
+    """The state for `controlled`: weights for the score term and for a model's `fields`."""
+    fit = start_weights(family, fields + 1)
+    state = fit | {
+        _SCALE + name: array for name, array in start_weights(family, fields + 1).items()
+    }
     if options.n_draws < FEWEST_TO_CENTRE:
         for name in ("constant", _SCALE + "constant"):
             state[name] = zeros(family.xp, (sum(family.layout.sizes),), family.like)
@@ -61,8 +68,9 @@ def start(family: Family, options: Options, fields: int = 0) -> State:
 
 
 def controlled(
-    problem: Problem, noise: Tensor, state: State, *, model: Model, centre: bool = False
-) -> Outcome:
+    problem: Problem, noise: Tensor, state: State, *, model: SlopeModel, centre: bool = False
+) -> Surrogate:
+    """The pathwise gradient less a model's weighted controls, on centred noise if `centre`."""
     family, xp, n = problem.family, problem.xp, problem.n
     assert isinstance(family, Normal)
     few = n < FEWEST_TO_CENTRE
@@ -74,14 +82,14 @@ def controlled(
     draws = family.frozen.draw(noise)
     value, slopes = problem.slopes(draws)
     slopes = family.whiten(draws, slopes)
-    prediction = model(problem, family, noise, state)
+    controls = model(problem, family, noise, state)
 
-    control, known = _combined(problem, family, noise, prediction, state["weights"])
+    control, known = _combined(problem, family, noise, controls, state["weights"])
     mean = xp.mean(slopes - control, axis=0)
     # The field Aε is the slope of εᵀAε / 2, which makes a control for the value as well.
     value = value - 0.5 * (problem.mean(control * noise) - family.trace(known))
 
-    control, known = _combined(problem, family, noise, prediction, state[_SCALE + "weights"])
+    control, known = _combined(problem, family, noise, controls, state[_SCALE + "weights"])
     residuals = slopes - control
     # Any baseline cancels against centred noise. Otherwise, dividing by n − 1 makes the mean one
     # that leaves each draw out.
@@ -93,43 +101,43 @@ def controlled(
     def learn() -> State:
         target = slopes + noise if problem.has_entropy else slopes
         target = target - baseline if few else centred(xp, target)
-        varying = [x if few else centred(xp, x) for x in (noise, *prediction.fields)]
-        last = target - varying[1] if prediction.trusted else target
-        learned, damping = reweigh(family, state, [*varying, last])
-        columns = _felt_by_scale(problem, family, noise, prediction, [*varying, last], state)
-        memory, _ = reweigh(family, {name: state[_SCALE + name] for name in learned}, columns)
-        learned |= {_SCALE + name: array for name, array in memory.items()}
+        varying = [x if few else centred(xp, x) for x in (noise, *controls.fields)]
+        last = target - varying[1] if controls.trusted else target
+        learned, damping = update_weights(family, state, [*varying, last])
+        columns = _scale_columns(problem, family, noise, controls, [*varying, last], state)
+        fit, _ = update_weights(family, {name: state[_SCALE + name] for name in learned}, columns)
+        learned |= {_SCALE + name: array for name, array in fit.items()}
         if few:
             rate = damping * xp.clip(1 / learned["steps"], min=_CONSTANT_RATE)
             learned["constant"] = baseline + rate * xp.mean(mean - baseline, axis=0)
             change = rate * xp.mean(columns[-1][:n], axis=(0, 1))
             learned[_SCALE + "constant"] = state[_SCALE + "constant"] + change
-        return learned | prediction.learn(target, damping)
+        return learned | controls.learn(target, damping)
 
     return problem.backend.with_gradients(value, family.gradients(mean, moment)), learn
 
 
 def _combined(
-    problem: Problem, family: Normal, noise: Tensor, prediction: Prediction, learned: Tensor
+    problem: Problem, family: Normal, noise: Tensor, controls: SlopeControls, learned: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the controls, and each row's second moment of it."""
     # ε is minus the slope of log q, so the first weight is the one on the score term.
     own, *weights = problem.xp.unstack(learned)
     own = own - int(problem.has_entropy)
     control, known = own * noise, own * family.identity()
-    if prediction.fields:
-        weights[0] = weights[0] + int(prediction.trusted)
-        known = known + weights[0] * prediction.moment
-    for weight, field in zip(weights, prediction.fields):
+    if controls.fields:
+        weights[0] = weights[0] + int(controls.trusted)
+        known = known + weights[0] * controls.moment
+    for weight, field in zip(weights, controls.fields):
         control = control + weight * field
     return control, problem.xp.broadcast_to(known, family.parameters[1].shape)
 
 
-def _felt_by_scale(
+def _scale_columns(
     problem: Problem,
     family: Normal,
     noise: Tensor,
-    prediction: Prediction,
+    controls: SlopeControls,
     fields: list[Tensor],
     state: State,
 ) -> list[Tensor]:
@@ -140,8 +148,8 @@ def _felt_by_scale(
         products = [centred(xp, product) for product in products]
     else:
         products[0], products[-1] = products[0] - 1, products[-1] - state[_SCALE + "constant"]
-        if prediction.fields:
-            moment = prediction.moment
+        if controls.fields:
+            moment = controls.moment
             products[1] = products[1] - (
                 moment if family.is_diagonal else xp.linalg.diagonal(moment)
             )
@@ -152,7 +160,8 @@ def _felt_by_scale(
     return [xp.concat([product, below * field]) for product, field in zip(products, fields)]
 
 
-def _centred_noise(xp: Any, noise: Tensor) -> Tensor:
+def _centred_noise(xp: ModuleType, noise: Tensor) -> Tensor:
+    """Standard normal noise that sums to zero over the draws."""
     n = len(noise)
     scale = math.sqrt(n / (n - 1))
     if n > _MOST_BY_PRODUCT:

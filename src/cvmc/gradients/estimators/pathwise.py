@@ -5,29 +5,32 @@ Sticking the landing (Roeder, Wu and Duvenaud, 2017) is that control with a weig
 """
 
 from cvmc.backends import Tensor
-from cvmc.gradients.estimators.memory import no_memory, reweigh
+from cvmc.gradients.estimators.weights import start_weights, update_weights
 from cvmc.gradients.families import Family
-from cvmc.gradients.problem import Options, Outcome, Problem, State
+from cvmc.gradients.problem import Options, Problem, State, Surrogate
 
 
-def plain(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def plain(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """The reparameterisation gradient, with the exact entropy where there is one."""
     draws = problem.family.draw(noise)
     value, slopes = problem.slopes(draws)
     value = problem.backend.with_gradients(value, [(draws, slopes / problem.n)])
     return value + _entropy(problem, draws) if problem.has_entropy else value, None
 
 
-def sticking(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def sticking(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """The reparameterisation gradient of f − log q, without its score term."""
     draws = problem.family.draw(noise)
     value, slopes, _ = _without_score(problem, draws)
     return problem.backend.with_gradients(value, [(draws, slopes / problem.n)]), None
 
 
 def start_weighted(family: Family, options: Options) -> State:
-    return no_memory(family, 1)
+    """The state for `weighted`: one weight, on the score term."""
+    return start_weights(family, 1)
 
 
-def weighted(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def weighted(problem: Problem, noise: Tensor, state: State) -> Surrogate:
     """Sticking the landing, with as much of the score term put back as has helped so far."""
     family, stop = problem.family, problem.backend.stop_gradient
     draws, weight = family.draw(noise), state["weights"][0]
@@ -37,7 +40,9 @@ def weighted(problem: Problem, noise: Tensor, state: State) -> Outcome:
     value = value - weight * stop(problem.mean(family.log_prob(stop(draws))) + entropy)
 
     def learn() -> State:
-        return reweigh(family, state, [family.whiten(stop(draws), x) for x in (own, slopes)])[0]
+        return update_weights(
+            family, state, [family.whiten(stop(draws), x) for x in (own, slopes)]
+        )[0]
 
     return problem.backend.with_gradients(value, pairs), learn
 
@@ -52,5 +57,6 @@ def _without_score(problem: Problem, draws: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 def _entropy(problem: Problem, draws: Tensor) -> Tensor:
+    """The family's exact entropy, or else the mean of −log q at the draws."""
     exact = problem.family.entropy()
     return -problem.mean(problem.family.log_prob(draws)) if exact is None else exact

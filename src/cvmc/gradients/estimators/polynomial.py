@@ -13,15 +13,18 @@ import numpy as np
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import centred, identity, tiny, zeros
 from cvmc.gradients.estimators import normal
-from cvmc.gradients.estimators.memory import eagerness
+from cvmc.gradients.estimators.weights import learning_rate
 from cvmc.gradients.families import Family, Normal
 from cvmc.gradients.problem import Options, Problem, State
 
+# A dense curvature needs about as many draws as coordinates, so a larger one is learned too slowly.
 MOST_DENSE = 128
-_SUBSPACE_MEMORY = 0.97
+# The subspace tracker weighs about the last 30 learning steps.
+_FORGETTING = 0.97
 
 
 def start(family: Family, options: Options, *, higher: bool) -> State:
+    """Zero coefficients and a cosine basis, with the terms above the linear if `higher`."""
     assert isinstance(family, Normal)
     size = sum(family.layout.sizes)
     rank, dense = min(options.rank, size), size <= MOST_DENSE or not family.is_diagonal
@@ -37,7 +40,8 @@ def start(family: Family, options: Options, *, higher: bool) -> State:
     return state | {name: zeros(family.xp, shape, family.like) for name, shape in shapes.items()}
 
 
-def predict(problem: Problem, family: Normal, noise: Tensor, state: State) -> normal.Prediction:
+def predict(problem: Problem, family: Normal, noise: Tensor, state: State) -> normal.SlopeControls:
+    """The model's fields at this noise, and the least-mean-squares step that updates it."""
     xp, shape = problem.xp, noise.shape
     flat = xp.reshape(noise, (-1, shape[-1]))
     count, size = flat.shape
@@ -63,7 +67,7 @@ def predict(problem: Problem, family: Normal, noise: Tensor, state: State) -> no
         pairs = xp.reshape(inside[:, :, None] * inside[:, None, :] - basis.mT @ basis, (count, -1))
         separate = second * state["second"] + third * state["third"]
         fields += [separate, (pairs @ state["pairs"]) @ basis.mT]
-        fields.append(_fading(problem, state, flat, linear, diagonal))
+        fields.append(_cubic_field(problem, state, flat, linear, diagonal))
         wide = wide + separate
 
     def learn(slopes: Tensor, damping: Tensor) -> State:
@@ -74,7 +78,7 @@ def predict(problem: Problem, family: Normal, noise: Tensor, state: State) -> no
 
         slopes = xp.reshape(slopes, flat.shape)
         fitted = linear + fields[1] + fields[2] if higher else linear
-        errors = (slopes - deviations(fitted)) * (damping * eagerness(xp, state))
+        errors = (slopes - deviations(fitted)) * (damping * learning_rate(xp, state))
 
         def step(name: str, correlation: Tensor, load: float) -> State:
             # `load` is about the number of draws at which the step's own noise equals its signal.
@@ -95,10 +99,10 @@ def predict(problem: Problem, family: Normal, noise: Tensor, state: State) -> no
             new |= step("pairs", pairs.mT @ seen / 2, count + rank * rank / 2 + 15)
         return new
 
-    return normal.Prediction([xp.reshape(field, shape) for field in fields], moment, learn)
+    return normal.SlopeControls([xp.reshape(field, shape) for field in fields], moment, learn)
 
 
-def _fading(
+def _cubic_field(
     problem: Problem, state: State, noise: Tensor, linear: Tensor, diagonal: Tensor
 ) -> Tensor:
     """(εᵀBε − tr B) Bε − 2B²ε for the curvature B of f, which is orthogonal to 1 and to ε."""
@@ -128,7 +132,7 @@ def _track(family: Family, state: State, slopes: Tensor) -> State:
     slopes = slopes / xp.sqrt(xp.sum(slopes * slopes) + least)
     inside = slopes @ basis
     outside = slopes - inside @ basis.mT
-    spread = _SUBSPACE_MEMORY * state["spread"] + inside.mT @ inside
+    spread = _FORGETTING * state["spread"] + inside.mT @ inside
     # This ridge bounds the step by a half, from which one Newton step restores orthonormality.
     ridge = xp.sum(outside * outside) + 1e-4
     basis = basis + (outside.mT @ inside) @ family.backend.solve_positive(spread + ridge * eye, eye)

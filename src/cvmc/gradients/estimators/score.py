@@ -7,14 +7,16 @@ only the terms that it enters. No baseline or coefficient ever depends on the dr
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import TypeAlias
 
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import centred, sum_of_others, tiny, zeros
-from cvmc.gradients.estimators.memory import no_memory, reweigh
+from cvmc.gradients.estimators.weights import start_weights, update_weights
 from cvmc.gradients.families import Family
-from cvmc.gradients.problem import Options, Outcome, Problem, State
+from cvmc.gradients.problem import Options, Problem, State, Surrogate
 
+# The moving baseline averages about ten steps, so that it keeps up with a falling loss.
 _AVERAGE_RATE = 0.1
 
 
@@ -41,7 +43,7 @@ class Controls:
     trusted: bool = False
 
 
-Model: TypeAlias = Callable[[Problem, Tensor, Tensor, State], Controls]
+SignalModel: TypeAlias = Callable[[Problem, Tensor, Tensor, State], Controls]
 
 
 class _Sample:
@@ -58,35 +60,40 @@ class _Sample:
             self.signals = self.signals - problem.pooled(own, self.signals)
 
     def surrogate(self, advantages: Tensor) -> Tensor:
+        """The mean value, whose gradient gains the mean of advantage · ∇log q."""
         gradient = advantages / self.problem.n
         return self.problem.backend.with_gradients(self.value, [(self.densities, gradient)])
 
 
-def plain(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def plain(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """The score-function gradient, with no baseline."""
     sample = _Sample(problem, noise)
     return sample.surrogate(sample.signals), None
 
 
 def start_average(family: Family, options: Options) -> State:
+    """The state of a moving baseline, with one for each variable if factors are declared."""
     size = 1 if options.factors is None else sum(family.variables)
     shapes = {"steps": (), "baseline": (size,)}
     return {name: zeros(family.xp, shape, family.like) for name, shape in shapes.items()}
 
 
-def moving_average(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def moving_average(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """The score-function gradient, less a moving average of earlier steps' signals."""
     sample = _Sample(problem, noise)
     advantages = sample.signals - state["baseline"]
     return sample.surrogate(advantages), lambda: _averaged(problem, state, advantages)
 
 
-def leave_one_out(problem: Problem, noise: Tensor, state: State) -> Outcome:
+def leave_one_out(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """The score-function gradient, less the mean of the other draws' signals."""
     sample = _Sample(problem, noise)
     return sample.surrogate(less_others(problem.xp, sample.signals)), None
 
 
 def black_box(
     problem: Problem, noise: Tensor, state: State, *, same_sample: bool = False
-) -> Outcome:
+) -> Surrogate:
     """Ranganath, Gerrish and Blei (2014): each parameter's own score is its control.
 
     Their coefficient, Cov(signal · score, score) / Var(score), is fitted here on the other draws.
@@ -104,12 +111,13 @@ def black_box(
 
 
 def start_controlled(family: Family, options: Options, controls: int) -> State:
-    return no_memory(family, controls) | (
+    """The state for `controlled`: the weights, and a moving baseline if there is one draw."""
+    return start_weights(family, controls) | (
         start_average(family, options) if options.n_draws == 1 else {}
     )
 
 
-def controlled(problem: Problem, noise: Tensor, state: State, *, model: Model) -> Outcome:
+def controlled(problem: Problem, noise: Tensor, state: State, *, model: SignalModel) -> Surrogate:
     """Take weighted controls out of the signals, and add their exact gradients back."""
     xp, sample = problem.xp, _Sample(problem, noise)
     controls = model(problem, noise, sample.draws, state)
@@ -126,21 +134,22 @@ def controlled(problem: Problem, noise: Tensor, state: State, *, model: Model) -
         signals = sample.signals - state["baseline"] if alone else centred(xp, sample.signals)
         varying = columns if alone else [centred(xp, column) for column in columns]
         target = signals - sum(varying) if controls.trusted else signals
-        memory, damping = reweigh(problem.family, state, [*varying, target])
+        fit, damping = update_weights(problem.family, state, [*varying, target])
         baseline = _averaged(problem, state, damping * advantages) if alone else {}
-        return baseline | memory | controls.learn(signals, damping)
+        return baseline | fit | controls.learn(signals, damping)
 
     pairs = list(zip(controls.means, weights))
     return problem.backend.with_gradients(sample.surrogate(advantages), pairs), learn
 
 
-def less_others(xp: Any, signals: Tensor) -> Tensor:
+def less_others(xp: ModuleType, signals: Tensor) -> Tensor:
     """Each draw's signal, less the mean of the other draws' if there are any."""
     n = len(signals)
     return signals if n == 1 else centred(xp, signals) * (n / (n - 1))
 
 
 def _averaged(problem: Problem, state: State, advantages: Tensor) -> State:
+    """The moving baseline after this step."""
     xp, steps = problem.xp, state["steps"] + 1
     change = xp.clip(1 / steps, min=_AVERAGE_RATE) * xp.mean(advantages, axis=(0, 1))
     return {"steps": steps, "baseline": state["baseline"] + change}

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor
 from cvmc.gradients.layout import Layout
 
 
@@ -43,13 +43,13 @@ class Family(ABC):
         self.layout, self.backend, self.xp = layout, layout.backend, layout.backend.xp
 
     @abstractmethod
-    def noise(self, key: Any, n_draws: int) -> Tensor:
+    def noise(self, key: Key, n_draws: int) -> Tensor:
         """Independent randomness for each draw."""
 
     @abstractmethod
     def draw(self, noise: Tensor) -> Tensor: ...
 
-    def other_draws(self, key: Any, n: int) -> Tensor:
+    def other_draws(self, key: Key, n: int) -> Tensor:
         """Constant draws that are independent of the step's own."""
         return self.backend.stop_gradient(self.draw(self.noise(self.backend.fork(key), n)))
 

@@ -1,11 +1,11 @@
 """Bernoulli and categorical families."""
 
 from abc import abstractmethod
-from typing import Any
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor
 from cvmc.gradients.arrays import arange
 from cvmc.gradients.families.base import Parametric
+from cvmc.gradients.layout import Layout
 
 
 class Discrete(Parametric):
@@ -23,7 +23,7 @@ class Discrete(Parametric):
     probabilities: Tensor
     log_odds: Tensor
 
-    def noise(self, key: Any, n_draws: int) -> Tensor:
+    def noise(self, key: Key, n_draws: int) -> Tensor:
         return self.backend.uniform(key, self.noise_shape(n_draws), self.like)
 
     @abstractmethod
@@ -36,8 +36,8 @@ class Bernoulli(Discrete):
 
     name = "bernoulli"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, layout: Layout, *parameters: Tensor) -> None:
+        super().__init__(layout, *parameters)
         xp = self.xp
         # Infinite logits are certain outcomes; the largest finite ones give the same numbers.
         largest = xp.finfo(self.like.dtype).max
@@ -65,8 +65,8 @@ class Categorical(Discrete):
 
     name = "categorical"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, layout: Layout, *parameters: Tensor) -> None:
+        super().__init__(layout, *parameters)
         logs = self.backend.log_softmax(self.like)
         self.probabilities = self.xp.exp(logs)
         self.log_odds = self.xp.where(self.probabilities == 0, 0.0, logs)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import distributions as dist
 from torch.distributions import constraints
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor, Tree
 from cvmc.backends import torch as backend
 from cvmc.core.errors import InputError
 from cvmc.gradients.arrays import widened
@@ -16,8 +16,10 @@ from cvmc.gradients.families.base import Family, bounds_of
 from cvmc.gradients.families.named import PARAMETERS, named_family
 from cvmc.gradients.layout import Layout
 
+Guide: TypeAlias = dist.Distribution | Mapping[str, dist.Distribution]
+
 # These get the families that JAX uses, with their stronger controls.
-_NAMED: dict[type, tuple[str, Callable[[Any], tuple[Tensor, ...]]]] = {
+_NAMED: dict[type[dist.Distribution], tuple[str, Callable[[Any], tuple[Tensor, ...]]]] = {
     dist.Normal: ("normal", lambda q: (q.loc, q.scale.log())),
     dist.MultivariateNormal: ("full-normal", lambda q: (q.loc, q.scale_tril)),
     dist.Bernoulli: ("bernoulli", lambda q: (q.logits,)),
@@ -26,10 +28,10 @@ _NAMED: dict[type, tuple[str, Callable[[Any], tuple[Tensor, ...]]]] = {
 }
 
 
-def family_of(q: Any, batched: bool | None, n_draws: int) -> Family:
+def family_of(q: Guide, batched: bool | None, n_draws: int) -> Family:
     """If `batched` is None, rows are independent where `q` has both batch and event axes."""
     is_tree = isinstance(q, Mapping)
-    names, parts = (list(q), list(q.values())) if is_tree else (["z"], [q])
+    names, parts = (list(q), list(q.values())) if isinstance(q, Mapping) else (["z"], [q])
     if not parts or not all(isinstance(part, dist.Distribution) for part in parts):
         raise InputError(
             f"q is a {type(q).__name__}. Give a torch.distributions.Distribution, or a dict of "
@@ -37,7 +39,7 @@ def family_of(q: Any, batched: bool | None, n_draws: int) -> Family:
         )
     batched = has_rows(parts) if batched is None else batched
 
-    def rebuild(leaves: list[Tensor]) -> Any:
+    def rebuild(leaves: list[Tensor]) -> Tree:
         return dict(zip(names, leaves)) if is_tree else leaves[0]
 
     parts = [unwrapped(part) for part in parts]
@@ -52,17 +54,20 @@ def family_of(q: Any, batched: bool | None, n_draws: int) -> Family:
     return Distributions(parts, labels, rebuild, batched, n_draws)
 
 
-def has_rows(parts: Sequence[Any]) -> bool:
+def has_rows(parts: Sequence[dist.Distribution]) -> bool:
+    """Whether all the distributions have event axes, and share a first batch axis."""
     alike = len({part.batch_shape[:1] for part in parts}) == 1
     return alike and all(part.batch_shape and part.event_shape for part in parts)
 
 
-def unwrapped(q: Any) -> Any:
+def unwrapped(q: dist.Distribution) -> dist.Distribution:
     """`Independent` only regroups axes."""
     return unwrapped(q.base_dist) if isinstance(q, dist.Independent) else q
 
 
-def named_parameters(parts: Sequence[Any], batched: bool) -> tuple[str, dict[str, Any]] | None:
+def named_parameters(
+    parts: Sequence[dist.Distribution], batched: bool
+) -> tuple[str, dict[str, Sequence[Tensor]]] | None:
     """The named family that holds all these distributions, and the leaves of its parameters."""
     one_block = len(parts) == 1 and len(parts[0].batch_shape) == batched
     for kind, (name, read) in _NAMED.items():
@@ -71,7 +76,7 @@ def named_parameters(parts: Sequence[Any], batched: bool) -> tuple[str, dict[str
     return None
 
 
-def _is_plain(q: Any, kind: Any) -> bool:
+def _is_plain(q: dist.Distribution, kind: type[dist.Distribution]) -> bool:
     """A subclass is the same distribution only if it keeps the density."""
     return type(q).log_prob is kind.log_prob
 
@@ -81,9 +86,9 @@ class Distributions(Family):
 
     def __init__(
         self,
-        parts: Sequence[Any],
+        parts: Sequence[dist.Distribution],
         names: Sequence[str],
-        rebuild: Callable[[list[Tensor]], Any],
+        rebuild: Callable[[list[Tensor]], Tree],
         batched: bool,
         n_draws: int,
     ) -> None:
@@ -98,13 +103,13 @@ class Distributions(Family):
         self.has_path = all(map(_has_path, parts))
         self.has_score = not any(map(support_moves, parts))
 
-    def noise(self, key: Any, n_draws: int) -> Tensor:
+    def noise(self, key: Key, n_draws: int) -> Tensor:
         return self._draws
 
     def draw(self, noise: Tensor) -> Tensor:
         return noise
 
-    def other_draws(self, key: Any, n: int) -> Tensor:
+    def other_draws(self, key: Key, n: int) -> Tensor:
         return self.layout.flatten([q.sample((n,)) for q in self._parts], (n,))
 
     def log_prob(self, draws: Tensor) -> Tensor:
@@ -141,18 +146,19 @@ class Distributions(Family):
         return self.layout.flatten(whitened, (len(draws),))
 
 
-def _has_path(q: Any) -> bool:
+def _has_path(q: dist.Distribution) -> bool:
     """Straight-through draws claim a derivative, but it is biased."""
     return bool(q.has_rsample) and not isinstance(q, dist.OneHotCategoricalStraightThrough)
 
 
-def support_moves(q: Any) -> bool:
+def support_moves(q: dist.Distribution) -> bool:
     """Whether an edge of the support, where the density need not vanish, is being trained."""
     q = unwrapped(q)
     if isinstance(q, dist.MixtureSameFamily):
         return support_moves(q.component_distribution)
     bounds = list(bounds_of(q.support))
-    if type(q).support is dist.TransformedDistribution.support:
+    declares = cast(object, type(q).support) is not dist.TransformedDistribution.support
+    if isinstance(q, dist.TransformedDistribution) and not declares:
         # Such a distribution declares its last transform's codomain, whatever its true support.
         base = unwrapped(q.base_dist)
         if support_moves(base):

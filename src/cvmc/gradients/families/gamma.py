@@ -1,9 +1,8 @@
 """The gamma family, with implicit derivatives of its draws."""
 
-from typing import Any
-
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor
 from cvmc.gradients.families.base import Parametric
+from cvmc.gradients.layout import Layout
 
 
 class Gamma(Parametric):
@@ -11,11 +10,11 @@ class Gamma(Parametric):
 
     name = "gamma"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, layout: Layout, *parameters: Tensor) -> None:
+        super().__init__(layout, *parameters)
         self._concentration, self._log_rate = self.xp.exp(self.parameters[0]), self.parameters[1]
 
-    def noise(self, key: Any, n_draws: int) -> Tensor:
+    def noise(self, key: Key, n_draws: int) -> Tensor:
         return self.backend.gamma(key, self.noise_shape(n_draws), self._concentration)
 
     def draw(self, noise: Tensor) -> Tensor:

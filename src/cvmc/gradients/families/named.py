@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-from cvmc.backends import Backend, Tensor
+from cvmc.backends import Backend, Tensor, Tree
 from cvmc.core.errors import InputError
 from cvmc.gradients.arrays import widened, zeros
 from cvmc.gradients.families.base import Parametric
@@ -29,6 +28,7 @@ _ELEMENTWISE: dict[str, Callable[..., Parametric]] = {
 
 
 def require_parameters(name: str, params: object) -> None:
+    """Refuse `params` unless its keys are exactly the named family's."""
     if not isinstance(params, Mapping) or set(params) != set(PARAMETERS[name]):
         given = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
         raise InputError(
@@ -42,7 +42,7 @@ def named_family(
     name: str,
     leaves: Mapping[str, Sequence[Tensor]],
     names: Sequence[str],
-    rebuild: Callable[[list[Tensor]], Any],
+    rebuild: Callable[[list[Tensor]], Tree],
     batched: bool,
 ) -> Parametric:
     """`leaves` holds the leaves of each parameter. A draw has the tree of the first parameter."""
@@ -69,6 +69,7 @@ def named_family(
 
 
 def _full_normal(layout: Layout, loc: Sequence[Tensor], scale: Sequence[Tensor]) -> FullNormal:
+    """A normal family with one Cholesky factor for each row."""
     xp, size = layout.backend.xp, sum(layout.sizes)
     expected = (layout.rows, size, size) if layout.batched else (size, size)
     if (found := [tuple(leaf.shape) for leaf in scale]) != [expected]:
@@ -81,6 +82,7 @@ def _full_normal(layout: Layout, loc: Sequence[Tensor], scale: Sequence[Tensor])
 
 
 def _categorical(layout: Layout, logits: Sequence[Tensor]) -> Categorical:
+    """A categorical family, in which leaves with fewer classes are padded with forbidden ones."""
     xp = layout.backend.xp
     if not all(layout.shapes):
         raise InputError(

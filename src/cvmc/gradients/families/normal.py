@@ -2,11 +2,11 @@
 
 import math
 from abc import abstractmethod
-from typing import Any
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor
 from cvmc.gradients.arrays import identity
 from cvmc.gradients.families.base import Parametric
+from cvmc.gradients.layout import Layout
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -20,7 +20,7 @@ class Normal(Parametric):
 
     is_diagonal: bool
 
-    def noise(self, key: Any, n_draws: int) -> Tensor:
+    def noise(self, key: Key, n_draws: int) -> Tensor:
         return self.backend.normal(key, self.noise_shape(n_draws), self.like)
 
     def entropy(self) -> Tensor:
@@ -60,8 +60,8 @@ class DiagonalNormal(Normal):
 
     name, is_diagonal = "normal", True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, layout: Layout, *parameters: Tensor) -> None:
+        super().__init__(layout, *parameters)
         self._scale = self.xp.exp(self.parameters[1])
 
     def draw(self, noise: Tensor) -> Tensor:
@@ -88,8 +88,8 @@ class FullNormal(Normal):
 
     name, is_diagonal = "full-normal", False
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, layout: Layout, *parameters: Tensor) -> None:
+        super().__init__(layout, *parameters)
         self.variables, self._lower = [1], self.xp.tril(self.parameters[1])
 
     def draw(self, noise: Tensor) -> Tensor:

@@ -1,19 +1,18 @@
 """A user's model at frozen parameters, as a source of flat gradients in either framework."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor, Tree
 from cvmc.core.errors import InputError
 from cvmc.gradients.families import Family
 from cvmc.gradients.problem import Options, Problem, State
-from cvmc.gradients.step import step
 
 # Maps the step's number, a state and the arguments to a flat gradient and the next state.
-Gradient: TypeAlias = Callable[[int, State, tuple[Any, ...]], tuple[Tensor, State]]
+Gradient: TypeAlias = Callable[[int, State, tuple[object, ...]], tuple[Tensor, State]]
 
 
 @dataclass(frozen=True)
@@ -21,12 +20,12 @@ class Model:
     """`audit`'s arguments of the same names."""
 
     function: Callable[..., Tensor]
-    params: Any
-    prepare: Callable[..., tuple[Any, ...]] | None
+    params: Tree
+    prepare: Callable[..., tuple[object, ...]] | None
     family: str
     batched: bool | None
 
-    def split(self, params: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def split(self, params: Tree, args: tuple[object, ...]) -> tuple[Tree, ...]:
         """The distribution, then the function's arguments."""
         prepared = (params, *args) if self.prepare is None else self.prepare(params, *args)
         if not isinstance(prepared, tuple) or not prepared:
@@ -36,30 +35,33 @@ class Model:
             )
         return prepared
 
-    def loss(
-        self, family: Family, args: Any, options: Options, key: Any, state: State
-    ) -> tuple[Tensor, State]:
-        problem = Problem(family, lambda draw: self.function(draw, *args), options)
-        return step(problem, key, None, state)
+    def problem(self, family: Family, args: Sequence[object], options: Options) -> Problem:
+        """The expectation of the function at these arguments."""
+        return Problem(family, lambda draw: self.function(draw, *args), options)
 
 
-class Subject(Protocol):
+class FrozenModel(Protocol):
     """`sizes` counts each group's parameters, in the order of the flat gradient."""
 
     sizes: dict[str, int]
 
-    def seeded(self) -> AbstractContextManager[Any]: ...
+    def seeded(self) -> AbstractContextManager[object]:
+        """A context in which draws follow the audit's seed."""
 
-    def family(self, args: tuple[Any, ...], options: Options) -> Family: ...
+    def problem(self, args: tuple[object, ...], options: Options) -> tuple[Problem, Key]:
+        """The expectation at the frozen parameters, and a key that no gradient uses."""
 
-    def gradient(self, method: Options | Callable[..., Any]) -> Gradient: ...
+    def gradient(self, method: Options | Callable[..., Tensor]) -> Gradient:
+        """The flat gradient of one of our methods, or of the user's own estimator."""
 
 
-def groups_of(params: Any) -> Mapping[Any, Any]:
+def groups_of(params: Tree) -> Mapping[str, Tree]:
+    """The groups of parameters that the audit reports apart."""
     return params if isinstance(params, Mapping) else {"params": params}
 
 
-def is_torch(tree: Any) -> bool:
+def is_torch(tree: Tree) -> bool:
+    """Whether a tree holds a PyTorch tensor, module or distribution."""
     if isinstance(tree, Mapping | list | tuple):
         return any(map(is_torch, tree.values() if isinstance(tree, Mapping) else tree))
     torch = sys.modules.get("torch")

@@ -1,22 +1,22 @@
-"""A PyTorch model as the subject of an audit, which changes no `grad` and no generator."""
+"""A PyTorch model at frozen parameters. Auditing it changes no `grad` and no generator."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor, Tree
 from cvmc.backends import torch as backend
-from cvmc.gradients.auditing.subject import Gradient, Model, groups_of
+from cvmc.gradients.auditing.frozen import Gradient, Model, groups_of
 from cvmc.gradients.families import Family
 from cvmc.gradients.families.distributions import family_of, has_rows, named_parameters, unwrapped
 from cvmc.gradients.families.named import named_family, require_parameters
-from cvmc.gradients.problem import Options, State
+from cvmc.gradients.problem import Options, Problem, State
+from cvmc.gradients.step import step
 
 
-class TorchSubject:
+class FrozenTorchModel:
     def __init__(self, model: Model, seed: int) -> None:
         self._seed = seed
         if model.prepare is None:
@@ -32,13 +32,14 @@ class TorchSubject:
             torch.manual_seed(self._seed)
             yield
 
-    def family(self, args: tuple[Any, ...], options: Options) -> Family:
-        return self._prepared(args, options)[0]
+    def problem(self, args: tuple[object, ...], options: Options) -> tuple[Problem, Key]:
+        q, *rest = self._model.split(self._model.params, args)
+        return self._model.problem(self._family(q, options), rest, options), None
 
-    def gradient(self, method: Options | Callable[..., Any]) -> Gradient:
-        def gradient(number: int, state: State, args: tuple[Any, ...]) -> tuple[Tensor, State]:
+    def gradient(self, method: Options | Callable[..., Tensor]) -> Gradient:
+        def gradient(number: int, state: State, args: tuple[object, ...]) -> tuple[Tensor, State]:
             if isinstance(method, Options):
-                loss, state = self._model.loss(*self._prepared(args, method), method, None, state)
+                loss, state = step(*self.problem(args, method), None, state)
             else:
                 loss = method(self._model.params, *args)
             grads = torch.autograd.grad(
@@ -48,15 +49,13 @@ class TorchSubject:
 
         return gradient
 
-    def _prepared(self, args: tuple[Any, ...], options: Options) -> tuple[Family, Any]:
-        q, *rest = self._model.split(self._model.params, args)
+    def _family(self, q: Tree, options: Options) -> Family:
+        """The family of a distribution, or of a dict of named parameters."""
         if isinstance(q, Mapping) and all(map(torch.is_tensor, q.values())):
             require_parameters(self._model.family, q)
             leaves, batched = {key: [q[key]] for key in q}, bool(self._model.batched)
-            return named_family(
-                backend, self._model.family, leaves, ["z"], lambda x: x[0], batched
-            ), rest
-        return family_of(q, self._model.batched, options.n_draws), rest
+            return named_family(backend, self._model.family, leaves, ["z"], lambda x: x[0], batched)
+        return family_of(q, self._model.batched, options.n_draws)
 
     def _without_prepare(self, model: Model) -> Model:
         """The groups are a named family's parameters, or else the tensors behind `q`."""
@@ -74,12 +73,14 @@ class TorchSubject:
         params = {f"parameter {i}": x for i, x in enumerate(backend.leaves_behind(densities))}
         return replace(model, params=params, prepare=lambda _, *args: (q, *args))
 
-    def _named(self, params: Any) -> Mapping[Any, Any]:
+    def _named(self, params: Tree) -> Mapping[str, Tree]:
+        """The groups by name: a module's children and own parameters, or a dict's entries."""
         if isinstance(params, torch.nn.Module):
             return dict(params.named_children()) | dict(params.named_parameters(recurse=False))
         return groups_of(params)
 
-    def _tensors(self, group: Any) -> list[Tensor]:
+    def _tensors(self, group: Tree) -> list[Tensor]:
+        """The trainable tensors in a group."""
         if isinstance(group, torch.Tensor):
             return [group] if group.requires_grad else []
         if isinstance(group, torch.nn.Module):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import identity, tiny, zeros
@@ -11,18 +11,21 @@ from cvmc.gradients.problem import State
 
 # A step teaches at most as much as one with this many times the usual sum of squares.
 _OUTLIER = 30.0
+# The usual sum of squares follows the last three or so steps, since it falls fast in training.
 _LEVEL_RATE = 0.3
+# The share added to the Gram matrix's diagonal, which keeps it positive in single precision.
 _RIDGE = 1e-4
-_EAGER_STEPS = 48
+# Every step is learned from until `learning_rate` has reached its floor.
+_WARMUP_STEPS = 48
 
 
-def no_memory(family: Family, controls: int) -> State:
-    """Every weight starts at zero, so each estimator chooses what it does without controls."""
+def start_weights(family: Family, controls: int) -> State:
+    """The state of an empty regression on `controls` columns, whose weights are zero."""
     shapes = {"steps": (), "level": (), "weights": (controls,), "gram": (controls, controls + 1)}
     return {name: zeros(family.xp, shape, family.like) for name, shape in shapes.items()}
 
 
-def reweigh(family: Family, state: State, columns: Sequence[Tensor]) -> tuple[State, Tensor]:
+def update_weights(family: Family, state: State, columns: Sequence[Tensor]) -> tuple[State, Tensor]:
     """Regress the last column on the others, over this step and the earlier ones.
 
     Also returns the factor, at most one, by which to scale this step before learning more from it.
@@ -30,11 +33,11 @@ def reweigh(family: Family, state: State, columns: Sequence[Tensor]) -> tuple[St
     xp, count = family.xp, len(columns) - 1
     table = xp.reshape(xp.stack(columns), (count + 1, -1))
     products, least = table @ table.mT, tiny(xp, table)
-    energy, level = products[count, count], state["level"]
-    tamed = xp.where(level > least, xp.minimum(energy, _OUTLIER * level), energy)
-    level = level + _LEVEL_RATE * (tamed - level)
+    squares, level = products[count, count], state["level"]
+    clipped = xp.where(level > least, xp.minimum(squares, _OUTLIER * level), squares)
+    level = level + _LEVEL_RATE * (clipped - level)
     # Gradients shrink by orders of magnitude in training, so each step counts in its own unit.
-    unit = xp.maximum(level, energy) + _RIDGE * xp.linalg.trace(products) + least
+    unit = xp.maximum(level, squares) + _RIDGE * xp.linalg.trace(products) + least
     numbers, steps = table.shape[1], state["steps"] + 1
     keep = 1 - min(0.1, max(0.01, numbers / (1000 * count)))
     gram = keep * state["gram"] + products[:count] / unit
@@ -44,10 +47,10 @@ def reweigh(family: Family, state: State, columns: Sequence[Tensor]) -> tuple[St
     matrix = gram[:, :count] * (1 + (ridge - 1) * eye) + least * eye
     weights = family.backend.solve_positive(matrix, gram[:, count:])[:, 0]
     new = {"steps": steps, "level": level, "weights": weights, "gram": gram}
-    return new, xp.sqrt(tamed / (energy + least))
+    return new, xp.sqrt(clipped / (squares + least))
 
 
-def eagerness(xp: Any, state: State) -> Tensor:
+def learning_rate(xp: ModuleType, state: State) -> Tensor:
     """The share of the fastest stable learning rate to use: high at first, then steady."""
     return xp.clip(0.8 / (1 + state["steps"] / 15), min=0.2)
 
@@ -65,5 +68,5 @@ def next_state(
 
     if period == 1:
         return if_finite()
-    due = (calls < _EAGER_STEPS) | (calls % period == 0)
+    due = (calls < _WARMUP_STEPS) | (calls % period == 0)
     return dict(family.backend.cond(due, if_finite, lambda: old))

@@ -1,16 +1,17 @@
 """Controls for Bernoulli and categorical variables, which need no derivative of f.
 
-One is log q, whose mean is minus the entropy. The others are learned: the effect of each class on
-the signal, and of each pair of classes. Taking those out stops each variable's draw from adding
-noise to every other variable's gradient. At a bound's optimum, only the pairs are left to take out.
+One is log q, whose mean is minus the entropy. The others are the signal's main effects and
+two-way interactions, as in an analysis of variance, learned from earlier steps. Taking those out
+stops each variable's draw from adding noise to every other variable's gradient. At a bound's
+optimum, only the interactions are left to take out.
 """
 
-from typing import Any
+from types import ModuleType
 
 from cvmc.backends import Tensor
 from cvmc.gradients.arrays import arange, centred, tiny, zeros
 from cvmc.gradients.estimators import score
-from cvmc.gradients.estimators.memory import eagerness
+from cvmc.gradients.estimators.weights import learning_rate
 from cvmc.gradients.families import Discrete, Family
 from cvmc.gradients.problem import Options, Problem, State
 
@@ -19,6 +20,7 @@ MOST_PAIRED = 128
 
 
 def start(family: Family, options: Options) -> State:
+    """Zero main effects, and zero interactions if there are few enough to learn."""
     assert isinstance(family, Discrete)
     variables, classes = family.probabilities.shape[1:]
     shapes = {"effects": (variables, classes)}
@@ -29,6 +31,7 @@ def start(family: Family, options: Options) -> State:
 
 
 def predict(problem: Problem, noise: Tensor, draws: Tensor, state: State) -> score.Controls:
+    """The controls at these draws, and the least-squares step that updates them."""
     family, xp, effects = problem.family, problem.xp, state["effects"]
     assert isinstance(family, Discrete)
     frozen = family.frozen
@@ -51,7 +54,7 @@ def predict(problem: Problem, noise: Tensor, draws: Tensor, state: State) -> sco
         # The effects that share one signal all try to explain it at once.
         sharing = xp.sum(xp.astype(variances > 0.01, draws.dtype))
         numbers = errors.shape[0] * errors.shape[1] * errors.shape[2]
-        rate = damping * eagerness(xp, state) * numbers / (numbers + sharing / len(variances))
+        rate = damping * learning_rate(xp, state) * numbers / (numbers + sharing / len(variances))
         new = {"effects": effects + rate * steps}
         if "pairs" in state:
             step = _pair_step(problem, flat, errors, effects.shape[1])
@@ -73,5 +76,6 @@ def _pair_step(problem: Problem, features: Tensor, errors: Tensor, classes: int)
     return direction * (0.5 * size / (xp.sum(change * change) + size + tiny(xp, size)))
 
 
-def _forms(xp: Any, features: Tensor, matrix: Tensor) -> Tensor:
+def _forms(xp: ModuleType, features: Tensor, matrix: Tensor) -> Tensor:
+    """The quadratic form of `matrix` at each row of features."""
     return xp.sum((features @ matrix) * features, axis=1)

@@ -1,22 +1,21 @@
-"""A JAX model as the subject of an audit. Each method's step is compiled."""
+"""A JAX model at frozen parameters. Each method's step is compiled."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from cvmc.backends import Tensor
+from cvmc.backends import Key, Tensor, Tree
 from cvmc.core.errors import InputError
-from cvmc.gradients.auditing.subject import Gradient, Model, groups_of
-from cvmc.gradients.families import Family
+from cvmc.gradients.auditing.frozen import Gradient, Model, groups_of
 from cvmc.gradients.jax import family_from
-from cvmc.gradients.problem import Options, State
+from cvmc.gradients.problem import Options, Problem, State
+from cvmc.gradients.step import step
 
 
-class JaxSubject:
+class FrozenJaxModel:
     def __init__(self, model: Model, seed: int) -> None:
         self._model = model
         self._params = jax.tree.map(jnp.asarray, model.params)
@@ -26,20 +25,20 @@ class JaxSubject:
             for name, group in groups_of(self._params).items()
         }
 
-    def seeded(self) -> AbstractContextManager[Any]:
+    def seeded(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def family(self, args: tuple[Any, ...], options: Options) -> Family:
-        return self._prepared(self._params, args)[0]
+    def problem(self, args: tuple[object, ...], options: Options) -> tuple[Problem, Key]:
+        return self._problem(self._params, args, options), self._key
 
-    def gradient(self, method: Options | Callable[..., Any]) -> Gradient:
-        def loss(params: Any, key: Any, state: State, args: Any) -> tuple[Tensor, State]:
+    def gradient(self, method: Options | Callable[..., Tensor]) -> Gradient:
+        def loss(params: Tree, key: Key, state: State, args: Tree) -> tuple[Tensor, State]:
             assert isinstance(method, Options)
-            return self._model.loss(*self._prepared(params, args), method, key, state)
+            return step(self._problem(params, args, method), key, None, state)
 
         @partial(jax.jit, static_argnums=(4, 5))
         def compiled(
-            params: Any, number: int, state: State, arrays: Any, others: Any, tree: Any
+            params: Tree, number: int, state: State, arrays: Tree, others: Tree, tree: Tree
         ) -> tuple[Tensor, State]:
             args = tree.unflatten([other if x is None else x for x, other in zip(arrays, others)])
             key = jax.random.fold_in(self._key, number)
@@ -55,7 +54,7 @@ class JaxSubject:
             groups = [groups_of(grads)[name] for name in groups_of(self._params)]
             return jnp.concatenate([x.ravel() for x in jax.tree.leaves(groups)]), state
 
-        def gradient(number: int, state: State, args: tuple[Any, ...]) -> tuple[Tensor, State]:
+        def gradient(number: int, state: State, args: tuple[object, ...]) -> tuple[Tensor, State]:
             # Whole numbers, strings and the like may steer Python, so they are not traced.
             leaves, tree = jax.tree.flatten(args)
             arrays = [x if isinstance(x, float) or hasattr(x, "dtype") else None for x in leaves]
@@ -65,6 +64,7 @@ class JaxSubject:
 
         return gradient
 
-    def _prepared(self, params: Any, args: tuple[Any, ...]) -> tuple[Family, Any]:
+    def _problem(self, params: Tree, args: tuple[object, ...], options: Options) -> Problem:
         q, *rest = self._model.split(params, args)
-        return family_from(self._model.family, q, bool(self._model.batched)), rest
+        family = family_from(self._model.family, q, bool(self._model.batched))
+        return self._model.problem(family, rest, options)
