@@ -15,6 +15,8 @@ import numpy as np
 import cvmc
 from benchmarks.studies import densities
 from benchmarks.studies.densities import Density
+from cvmc.mcmc.chains import read_chains
+from cvmc.mcmc.checks import check_chains
 from cvmc.mcmc.estimation import estimate_quietly
 from cvmc.mcmc.guards import Evidence
 
@@ -136,7 +138,7 @@ FAULTY = {
 
 
 def is_flagged(draws, scores, evidence, support="real"):
-    """Whether the controls were refused or withdrawn."""
+    """Why the controls were refused or withdrawn, if they were."""
     values = np.concatenate([draws[..., :5], draws[..., :5] ** 2], axis=-1)
     method = cvmc.mcmc.Polynomial(2 if draws.shape[-1] <= 12 else 1)
     try:
@@ -157,6 +159,15 @@ def flags(density, sampler, rng):
 
     kinds = Evidence(), Evidence(heights), Evidence(heights, model)
     return [is_flagged(x, scores, evidence, density.support) for evidence in kinds]
+
+
+def mixed_flags(density, sampler, rng):
+    """As `flags`, with whether the chains are reported to disagree before it."""
+    state = rng.bit_generator.state
+    x = sampler(density, rng, CHAINS, DRAWS)
+    rng.bit_generator.state = state
+    unmixed = check_chains(read_chains(x, x, density.score(x), density.support), scores=False)
+    return ["unmixed" * len(unmixed), *flags(density, sampler, rng)]
 
 
 def six_digits(table):
@@ -210,11 +221,11 @@ def main(part, repeats=20):
         return
     rng = np.random.default_rng(1)
     for kind, problems in (("healthy", HEALTHY[part]), ("faulty", FAULTY[part])):
-        print(f"{kind:46} runs   scores recorded    model")
+        print(f"{kind:46} runs  unmixed   scores recorded    model")
         for name, density in problems.items():
             for sampler in (densities.independent, densities.metropolis):
                 with np.errstate(all="ignore"):
-                    runs = [flags(density, sampler, rng) for _ in range(int(repeats))]
+                    runs = [mixed_flags(density, sampler, rng) for _ in range(int(repeats))]
                 report(f"{name}, {sampler.__name__}", runs)
 
 

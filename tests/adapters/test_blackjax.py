@@ -123,3 +123,13 @@ def test_a_kernel_that_records_only_the_likelihood():
     table = summary(states, model=lambda x: likelihood(x) - jnp.sum(x**2) / 2)
     assert_moments(table, {"x[0]": (0.5, 0.5**0.5)}, least_gain=10)
     assert "untested-scores" in codes(table)
+
+
+def test_divergences_reveal_a_bound_across_coordinates():
+    def ordered(x):
+        return jnp.where(x[0] - x[1] < 3.2, -jnp.sum(x**2) / 2, -jnp.inf)
+
+    history = sample(blackjax.nuts(ordered, 0.7, jnp.ones(3)), jnp.zeros(3), 4, 1000)
+    for table in (summary(history), summary(history[0], model=ordered)):
+        assert "wrong-scores" in codes(table)
+        assert np.array_equal(table.mean, table.plain_mean)

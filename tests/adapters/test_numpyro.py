@@ -188,3 +188,15 @@ def test_observations_hidden_by_a_mask():
     table = summary(run(infer.NUTS(model), chains=2), var_names="x")
     assert_moments(table, {"x": (0.75, 0.5)}, least_gain=10)
     assert table.sd[0] == pytest.approx(0.5, abs=0.01)
+
+
+def test_data_overwritten_after_sampling_are_refused():
+    data = {"y": np.ones(5)}
+
+    def model():
+        numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal(0, 1)), 1), obs=data["y"])
+
+    mcmc = run(infer.NUTS(model), draws=200)
+    data["y"] = data["y"] + 0.02
+    with pytest.raises(cvmc.InputError, match="changed after sampling"):
+        summary(mcmc)

@@ -8,6 +8,7 @@ import cvmc
 from benchmarks.studies import densities
 from benchmarks.studies import wrong_scores as study
 from cvmc import mcmc
+from tests.adapters.truth import SCHOOLS
 from tests.assertions import assert_near, assert_rate_at_most, codes
 
 pytestmark = pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
@@ -126,3 +127,18 @@ def test_a_bad_log_density_names_its_cause(heights, message, rng):
     x = rng.normal(size=(100, 2))
     with pytest.raises(cvmc.InputError, match=message):
         mcmc.estimate(x, x, -x, support="real", log_density=heights)
+
+
+def test_stan_s_recorded_density_is_tested(tmp_path):
+    """The files of a real run, with `lp__` lowered as a soft constraint on `mu` would lower it."""
+    for path in SCHOOLS.glob("*.csv"):
+        lines = path.read_text().splitlines()
+        header, *rows = (j for j, line in enumerate(lines) if line and not line.startswith("#"))
+        column = lines[header].split(",").index("mu")
+        for j in rows:
+            cells = lines[j].split(",")
+            cells[0] = f"{float(cells[0]) - 0.5 * (float(cells[column]) < 4):.6g}"
+            lines[j] = ",".join(cells)
+        (tmp_path / path.name).write_text("\n".join(lines) + "\n")
+    assert codes(mcmc.summary(SCHOOLS, var_names="mu", method=QUICK)) <= {"no-gain"}
+    assert_withdrawn(mcmc.summary(tmp_path, var_names="mu", method=QUICK).estimate)

@@ -12,6 +12,8 @@ from cvmc.mcmc.frames import CLIP, unbounded_frame
 
 _TAIL_DRAWS, _LEAST_TAIL_DRAWS = 64, 8
 _MOST_CORRELATED = 200
+# The variance of a whitened score that its coordinate leaves unexplained.
+_NEARLY_NORMAL = 0.05
 
 
 def cut_coordinate(chains: Chains, chance: float) -> tuple[int, float] | None:
@@ -35,6 +37,12 @@ def cut_coordinate(chains: Chains, chance: float) -> tuple[int, float] | None:
     if not logs[side, j] < np.log(chance / logs.size):
         return None
     return int(j), float(chains.draws[:, j].max() if side else chains.draws[:, j].min())
+
+
+def is_nearly_normal(chains: Chains) -> bool:
+    """Whether the scores are close to linear, so that only a wall could make a sampler diverge."""
+    frame = unbounded_frame(chains).whitened()
+    return bool((frame.scores + frame.u).var(axis=1).max() < _NEARLY_NORMAL)
 
 
 def _log_chances(u: Array, scores: Array, count: int, chains: Chains) -> Array:

@@ -6,7 +6,7 @@ from the sharpest to the bluntest, and the first failure withdraws all the contr
 1. a model is searched for a jump or a wall (`discontinuities`);
 2. the scores are tested against the log density of each draw (`recorded_density`);
 3. the scores' own means and covariances are tested (`checks`), which refuses gross faults;
-4. with no model to search, the tails are tested for a bound (`edges`);
+4. with no model to search, the tails and the divergences are tested for a bound (`edges`);
 5. the controlled estimates are compared with the plain ones.
 
 A jump or a bound may lie across several coordinates and show in only one, so none is kept.
@@ -26,13 +26,13 @@ from cvmc.core.result import Estimate
 from cvmc.mcmc.chains import Chains, without_idle_coordinates
 from cvmc.mcmc.checks import check_chains
 from cvmc.mcmc.discontinuities import Density, find_discontinuity
-from cvmc.mcmc.edges import cut_coordinate
+from cvmc.mcmc.edges import cut_coordinate, is_nearly_normal
 from cvmc.mcmc.recorded_density import LEAST_ROWS, contradicts_scores, resolution
 from cvmc.mcmc.targets import Targets
 
 # Chances over all the coordinates or targets together.
 _EDGE_CHANCE, _SHIFT_CHANCE = 2e-3, 1e-5
-_COARSEST_DENSITY = 0.5
+_COARSEST_DENSITY, _LEAST_DIVERGENCES = 0.5, 3
 _WITHDRAWN = "so the controls were not used, and the estimates are plain averages."
 
 
@@ -50,12 +50,15 @@ class Evidence:
         Whether the density has parameters that are not among the draws.
     is_unconfirmed
         Whether `log_density` comes from a model that nothing shows to be the one sampled.
+    divergences
+        How many transitions diverged.
     """
 
     log_density: Any = None
     density: Density | None = None
     is_partial: bool = False
     is_unconfirmed: bool = False
+    divergences: int = 0
 
 
 def guarded_estimate(
@@ -76,7 +79,7 @@ def guarded_estimate(
         doubts = check_chains(usable or moving, scores=not fault and usable is not None)
         is_doubted = any(finding.code == "doubtful-scores" for finding in doubts)
         if not (fault or is_doubted) and usable is not None and evidence.density is None:
-            fault = _edge(usable)
+            fault = _edge(usable) or _wall(usable, evidence.divergences)
     findings += [*unscored, *fault, *doubts]
     if usable is not None and not (fault or is_doubted):
         result = estimator(usable)
@@ -174,6 +177,17 @@ def _edge(chains: Chains) -> list[Finding]:
         f"The draws of {chains.names[found[0]]!r} stop at {found[1]:.4g}, where the scores promise "
         f"more, {_WITHDRAWN} If there is a bound, declare it with support, or in the model as a "
         "constraint."
+    )
+    return [Finding("wrong-scores", message, doubt=True)]
+
+
+def _wall(chains: Chains, divergences: int) -> list[Finding]:
+    if divergences < _LEAST_DIVERGENCES or not is_nearly_normal(chains):
+        return []
+    message = (
+        "The sampler diverged although the scores are those of a nearly normal density. It has "
+        f"probably met a bound that they cannot see, {_WITHDRAWN} Declare the bound in the model "
+        "as a constraint or, if there is none, take smaller steps."
     )
     return [Finding("wrong-scores", message, doubt=True)]
 

@@ -85,6 +85,7 @@ def evidence(posterior: Posterior) -> Evidence:
         None if model is None else density,
         is_partial=posterior.is_partial,
         is_unconfirmed=posterior.is_unconfirmed,
+        divergences=0 if posterior.diverging is None else int(posterior.diverging.sum()),
     )
 
 

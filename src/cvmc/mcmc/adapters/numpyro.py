@@ -30,8 +30,35 @@ def from_numpyro(mcmc: Any) -> Posterior:
         posterior = _from_potential(mcmc, samples, fields)
     else:
         posterior = from_numpyro_model(model_of(mcmc), named_leaves(samples), None, fields)
+    _require_unchanged(posterior, last)
     diverging = np.asarray(fields["diverging"]) if "diverging" in fields else None
     return replace(posterior, diverging=diverging, is_unconfirmed=False)
+
+
+def _require_unchanged(posterior: Posterior, last: Any) -> None:
+    """Refuse a model that no longer has the gradients that its run ended with."""
+    if posterior.is_partial or posterior.density is None or getattr(last, "z_grad", None) is None:
+        return
+    count = np.size(last.potential_energy)
+    points, stored = (
+        {
+            name: leaves[name].reshape(count, *draws.shape[2:])
+            for name, draws in posterior.draws.items()
+        }
+        for leaves in map(named_leaves, (last.z, last.z_grad))
+    )
+    heights, scores = posterior.density(np.zeros(count, int), points)
+    # Rounding spoils the density or a gradient now and then, but a change of data moves both.
+    if np.allclose(-heights, np.ravel(last.potential_energy), rtol=1e-6, atol=1e-4):
+        return
+    for name, gradient in stored.items():
+        allowed = 5e-3 * posterior.scores[name].std(axis=(0, 1)) + 1e-3 * np.abs(gradient)
+        if (np.abs(scores[name] + gradient) > allowed).all(axis=0).any():
+            raise InputError(
+                f"The model's gradient for {name!r} is not the one that the run ended with. The "
+                "model or its data changed after sampling, as when an array or a global variable "
+                "is overwritten. Restore them, or sample again."
+            )
 
 
 def model_of(mcmc: Any) -> Callable[[], Any]:
