@@ -227,7 +227,8 @@ def test_a_summary_is_plotted_and_reported_without_autodiff_or_a_display(tmp_pat
     script = f"""
 import sys, numpy as np, cvmc
 draws = {{"x": np.random.default_rng(1).logistic(size=(2, 200))}}
-table = cvmc.mcmc.summary(draws, model=lambda draw: {{"x": -np.tanh(draw["x"] / 2)}}, support="real")
+score = lambda draw: {{"x": -np.tanh(draw["x"] / 2)}}
+table = cvmc.mcmc.summary(draws, model=score, support="real")
 cvmc.report(table, {str(tmp_path / "report.html")!r})
 assert "matplotlib.pyplot" not in sys.modules
 cvmc.plot.gains(table)
