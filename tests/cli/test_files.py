@@ -103,6 +103,7 @@ def test_na_is_missing_unless_declared_a_name(command):
 
 def test_log_weights_may_be_far_below_zero(command, rng):
     y, logs = rng.normal(size=(2, 500))
+    logs[7] = -np.inf
     pl.DataFrame({"y": y, "logs": logs - 5000}).write_csv("a.csv")
     (found,) = command("estimate", "a.csv", "--target", "y", "--log-weights", "logs")["estimates"]
     assert found["plain_value"] == pytest.approx(np.average(y, weights=np.exp(logs)))

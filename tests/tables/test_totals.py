@@ -51,6 +51,13 @@ def test_a_subtotal_and_a_total_at_the_top_are_refused(rng, write):
         read_table(write("id,y,x\n" + total + lines_of(rows)), ["y"])
 
 
+def test_a_stale_total_is_refused_only_if_a_label_sets_it_apart(rng, write):
+    text = "id,y,x\n" + lines_of(rng.random((50, 2)))
+    assert read_table(write(text + lines_of([(40, 40)])), ["y"]).n == 51
+    with pytest.raises(InputError, match="line 52: its numbers are far outside"):
+        read_table(write(text + lines_of([(40, 40)], "all")), ["y"])
+
+
 @pytest.mark.parametrize("word", ["average", "SOM", "Total"])
 def test_a_word_alone_makes_no_total(word, rng, write):
     text = "id,y,x\n" + lines_of(rng.normal(size=(50, 2))) + lines_of(rng.normal(size=(1, 2)), word)
@@ -63,13 +70,14 @@ def test_draws_are_seldom_taken_for_summaries(rng, write):
         lambda n: rng.poisson(10.0 ** rng.integers(-2, 4), n),
         lambda n: np.sort(rng.choice(rng.normal(size=n), n)),
         lambda n: (rng.pareto(1, n) * (rng.random(n) < 0.3)).round(2),
-        lambda n: np.arange(n) + rng.integers(2),
+        lambda n: np.arange(n) / rng.choice([1, n]),
     ]
     refused, rounds = 0, 200
     for i in range(rounds):
         frame = pl.DataFrame({"y": kinds[i % 5](rng.choice([8, 40, 300, 3000]))})
+        frame = frame.with_columns(x=pl.col("y") + 0.001 * rng.integers(2, size=len(frame)))
         try:
-            read_table(write(frame.write_csv()), ["y"], decimal=".")
+            read_table(write(frame.write_csv()), ["y", "x"][: 1 + i % 2], decimal=".")
         except InputError:
             refused += 1
     assert refused <= stats.binom.isf(1e-4, rounds, 0.002)

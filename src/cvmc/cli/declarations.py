@@ -110,14 +110,13 @@ class Declarations:
         self, names: list[str], roles: Roles, read: Reader, row_order: RowOrder
     ) -> Mean:
         """The weights and groups apply to the extra rows too, where those have the columns."""
-        read = partial(read, self.means_from, numbers=names, labels=(), non_negative=())
+        role = "log_weights" if roles.are_logs else "non_negative"
+        read = partial(read, self.means_from, numbers=names, labels=(), **{role: ()})
         index = NameIndex(next(read(count=False)).header if roles.weights or roles.groups else ())
         weights, groups = (
             [name] if name and index.named(name) else [] for name in (roles.weights, roles.groups)
         )
-        tables = read(
-            numbers=names + weights, labels=groups, non_negative=() if roles.are_logs else weights
-        )
+        tables = read(numbers=names + weights, labels=groups, **{role: weights})
         weight, group = (found[0] if found else None for found in (weights, groups))
         extra = Roles(tuple(names), (), weight, group)
         rows: dict[str, Array] | Iterator[dict[str, Array]]

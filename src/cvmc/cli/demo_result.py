@@ -32,8 +32,8 @@ class Demo:
     main: Estimate
     lessons: Sequence[str]
     pictures: Sequence[Picture]
-    more: Mapping[str, Any]
-    details: Mapping[str, Any]
+    more: Mapping[str, object]
+    details: Mapping[str, object]
 
     @property
     def findings(self) -> list[Finding]:

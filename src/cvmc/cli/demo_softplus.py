@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,9 @@ import cvmc
 from cvmc.cli.demo_result import Case, Demo
 from cvmc.core.arrays import Array
 from cvmc.views.page import Picture
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _LOC, _SCALE = 0.5, 1.5
 _DRAWS, _PICTURED_DRAWS = 1_000_000, 30
@@ -75,7 +78,7 @@ def softplus(seed: int) -> Demo:
     return Demo(title, introduction, truth, cases, estimates[2], lessons, pictures, more, details)
 
 
-def _controls(z: Any) -> Array:
+def _controls(z: Array | float) -> Array:
     return np.array([z - _LOC, (z - _LOC) ** 2 - _SCALE**2])
 
 
@@ -83,9 +86,9 @@ def _by_quadrature() -> tuple[float, Array, Array, Array]:
     """The mean; the best and the Taylor coefficients; and the variance of each estimator."""
     from scipy.integrate import quad_vec
 
-    def mean_of(function: Callable[[float], Any]) -> Any:
-        def weighted(x: float) -> Any:
-            return function(_LOC + _SCALE * x) * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    def mean_of(function: Callable[[float], Array]) -> Array:
+        def weighted(x: float) -> Array:
+            return np.asarray(function(_LOC + _SCALE * x) * np.exp(-x * x / 2) / np.sqrt(2 * np.pi))
 
         return quad_vec(weighted, -np.inf, np.inf, epsrel=1e-13)[0]
 
@@ -122,7 +125,7 @@ def _error_curves(rng: np.random.Generator, truth: float) -> dict[str, dict[int,
     return curves
 
 
-def _draw_errors(errors: dict[str, dict[int, float]], variances: Array, ax: Any) -> None:
+def _draw_errors(errors: dict[str, dict[int, float]], variances: Array, ax: "Axes") -> None:
     cvmc.plot.convergence(errors, ax)
     ends = np.array([_LENGTHS[0] / 1.5, _LENGTHS[-1] * 1.5])
     for curve, variance in zip(list(ax.lines), variances):

@@ -2,7 +2,7 @@
 
 import time
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,6 +10,9 @@ import cvmc
 from cvmc.cli.demo_result import Case, Demo
 from cvmc.views.page import Picture
 from cvmc.views.plot import canvas
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _DRAWS, _PICTURED_DRAWS = 100_000, 20
 _TRUTH, _WRONG_MEAN = 1 / 3, 0.6
@@ -81,7 +84,7 @@ def _variance(coefficient: float, covariance: float = 1 / 12) -> float:
     return 4 / 45 - 2 * coefficient * covariance + coefficient**2 / 12
 
 
-def _draw_cases(cases: list[Case], ax: Any) -> None:
+def _draw_cases(cases: list[Case], ax: "Axes") -> None:
     """The wrong mean is so far off that, to scale, it would hide the others' widths."""
     canvas.axes_for(ax)
     *near, far = (case.estimate for case in cases)

@@ -86,11 +86,13 @@ def run(
     require_distinct([*files, *controls.pilot])
     require_distinct(controls.means_from)
     weight_column = [] if weights is None else [weights]
+    options = reading.options
+    options["log_weights" if are_logs else "non_negative"] = weight_column
     read = partial(
         read_chunks,
         numbers=[*target, *controls.names, *weight_column],
         labels=[] if groups is None else [groups],
-        **reading.options | {"non_negative": () if are_logs else weight_column},
+        **options,
     )
     with reading_progress([*files, *controls.means_from, *controls.pilot]) as progress:
         watched = CountingReader(partial(read, progress=progress))

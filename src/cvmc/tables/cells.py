@@ -122,7 +122,8 @@ class CellReader:
                 text = f"{cell!r} does not use the decimal mark {self.mark!r}, as the others do."
                 raise self.error(line, column, f"{text} Write all the numbers in one way.")
             raise self.error(line, column, f"{cell[:60]!r} is not a number. {_DROPPING}")
-        if self.header.request.finite and not math.isfinite(number):
+        is_zero_weight = number == -math.inf and column in self.header.log_weights
+        if self.header.request.finite and not (math.isfinite(number) or is_zero_weight):
             raise self.error(line, column, f"{cell[:60]!r} is not a finite number. {_DROPPING}")
         if number < 0 and column in self.header.non_negative:
             text = f"{cell!r} is negative. Give logs of weights with --log-weights."

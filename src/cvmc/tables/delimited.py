@@ -32,16 +32,17 @@ def read_delimited(stream: IO[bytes], head: bytes, place: str, request: Request)
     whole = head if len(head) < BLOCK_BYTES else head[: head.rfind(b"\n")]
     choices = [request.encoding] if request.encoding else _ENCODINGS
     decoded = from_bytes(whole, cp_isolation=choices, threshold=math.inf).best()
-    if decoded is None or re.search(r"^%PDF|[\0-\x08]", (text := str(decoded))[:256]):
+    text = str(decoded or "").lstrip("\ufeff")
+    ends_in_cr = "\n" not in text[:-1]
+    titles = text.split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
+    found = choose_header(_candidates(titles, request))
+    is_binary = re.search(r"^%PDF|[\0-\x08]", text[:4096]) and (not found or found.missing)
+    if decoded is None or is_binary:
         raise InputError(
             f"{place} is not text in a known encoding, nor Parquet, Feather, JSON, NumPy or Excel. "
             "Save the table as CSV in UTF-8, or give its --encoding."
         )
-    ends_in_cr = "\n" not in text[:-1]
-    titles = text.lstrip("\ufeff").split("\r" if ends_in_cr else "\n", MOST_TITLE_ROWS)[
-        :MOST_TITLE_ROWS
-    ]
-    header = require_columns(choose_header(_candidates(titles, request)), place)
+    header = require_columns(found, place)
     yield from _Body(Lines(stream, decoded.encoding, ends_in_cr, place), header).tables()
 
 
@@ -81,7 +82,7 @@ class _Body:
         lines.block_bytes *= min(1 + header.width // 500, 8)
         self.comments: list[str] = []
         self.first_column_has_hashes: bool | None = None
-        self.empty_rows, self.gap = 0, 0  # the gap is the latest blank line in a single column
+        self.empty_rows, self.gap = 0, 0  # the gap is the first blank line in a single column
 
     def tables(self) -> Iterator[Table]:
         with ThreadPoolExecutor(THREADS) as pool:
@@ -139,7 +140,7 @@ class _Body:
         is_single = len(header.names) == 1
         if not "".join(cells).strip(" \t\r\x1a\xa0") and not (is_single and '"' in line):
             self.empty_rows += is_single or header.separator in line
-            self.gap = self.gap or number * (is_single and self.first_column_has_hashes is not None)
+            self.gap = self.gap or number * is_single
             return None
         if self.gap:  # a blank line is how polars writes a missing value in a single column
             self.reader.convert([(self.gap, [""])])

@@ -52,8 +52,8 @@ def read_frame(scan: pl.LazyFrame, place: str, request: Request) -> Iterator[Tab
         is_plain = types[j].is_numeric() or types[j] in (pl.Boolean, pl.String, pl.Null)
         if not is_plain and (j in header.numbers or types[j].is_nested()):
             raise InputError(
-                f"{place}, column {header.names[j]!r}: it holds {types[j]}, where a number or a "
-                "label is needed. Convert the column."
+                f"{place}, column {header.names[j]!r}: it holds {types[j].base_type()}, where a "
+                "number or a label is needed. Convert the column."
             )
     size = _BATCH_CELLS // len(used) + 1
     for start in range(0, scan.select(pl.len()).collect().item(), size):

@@ -73,6 +73,10 @@ class Header:
         return self._used(self.request.non_negative)
 
     @cached_property
+    def log_weights(self) -> list[int]:
+        return self._used(self.request.log_weights)
+
+    @cached_property
     def width(self) -> int:
         """The cells up to the last that has a name."""
         return max((j + 1 for j, name in enumerate(self.names) if name), default=0)

@@ -18,6 +18,7 @@ class Options(TypedDict, total=False):
     """The fields of a `Request` that are given by keyword."""
 
     non_negative: Sequence[str]
+    log_weights: Sequence[str]
     finite: bool
     not_missing: Sequence[str]
     sheet: str | None
@@ -32,6 +33,7 @@ class Request:
     numbers: Sequence[str]
     labels: Sequence[str] = ()
     non_negative: Sequence[str] = ()  # the columns of weights
+    log_weights: Sequence[str] = ()  # the columns in which -inf is a weight of 0
     finite: bool = True  # whether NaN and infinity are refused
     not_missing: Sequence[str] = ()  # labels, such as NA, that are names here
     sheet: str | None = None

@@ -44,31 +44,40 @@ class SummaryRows:
         self.last.append(table)
         while sum(later.n for later in self.last[1:]) >= _KEPT_ROWS:
             del self.last[0]
-        new = table.numbers[:, :_COLUMNS].to_numpy().T
-        rows = np.concatenate([self.rows.reshape(-1, len(new)).T, new], axis=1).T
-        if len(middle := np.asfortranarray(rows[_KEPT_ROWS:-_KEPT_ROWS])):
-            self.moments = self.moments + _moments(middle - rows[0])
-            self.low = np.minimum(self.low, middle.min(axis=0))
-            self.high = np.maximum(self.high, middle.max(axis=0))
-            rows = np.concatenate([rows[:_KEPT_ROWS], rows[-_KEPT_ROWS:]])
-        self.rows = rows
+        new = table.numbers[:, :_COLUMNS].to_numpy().astype(float, copy=False)
+        self.rows = self.rows if len(self.rows) else new[:0]
+        origin = (self.rows if len(self.rows) else new)[0]
+        self.rows = self._ends(np.concatenate([self.rows, self._ends(new, origin)]), origin)
+
+    def _ends(self, rows: Array, origin: Array) -> Array:
+        """The first and last rows. Those in between go into the moments and the range."""
+        if not len(middle := rows[_KEPT_ROWS:-_KEPT_ROWS]):
+            return rows
+        self.moments = self.moments + _moments(middle - origin)
+        self.low = np.minimum(self.low, middle.min(axis=0))
+        self.high = np.maximum(self.high, middle.max(axis=0))
+        return np.concatenate([rows[:_KEPT_ROWS], rows[-_KEPT_ROWS:]])
 
     @np.errstate(all="ignore")
     def require_none(self) -> None:
+        """Refuse the first row that summarises others."""
+        found: dict[int, str] = {}
         for body, suspects in self._splits():
             statistics = self._statistics(body)
             for row in suspects:
-                name, chance = self._match(row, body, statistics)
+                relation, chance = self._match(row, body, statistics)
                 chance *= 1 if row in (0, len(self.rows) - 1) else 100
                 if chance < _CHANCE_IF_SET_APART:
                     line, is_set_apart = self._look_up(row, body)
                     if is_set_apart or chance < _CHANCE:
-                        raise InputError(
-                            f"{self.last[0].place} {line}: its numbers are the {name} of the rows "
-                            f"{'below' if row < body.start else 'above'} it, so it is a row of "
-                            "totals or statistics, and not a draw. Remove every such row or, if "
-                            "it is a draw, move it to the middle of the file."
-                        )
+                        side = "below" if row < body.start else "above"
+                        found.setdefault(line, f"{relation} of the rows {side} it")
+        if found:
+            raise InputError(
+                f"{self.last[0].place} {min(found)}: its numbers are {found[min(found)]}, so it is "
+                "a row of totals or statistics, and not a draw. Remove every such row or, if it is "
+                "a draw, move it to the middle of the file."
+            )
 
     def _splits(self) -> Iterator[tuple[slice, range]]:
         """Runs of rows that may be the draws, each with the rows that may summarise it."""
@@ -81,7 +90,7 @@ class SummaryRows:
         found = [int(row) for row in np.flatnonzero(is_close.all(axis=1)) + 1]
         for row in [row for row in found if row >= _FEWEST_ROWS][:_EDGE_ROWS]:
             yield slice(0, row), range(row, row + 1)
-        for stop in range(max(count - _EDGE_ROWS, _FEWEST_ROWS), count):
+        for stop in range(max(count - _EDGE_ROWS, count // 2, _FEWEST_ROWS), count):
             yield slice(0, stop), range(stop, count)
         for start in range(1, min(_EDGE_ROWS // 2, count - _FEWEST_ROWS) + 1):
             yield slice(start, count), range(start)
@@ -96,6 +105,7 @@ class SummaryRows:
         mean, variance = self.rows[0] + total / n, (squares - total**2 / n) / (n - 1)
         return {
             "sum": n * mean,
+            "grand total": np.where(n > _KEPT_ROWS, n * mean / 2, np.nan),  # after late subtotals
             "mean": mean,
             "standard deviation": np.sqrt(variance),
             "population standard deviation": np.sqrt(variance * (n - 1) / n),
@@ -113,19 +123,27 @@ class SummaryRows:
         n, sd = statistics["count"], statistics["standard deviation"]
         gaps, rounding = np.abs(np.array([*statistics.values()]) - cells), _last_digit(cells) / 2
         # A spreadsheet sums its numbers before it rounds them for the file.
-        slack = np.outer(np.arange(len(gaps)) == 0, n - 1) + (np.arange(len(gaps)) < 6)[:, None]
-        gaps[~(gaps <= rounding + slack * _last_digit(rows[-20:]).min(axis=0) / n**0.5)] = np.inf
-        gaps[-1, statistics["maximum"] + 1 == n] = np.inf  # a column of row numbers from 0
+        slack = np.array([n, n, *[n**0] * 5, *[n * 0] * 4]) / np.sqrt(n)
+        gaps[~(gaps <= rounding + slack * _last_digit(rows[-20:]).min(axis=0))] = np.inf
+        is_next = np.isclose(cells, 2 * rows[-1] - rows[-2], 1e-9, 0) & (sd > 0)  # as on a grid
         distance = np.abs(cells - statistics["mean"])
-        is_outside = (cells > statistics["maximum"] + sd) | (cells < statistics["minimum"] - sd)
-        spread = np.where(is_outside & (sd > 0), distance * n, sd)
+        excess = np.maximum(cells - statistics["maximum"], statistics["minimum"] - cells)
+        if np.isinf(gaps.min(axis=0)).any() or is_next.all():
+            # A total is stale once the rows have changed. Any draw is the largest one time in n.
+            is_stale = (
+                row == body.stop == len(self.rows) - 1 and ((excess > 5 * sd) & (sd > 0)).any()
+            )
+            return "far outside the range", max(1 / n[0], _CHANCE) if is_stale else 1.0
+        is_outside = (excess > sd) & (sd > 0)
+        # A column adds evidence only by its spread given the columns before it.
+        triangle = np.linalg.qr(np.vstack([rows - rows.mean(axis=0), 0 * cells]), "r")
+        spread = np.where(is_outside, distance * n, np.abs(np.diag(triangle)) / len(rows) ** 0.5)
         chances = np.fmin(2 * np.maximum(gaps.min(axis=0), rounding) / spread, 1)
         is_tied = rows == cells
         chance = np.maximum(chances, is_tied.mean(axis=0)).prod()
         if is_tied.all(axis=1).any():  # sorted, resampled and rejected draws repeat whole rows
             chance = max(chance, is_tied.all(axis=1).mean(), _CHANCE)
-        name = list(statistics)[gaps[:, chances.argmin()].argmin()]
-        return name, float(chance) if np.isfinite(gaps.min(axis=0)).all() else 1.0
+        return "the " + list(statistics)[gaps[:, chances.argmin()].argmin()], float(chance)
 
     def _look_up(self, row: int, body: slice) -> tuple[int, bool]:
         """A row's line, and whether it has a kind of cell that the draws nearby never have."""
@@ -139,11 +157,16 @@ class SummaryRows:
 
         ((line, cells),) = records(row + shift, row + shift + 1)
         nearby = records(max(body.start, row - 200) + shift, min(body.stop, row + 200) + shift)
-        return line, any(map(_is_novel, cells, zip(*(others for _, others in nearby))))
+        # A label that the row above shares is that of a group, however new it is.
+        above = [
+            x for _, other in records(row + shift - 1, row + shift) for x in other if x.strip()
+        ]
+        columns = zip(cells, zip(*(others for _, others in nearby)))
+        return line, any(x not in above and _is_novel(x, column) for x, column in columns)
 
 
 def _moments(rows: Array) -> Array:
-    return np.array([np.full(rows.shape[1], len(rows)), rows.sum(axis=0), (rows**2).sum(axis=0)])
+    return np.array([[len(rows)] * rows.shape[1], rows.sum(0), np.einsum("ij,ij->j", rows, rows)])
 
 
 def _last_digit(numbers: Array) -> Array:
