@@ -157,12 +157,11 @@ class SummaryRows:
 
         ((line, cells),) = records(row + shift, row + shift + 1)
         nearby = records(max(body.start, row - 200) + shift, min(body.stop, row + 200) + shift)
-        # A label that the row above shares is that of a group, however new it is.
-        above = [
-            x for _, other in records(row + shift - 1, row + shift) for x in other if x.strip()
-        ]
+        # A label that a neighbour shares is that of a group, however new it is.
+        beside = [x for at, x in records(row + shift - 1, row + shift + 2) if at != line]
+        shared = {cell for other in beside for cell in other if cell.strip()}
         columns = zip(cells, zip(*(others for _, others in nearby)))
-        return line, any(x not in above and _is_novel(x, column) for x, column in columns)
+        return line, any(x not in shared and _is_novel(x, column) for x, column in columns)
 
 
 def _moments(rows: Array) -> Array:
