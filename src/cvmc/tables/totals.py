@@ -125,7 +125,8 @@ class SummaryRows:
         # A spreadsheet sums its numbers before it rounds them for the file.
         slack = np.array([n, n, *[n**0] * 5, *[n * 0] * 4]) / np.sqrt(n)
         gaps[~(gaps <= rounding + slack * _last_digit(rows[-20:]).min(axis=0))] = np.inf
-        is_next = np.isclose(cells, 2 * rows[-1] - rows[-2], 1e-9, 0) & (sd > 0)  # as on a grid
+        near, far = rows[:2] if row < body.start else rows[:-3:-1]
+        is_next = np.isclose(cells, 2 * near - far, 1e-9, 0) & (sd > 0)  # as on a grid
         distance = np.abs(cells - statistics["mean"])
         excess = np.maximum(cells - statistics["maximum"], statistics["minimum"] - cells)
         if np.isinf(gaps.min(axis=0)).any() or is_next.all():
