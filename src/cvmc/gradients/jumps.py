@@ -78,7 +78,9 @@ def count(
             has_jump = _search(backend, function, *_segments(backend.xp, draws))
             return backend.cond(has_jump, lambda: number + 1, lambda: number)
 
-    return backend.repeat(wanted, search, found)
+    # XLA would hoist the draws out of a loop that never runs, and `vmap` runs both sides of a
+    # branch. Together, the two make a search that is not wanted free.
+    return backend.cond(wanted, lambda: backend.repeat(wanted, search, found), lambda: found)
 
 
 def _search(
