@@ -89,9 +89,8 @@ def main():
                     [is_warned(design, totals | {"z": z}) for z in (totals["z"], *wrong)]
                 )
             rates = np.nanmean(np.array(outcomes, float), axis=0)
-            print(
-                f"| {name} | {clusters * strata} | {rates[0]:.1%} | {rates[1]:.0%} | {rates[2]:.0%} |"
-            )
+            cells = " | ".join(f"{rate:.1%}" for rate in rates)
+            print(f"| {name} | {clusters * strata} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def test_counts_that_the_strata_fix_allow_for_rounded_weights_only(rng):
 def test_a_large_sample_tests_its_suspects_alike(rng, monkeypatch):
     design, totals = Design(sample(rng), weights="w"), {"x": 11.5 * SIZE, "age": COUNTS}
     expected = doubt(design, totals)
-    monkeypatch.setattr(checks, "_MOST_CELLS", 0)
+    monkeypatch.setattr(checks, "_MOST_TESTED_CELLS", 0)
     assert doubt(design, totals) == expected
 
 

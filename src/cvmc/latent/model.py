@@ -110,7 +110,7 @@ class Model:
         return [_take_rows(each, index) if np.ndim(each) else each for each in self.covariates]
 
 
-def _require_paired(loc: object, scale: object, covariates: Sequence[object]) -> None:
+def _require_paired(loc: Any, scale: Any, covariates: Sequence[object]) -> None:
     """Refuse labelled arguments whose rows, or latent dimensions, are in different orders."""
     by_row = {"loc": loc, **{f"covariate {j}": each for j, each in enumerate(covariates)}}
     # A vector of scales runs over the latent dimensions, and not over the rows.

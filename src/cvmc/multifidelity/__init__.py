@@ -1,7 +1,6 @@
 """Estimate an expensive model's mean with the help of cheaper models whose means are unknown."""
 
-from cvmc.multifidelity.allocation import Allocation
-from cvmc.multifidelity.planning import allocate
+from cvmc.multifidelity.allocation import Allocation, allocate
 from cvmc.multifidelity.simulation import simulate
 from cvmc.multifidelity.table import estimate
 

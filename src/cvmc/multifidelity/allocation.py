@@ -1,16 +1,36 @@
-"""A plan of draws, and the variance that it promises."""
+"""`allocate`: from a covariance, costs and a budget to a plan of draws and its variance."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import as_columns
+from cvmc.core.inputs.options import require_choice
 from cvmc.core.result import strict_json
 from cvmc.core.tabular import Tabular
 from cvmc.core.text import as_factor
-from cvmc.multifidelity.ensemble import ModelSet
+from cvmc.multifidelity.blue import Plan, plan_blue
+from cvmc.multifidelity.classical import plan_mfmc, plan_mlmc
+from cvmc.multifidelity.ensemble import (
+    Costs,
+    Ensemble,
+    ModelSet,
+    read_budget,
+    read_costs,
+    read_covariance,
+    runs_per_model,
+)
+from cvmc.multifidelity.rounding import affordable, require_enough
+
+Method = Literal["blue", "mlmc", "mfmc"]
+
+# Beyond this, floating point cannot count draws.
+_MOST_COUNTABLE_DRAWS = 1e15
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,6 +98,7 @@ class Allocation(Tabular):
         return [["models", "draws", "cost"], *rows[:most_rows]]
 
     def notes(self) -> list[str]:
+        """The line under the table: the method, the variance, the cost and the gain."""
         return [
             f"{self.method.upper()}: variance {self.variance:.3g} for {self.cost:.6g} of "
             f"{self.budget:.6g}; gain over plain Monte Carlo: "
@@ -85,6 +106,7 @@ class Allocation(Tabular):
         ]
 
     def _columns(self, confidence_level: float = 0.95) -> dict[str, list[Any]]:
+        """The table as data, with one entry for each set of models."""
         sets = self.model_sets
         return {
             "models": [list(models) for models in sets],
@@ -96,8 +118,87 @@ class Allocation(Tabular):
         }
 
 
-def runs_per_model(draws: Mapping[ModelSet, int], models: int) -> Array:
-    runs = np.zeros(models, np.int64)
-    for members, count in draws.items():
-        runs[list(members)] += count
-    return runs
+def allocate(
+    covariance: ArrayLike, costs: Costs, budget: float, *, method: Method = "blue"
+) -> Allocation:
+    """Share a budget among models so that the first one's mean has the least variance.
+
+    Use this to plan runs that you make yourself, or to see what cheaper models could gain. If the
+    models are Python functions, `simulate` also estimates the covariance and makes the runs.
+
+    Parameters
+    ----------
+    covariance : (m, m) array
+        Of the models' values on the same input. Model 0 is the target.
+    costs : (m,) array
+        Of one run of each model. Costs with names are matched to a dataframe's columns.
+    budget : float
+        In the unit of the costs.
+    method : {"blue", "mlmc", "mfmc"}
+        The multilevel best linear unbiased estimator is never worse than the others, which are
+        here for comparison: multilevel Monte Carlo over the models in their given order, and
+        multifidelity Monte Carlo.
+
+    Returns
+    -------
+    Allocation
+        Whole numbers of draws within the budget, at least five of them of the target.
+
+    Notes
+    -----
+    For ``"blue"`` [1]_ the variance is convex in the numbers of draws, and is minimised over every
+    set of models before the numbers are rounded. ``"mlmc"`` [2]_ and ``"mfmc"`` [3]_ have closed
+    forms. All three take the covariance as exact, so one from a small pilot flatters the plan.
+
+    References
+    ----------
+    .. [1] D. Schaden and E. Ullmann (2020). On multilevel best linear unbiased estimators.
+       SIAM/ASA Journal on Uncertainty Quantification 8, 601-635.
+    .. [2] M. B. Giles (2008). Multilevel Monte Carlo path simulation. Operations Research 56,
+       607-617.
+    .. [3] B. Peherstorfer, K. Willcox and M. Gunzburger (2016). Optimal model management for
+       multifidelity Monte Carlo estimation. SIAM Journal on Scientific Computing 38, A3163-A3194.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> plan = cvmc.multifidelity.allocate([[1, 0.99], [0.99, 1]], [1, 0.01], budget=100)
+    >>> plan.model_sets
+    {(0, 1): 59, (1,): 4040}
+    >>> round(plan.variance_reduction_factor)
+    17
+    """
+    require_choice("method", method, get_args(Method))
+    matrix = read_covariance(covariance)
+    is_named = hasattr(covariance, "columns") and hasattr(costs, "items")
+    names = as_columns(covariance, "covariance").names if is_named else None
+    prices, budget = read_costs(costs, len(matrix), names), read_budget(budget)
+    require_enough(budget, prices[0])
+    if budget / prices.min() > _MOST_COUNTABLE_DRAWS:
+        raise InputError(
+            f"A budget of {budget:g} buys {budget / prices.min():.2g} runs of the cheapest model, "
+            f"past the limit of {_MOST_COUNTABLE_DRAWS:.0e}. A model that cheap has in effect a "
+            "known mean: give it to cvmc.simulate as a control."
+        )
+    deviations = np.sqrt(np.maximum(matrix.diagonal(), 0))
+    # A constant model tells nothing, and the target can stand in for any that costs as much.
+    is_useful = (deviations > 0) & (prices < prices[0]) & (deviations[0] > 0)
+    used = np.r_[0, np.flatnonzero(is_useful)]
+    scale = deviations[used]
+    if len(used) == 1:
+        alone: Plan = {(0,): affordable(budget, prices[0])}, {(0,): np.ones(1)}
+        scale, (draws, weights) = np.ones(1), alone
+    else:
+        ensemble, scale = Ensemble.of(matrix[np.ix_(used, used)], prices[used]), scale / scale[0]
+        if method == "mlmc":
+            draws, weights = plan_mlmc(ensemble, budget, scale)
+        else:
+            draws, weights = (plan_blue if method == "blue" else plan_mfmc)(ensemble, budget)
+    model_sets, coefficients, variance = {}, {}, 0.0
+    for members in sorted(draws):
+        models = used[list(members)]
+        key, row = tuple(models.tolist()), weights[members] / scale[list(members)]
+        model_sets[key], coefficients[key] = draws[members], row
+        variance += max(float(row @ matrix[np.ix_(models, models)] @ row), 0) / draws[members]
+    plain = float(matrix[0, 0] * prices[0] / budget)
+    return Allocation(method, model_sets, coefficients, variance, plain, prices, budget)

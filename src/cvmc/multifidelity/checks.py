@@ -4,15 +4,19 @@ from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.findings import Finding, listing
 from cvmc.multifidelity.moments import Runs, centred
 
-# Standard errors between a set's mean of a model and that model's mean on all its draws.
-_UNLIKE = 6.0
+# Standard errors between a set's mean of a model and that model's mean on all its draws. Chance
+# does not reach this even among thousands of comparisons of skewed values.
+_MOST_STANDARD_ERRORS = 6.0
+# With fewer draws, a mean's standard error is too rough to judge anything by.
 _LEAST_COMPARED = 10
 # The chance that the target's draws of Gaussian models are called too narrow.
 _FALSE_ALARM = 0.01
+# An error that is too small by this factor turns a 95% interval into an 88% one.
+_DOUBTFUL_WIDENING = 1.25
 
 
 def check_alike(runs: Runs) -> list[Finding]:
-    """Every set's inputs must come from one distribution, so a model's means must agree."""
+    """A finding if a model's mean differs between sets, whose inputs should be alike."""
     overall = [runs.summary(model) for model in range(len(runs.names))]
     for members, blocks in runs.products.items():
         count, means, products = centred(blocks.sum(axis=0))
@@ -25,7 +29,7 @@ def check_alike(runs: Runs) -> list[Finding]:
             rest = grand_square - square - gap**2 * count * total / others
             variance = max(square / count, rest / others, EPS * grand_square / total, TINY)
             distance = abs(gap) / (variance * (1 / count - 1 / total)) ** 0.5
-            if distance > _UNLIKE:
+            if distance > _MOST_STANDARD_ERRORS:
                 message = (
                     f"Where {listing(runs.names, members)} ran, the mean of {runs.names[model]!r} "
                     f"is {distance:.2g} standard errors from its mean on all its runs. The "
@@ -38,7 +42,7 @@ def check_alike(runs: Runs) -> list[Finding]:
 
 
 def check_count(target: str, draws: int) -> list[Finding]:
-    """So few draws of the target cannot show a skew, however often the other models ran."""
+    """A finding if the target has too few draws to show a skew."""
     if draws >= _LEAST_COMPARED:
         return []
     message = (
@@ -71,5 +75,5 @@ def check_reach(runs: Runs, predictors: Array) -> tuple[float, list[Finding]]:
                 "part of the range. The error is widened by that factor, but may still be too "
                 "small. Run the target more often."
             )
-            findings = [Finding("missed-tail", message, doubt=shortfall > 1.25)]
+            findings = [Finding("missed-tail", message, doubt=shortfall > _DOUBTFUL_WIDENING)]
     return widening, findings

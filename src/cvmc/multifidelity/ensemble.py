@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -14,6 +15,7 @@ from cvmc.core.solver import solve_normal
 from cvmc.simulation.stopping import positive
 
 ModelSet: TypeAlias = tuple[int, ...]
+Costs: TypeAlias = ArrayLike | Mapping[str, float]
 
 # The search looks at every set of models: a million at this limit.
 MOST_MODELS = 20
@@ -21,12 +23,14 @@ MOST_MODELS = 20
 JITTER = 1e-10
 # A covariance that was stored in single precision may be indefinite by this much.
 _ROUNDING = 1e-6
-_UNIDENTIFIED = 1e-15
+# A mean is not determined by the draws if the others leave it no more than this share of its
+# information: a few units of rounding.
+UNIDENTIFIED = 1e-15
 
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Models of unit variance, the target first. Any draw also costs `overhead`."""
+    """The models' correlation matrix and costs, the target first. A draw also costs `overhead`."""
 
     correlation: Array
     costs: Array
@@ -34,18 +38,21 @@ class Ensemble:
 
     @classmethod
     def of(cls, covariance: Array, costs: Array, overhead: float = 0.0) -> "Ensemble":
+        """Standardise a covariance, and add enough to its diagonal to make it positive definite."""
         scale = np.sqrt(covariance.diagonal())
         correlation = covariance / scale / scale[:, None]
         jitter = JITTER + 2 * max(-np.linalg.eigvalsh(correlation)[0], 0)
         return cls(correlation + jitter * np.eye(len(scale)), costs, overhead)
 
     def membership(self, sets: list[ModelSet]) -> Array:
+        """A (sets, models) table of which models each set holds."""
         is_member = np.zeros((len(sets), len(self.costs)), bool)
         for row, models in zip(is_member, sets):
             row[list(models)] = True
         return is_member
 
     def costs_of(self, sets: list[ModelSet]) -> Array:
+        """The cost of one draw of each set."""
         costs: Array = self.membership(sets) @ self.costs + self.overhead
         return costs
 
@@ -58,7 +65,7 @@ class Ensemble:
         information: Array = roots.mT @ roots
         return information
 
-    def merits(self, multipliers: Array) -> Array:
+    def sensitivities(self, multipliers: Array) -> Array:
         """yᵀ·C⁻¹·y over the cost, for every set of models. Bit j of the index is model j."""
         squares, costs, residuals = np.zeros(1), np.full(1, self.overhead), multipliers[None]
         for (pivots, slopes), cost in zip(self._eliminations, self.costs):
@@ -67,8 +74,8 @@ class Ensemble:
             costs = np.concatenate([costs, costs + cost])
             residuals = np.concatenate([rest, rest - slopes * leading[:, None]])
         costs[0] = np.inf
-        merits: Array = squares / costs
-        return merits
+        sensitivities: Array = squares / costs
+        return sensitivities
 
     @cached_property
     def _eliminations(self) -> list[tuple[Array, Array]]:
@@ -82,16 +89,25 @@ class Ensemble:
         return steps
 
 
+def runs_per_model(draws: Mapping[ModelSet, int], models: int) -> Array:
+    """How often each of the `models` is run, over all the sets that hold it."""
+    runs = np.zeros(models, np.int64)
+    for members, count in draws.items():
+        runs[list(members)] += count
+    return runs
+
+
 def multipliers_of(information: Array) -> Array:
     """The y with information·y = e₀. Its first entry is the best estimator's variance."""
     # With the target last, it is the one passed over if the draws do not determine its mean.
     backward = information[::-1, ::-1]
     wanted = np.eye(len(information))[-1]
-    multipliers = solve_normal(backward, wanted, tolerance=_UNIDENTIFIED)[::-1]
+    multipliers = solve_normal(backward, wanted, tolerance=UNIDENTIFIED)[::-1]
     return multipliers if multipliers[0] > 0 else np.full(len(wanted), np.inf)
 
 
 def require_few_models(count: int) -> None:
+    """Refuse more models than the search over their sets can take."""
     if count > MOST_MODELS:
         raise InputError(
             f"{count:,} models are past the limit of {MOST_MODELS}: they form 2^{count} sets to "
@@ -100,13 +116,13 @@ def require_few_models(count: int) -> None:
         )
 
 
-def read_costs(costs: Any, count: int, names: Sequence[str] | None) -> Array:
+def read_costs(costs: Costs, count: int, names: Sequence[str] | None) -> Array:
     """One cost a model. Costs that have names are matched to the models' `names`."""
-    labels = [label for label, _ in costs.items()] if hasattr(costs, "items") else []
+    by_label = dict(costs.items()) if hasattr(costs, "items") else {}
+    by_name = {str(label): cost for label, cost in by_label.items()}
     # A series with numbers for labels has names only if the models have the same numbers.
-    is_text = bool(labels) and all(isinstance(label, str) for label in labels)
-    if isinstance(costs, Mapping) or (names and (is_text or set(map(str, labels)) == set(names))):
-        by_name = {str(name): cost for name, cost in costs.items()}
+    is_text = bool(by_label) and all(isinstance(label, str) for label in by_label)
+    if isinstance(costs, Mapping) or (names and (is_text or set(by_name) == set(names))):
         if names is None or set(by_name) != set(names):
             raise InputError(
                 f"costs names {listing(list(by_name))}, but the models "
@@ -119,13 +135,15 @@ def read_costs(costs: Any, count: int, names: Sequence[str] | None) -> Array:
     return numbers
 
 
-def read_budget(budget: Any) -> float:
+def read_budget(budget: float) -> float:
+    """The budget as one positive number."""
     if np.ndim(budget):
         raise InputError(f"budget is {budget!r}. Give one number.")
     return float(positive("budget", budget))
 
 
-def read_covariance(covariance: Any) -> Array:
+def read_covariance(covariance: ArrayLike) -> Array:
+    """The covariance as a symmetric, positive semi-definite matrix, up to rounding."""
     try:
         matrix = np.array(covariance, np.float64, ndmin=2)
     except (TypeError, ValueError) as error:

@@ -14,19 +14,17 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.solver import eliminate, solve_normal
-from cvmc.multifidelity.allocation import runs_per_model
-from cvmc.multifidelity.ensemble import ModelSet
+from cvmc.multifidelity.ensemble import UNIDENTIFIED, ModelSet, runs_per_model
 from cvmc.multifidelity.moments import BLOCKS, Runs, centred
 
 # A residual with no more than this share of a model's variance is rounding.
 EXACT = 1e-12
 # An equation's variance is taken as at least this share, so that the others keep their digits.
 _LEAST_VARIANCE = 1e-9
-_UNIDENTIFIED = 1e-15
 
 
 def draws_to_fit(predictors: int) -> int:
-    """With fewer draws, a regression's own noise would take much of what it gains."""
+    """The fewest draws for a regression. With fewer, its own noise takes much of what it gains."""
     return 2 * predictors + 4 if predictors else 2
 
 
@@ -59,6 +57,7 @@ class Solution:
 
 
 def solve_means(runs: Runs) -> Solution:
+    """Solve all the regressions' equations for the means, by weighted least squares."""
     width = len(runs.names)
     equations = [_equation(runs, models, sets) for models, sets in _regressions(runs).items()]
     normal, right = np.zeros((BLOCKS + 1, width, width)), np.zeros((BLOCKS + 1, width))
@@ -66,8 +65,8 @@ def solve_means(runs: Runs) -> Solution:
         weighted = equation.rows * (equation.counts / equation.variances)[:, None]
         normal += weighted[:, :, None] * equation.rows[:, None, :]
         right += weighted * equation.sides[:, None]
-    means = [solve_normal(*system, tolerance=_UNIDENTIFIED) for system in zip(normal, right)]
-    variances = solve_normal(normal[0], np.eye(width), tolerance=_UNIDENTIFIED).diagonal()
+    means = [solve_normal(*system, tolerance=UNIDENTIFIED) for system in zip(normal, right)]
+    variances = solve_normal(normal[0], np.eye(width), tolerance=UNIDENTIFIED).diagonal()
     own = [equation for equation in equations if equation.models[-1] == 0]
     return Solution(np.array(means), variances, max(own, key=lambda e: e.counts[0]))
 
@@ -96,7 +95,8 @@ def _regressions(runs: Runs) -> dict[ModelSet, list[ModelSet]]:
 
 
 def _equation(runs: Runs, models: ModelSet, sets: list[ModelSet]) -> Equation:
-    counts, _, products = centred(_with_and_without(runs.pooled(models)))
+    """Regress the last of `models` on the others, and average its residuals over `sets`."""
+    counts, _, products = centred(_total_and_leave_one_out(runs.pooled(models)))
     squares = products[0].diagonal()
     kept = eliminate(products[0, :-1, :-1], EXACT * squares[:-1])[0]
     # A block may hold all the variation of a rare model; without it, the ridge gives a slope of 0.
@@ -113,14 +113,14 @@ def _equation(runs: Runs, models: ModelSet, sets: list[ModelSet]) -> Equation:
     variances = left / spare * (1 + len(kept) / (spare - 1))
     floor = _LEAST_VARIANCE * (squares[-1] / counts[0] or 1)
     own = sum(runs.part(members, models) for members in sets)
-    used, means, _ = centred(_with_and_without(np.asarray(own)))
+    used, means, _ = centred(_total_and_leave_one_out(np.asarray(own)))
     is_exact = bool(left[0] <= EXACT * squares[-1])
     return Equation(
         models, rows, (local * means).sum(axis=1), used, np.maximum(variances, floor), is_exact
     )
 
 
-def _with_and_without(blocks: Array) -> Array:
+def _total_and_leave_one_out(blocks: Array) -> Array:
     """The sum of all the blocks, then of all but each."""
     total = blocks.sum(axis=0)
     return np.concatenate([total[None], total - blocks])

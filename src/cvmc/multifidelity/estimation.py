@@ -8,8 +8,8 @@ from cvmc.core.findings import Finding
 from cvmc.core.records import ControlTable
 from cvmc.core.result import Estimate
 from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
-from cvmc.multifidelity.allocation import runs_per_model
 from cvmc.multifidelity.checks import check_alike, check_count, check_reach
+from cvmc.multifidelity.ensemble import runs_per_model
 from cvmc.multifidelity.equations import Solution, solve_means
 from cvmc.multifidelity.moments import BLOCKS, Runs
 

@@ -9,18 +9,19 @@ import numpy as np
 from cvmc.core.arrays import Array, power_of_two_below
 from cvmc.multifidelity.ensemble import ModelSet
 
+# The jackknife deletes one of this many blocks at a time, and solves the equations again for each.
 BLOCKS = 64
 
 
 @dataclass(frozen=True)
-class Units:
+class Scaling:
     """Each model's values are kept as (value − shift)/scale, which is near 0 and about 1 wide."""
 
     shift: Array
     scale: Array
 
     @classmethod
-    def of(cls, columns: list[Array]) -> "Units":
+    def of(cls, columns: list[Array]) -> "Scaling":
         """From some values of each model. A shift by one of them leaves a constant exactly 0."""
         shift = np.array([np.sort(column)[len(column) // 2] for column in columns])
         reach = np.array([np.abs(column - centre).max() for column, centre in zip(columns, shift)])
@@ -48,15 +49,17 @@ class Runs:
     """The block products of each set of models that was run on the same inputs."""
 
     names: tuple[str, ...]
-    units: Units
+    units: Scaling
     products: Mapping[ModelSet, Array]
 
     @cached_property
     def _totals(self) -> dict[ModelSet, list[list[float]]]:
+        """Each set's products, summed over the blocks."""
         return {models: sums.sum(axis=0).tolist() for models, sums in self.products.items()}
 
     @property
     def draws(self) -> dict[ModelSet, int]:
+        """The number of draws of each set of models."""
         return {models: round(sums[0][0]) for models, sums in self._totals.items()}
 
     def pooled(self, models: ModelSet) -> Array:

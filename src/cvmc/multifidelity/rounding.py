@@ -12,7 +12,7 @@ LEAST_TARGET_DRAWS = 5
 # Above this count, rounding down costs less than trying both ways does.
 _MANY = 500
 # Held back, so that a plan's cost is within the budget in whatever order it is added up.
-_MARGIN = 1 - 1e-14
+BUDGET_MARGIN = 1 - 1e-14
 
 
 def affordable(budget: float, cost: float) -> int:
@@ -22,6 +22,7 @@ def affordable(budget: float, cost: float) -> int:
 
 
 def require_enough(budget: float, cost: float) -> None:
+    """Refuse a budget that cannot buy enough draws of the target for an error bar."""
     if budget < LEAST_TARGET_DRAWS * cost:
         raise InputError(
             f"A budget of {budget:g} is too small: {LEAST_TARGET_DRAWS} draws of the target are "
@@ -42,7 +43,7 @@ def whole_counts(
     counts, order = counts.copy(), np.argsort(-costs)
     for place, index in enumerate(order):
         settled, later = order[:place], order[place + 1 :]
-        left = budget * _MARGIN - counts[settled] @ costs[settled]
+        left = budget * BUDGET_MARGIN - counts[settled] @ costs[settled]
         most = affordable(left, costs[index])
         down = min(np.floor(counts[index]), most) if later.size else most
         options = []

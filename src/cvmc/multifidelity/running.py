@@ -6,19 +6,25 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import as_columns
 from cvmc.core.rng import stream
 from cvmc.multifidelity.ensemble import ModelSet
-from cvmc.multifidelity.moments import Units
+from cvmc.multifidelity.moments import Scaling
+
+# The inputs are whatever the sampler returns: only the models need to understand them.
+Model: TypeAlias = Callable[[Any], ArrayLike]
+Sampler: TypeAlias = Callable[[np.random.Generator, int], object]
 
 # The models' own arrays stay small, and mostly in cache, at this many draws a call.
 _MOST_CALL_DRAWS = 1 << 14
+# Progress is reported, and the clock is read, between batches.
 _MOST_BATCH_DRAWS = 1 << 20
 
 
@@ -31,7 +37,7 @@ class Batch(NamedTuple):
     size: int
 
 
-class Outcome(NamedTuple):
+class BatchResult(NamedTuple):
     """A batch's values or block products, the seconds in each of its models, and those in all."""
 
     batch: Batch
@@ -42,15 +48,18 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
-    """All that a worker needs. Until a pilot has set `units`, it returns the values themselves."""
+    """The task that a worker runs on a batch: draw the inputs, and call each model on them.
 
-    models: Sequence[Callable[[Any], Any]]
+    It returns sums of products, or the values themselves until a pilot has set `units`.
+    """
+
+    models: Sequence[Model]
     names: tuple[str, ...]
-    sampler: Callable[[np.random.Generator, int], Any]
+    sampler: Sampler
     seed: int
-    units: Units | None = None
+    units: Scaling | None = None
 
-    def __call__(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch) -> BatchResult:
         began, rng = time.perf_counter(), stream(self.seed, 0, batch.number)
         seconds, parts, start = np.zeros(len(batch.models)), [], batch.start
         for size in _split(batch.size, math.ceil(batch.size / _MOST_CALL_DRAWS)):
@@ -67,9 +76,12 @@ class Runner:
             else:
                 parts = [sum(parts, self.units.block_products(batch.models, values, start))]
             start += size
-        return Outcome(batch, np.concatenate(parts, axis=1), seconds, time.perf_counter() - began)
+        return BatchResult(
+            batch, np.concatenate(parts, axis=1), seconds, time.perf_counter() - began
+        )
 
-    def _checked(self, output: Any, model: int, size: int) -> Array:
+    def _checked(self, output: ArrayLike, model: int, size: int) -> Array:
+        """A model's output as one finite number for each draw."""
         role = f"The output of {self.names[model]!r}"
         columns = as_columns(output if np.ndim(output) else [output], role)
         if (columns.n, columns.width) != (size, 1):
@@ -125,4 +137,5 @@ class Batcher:
 
 
 def _split(total: int, parts: int) -> Iterator[int]:
+    """The sizes of `parts` nearly equal parts of `total`."""
     return (total // parts + (part < total % parts) for part in range(parts))

@@ -2,36 +2,36 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing, warn_of
 from cvmc.core.result import Estimate
 from cvmc.core.rng import Seed, seed_of
-from cvmc.multifidelity.allocation import runs_per_model
 from cvmc.multifidelity.campaign import Campaign
-from cvmc.multifidelity.ensemble import read_budget, read_costs, require_few_models
+from cvmc.multifidelity.ensemble import (
+    Costs,
+    read_budget,
+    read_costs,
+    require_few_models,
+    runs_per_model,
+)
 from cvmc.multifidelity.estimation import estimate_runs
 from cvmc.multifidelity.moments import Runs
 from cvmc.multifidelity.rounding import LEAST_TARGET_DRAWS, require_enough
-from cvmc.multifidelity.running import Runner
+from cvmc.multifidelity.running import Model, Runner, Sampler
 from cvmc.simulation.executors import require_executor
 from cvmc.simulation.progress import ProgressOption, reporting
 from cvmc.simulation.stopping import DEFAULT_MAX_N, whole_number
 
-Model = Callable[[Any], Any]
-
 
 def simulate(
     models: Sequence[Model] | Mapping[str, Model],
-    sampler: Callable[[np.random.Generator, int], Any],
+    sampler: Sampler,
     *,
-    costs: Any = None,
+    costs: Costs | None = None,
     budget: float,
     rng: Seed = None,
     executor: Executor | None = None,
@@ -51,6 +51,7 @@ def simulate(
         Each maps the sampler's inputs to one number a draw. The first is the target.
     sampler : callable
         ``sampler(rng, size)`` returns `size` independent inputs, in any form that the models take.
+        Each model gets its own copy.
     costs : sequence or mapping, optional
         Of one run of each model. Without them, the models are timed as they run.
     budget : float
@@ -70,6 +71,17 @@ def simulate(
         gain over spending the same on the target alone. `details` holds each model's draws and
         cost, and the sets of models that were run.
 
+    Notes
+    -----
+    The estimator is the multilevel best linear unbiased one [1]_, which includes multilevel and
+    multifidelity Monte Carlo as special cases. Its coefficients are fitted on the draws that they
+    weigh, which leaves a bias of order one over the target's draws, as in any regression.
+
+    References
+    ----------
+    .. [1] D. Schaden and E. Ullmann (2020). On multilevel best linear unbiased estimators.
+       SIAM/ASA Journal on Uncertainty Quantification 8, 601-635.
+
     Examples
     --------
     >>> import cvmc
@@ -87,16 +99,17 @@ def simulate(
     budget, seed = read_budget(budget), seed_of(rng)
     require_executor(executor)
     most_draws: float = math.inf
+    prices = None
     if costs is not None:
         is_named = isinstance(models, Mapping) or isinstance(costs, Mapping)
-        costs = read_costs(costs, len(names), names if is_named else None)
+        prices = read_costs(costs, len(names), names if is_named else None)
         most_draws = DEFAULT_MAX_N
-        require_enough(budget, costs[0])
+        require_enough(budget, prices[0])
     if max_n is not None:
         most_draws = whole_number("max_n", max_n, least=2 * len(names) + LEAST_TARGET_DRAWS)
     with reporting(progress, "seconds" if costs is None else "spent") as report:
         runner = Runner(functions, names, sampler, seed)
-        campaign = Campaign(runner, costs, budget, most_draws, executor, report)
+        campaign = Campaign(runner, prices, budget, most_draws, executor, report)
         runs = campaign.run()
     totals = runs_per_model(campaign.draws, len(names))
     work = totals @ campaign.costs + campaign.overhead * sum(campaign.draws.values())
@@ -120,7 +133,10 @@ def simulate(
     return result
 
 
-def _read_models(models: Any, sampler: Any) -> tuple[tuple[str, ...], list[Model]]:
+def _read_models(
+    models: Sequence[Model] | Mapping[str, Model], sampler: Sampler
+) -> tuple[tuple[str, ...], list[Model]]:
+    """The models' names and functions, the target first."""
     if isinstance(models, Sequence):
         models = {f"model[{index}]": model for index, model in enumerate(models)}
     if not (isinstance(models, Mapping) and models and all(map(callable, models.values()))):
@@ -134,6 +150,7 @@ def _read_models(models: Any, sampler: Any) -> tuple[tuple[str, ...], list[Model
 
 
 def _notes(campaign: Campaign, runs: Runs) -> list[Finding]:
+    """Findings about the plan: models that were left out, and budget that was not spent."""
     notes, names = [], runs.names
     unused = [j for j in range(len(names)) if not any(j in models for models in runs.products)]
     if unused:

@@ -1,9 +1,10 @@
 """Estimate from runs that already exist."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -14,14 +15,15 @@ from cvmc.core.result import Estimate
 from cvmc.core.rng import stream
 from cvmc.multifidelity.ensemble import require_few_models
 from cvmc.multifidelity.estimation import estimate_runs
-from cvmc.multifidelity.moments import Runs, Units
+from cvmc.multifidelity.moments import Runs, Scaling
 
 # Each pattern of gaps has its own regressions.
 MOST_MODEL_SETS = 256
-_UNIT_ROWS = 1024
+# About this many of a model's values set its shift and scale, which need only be rough.
+_SCALING_ROWS = 1024
 
 
-def estimate(table: Any, *, target: str | None = None) -> Estimate:
+def estimate(table: ArrayLike | Mapping[str, ArrayLike], *, target: str | None = None) -> Estimate:
     """Estimate one model's mean from a table of runs, with gaps where a model was not run.
 
     The rows must be independent draws from one distribution of inputs, in any order, and which
@@ -38,6 +40,20 @@ def estimate(table: Any, *, target: str | None = None) -> Estimate:
     -------
     Estimate
         Its `plain` is the mean of the target's own runs, and its `controls` are the other models.
+
+    Notes
+    -----
+    Each model is regressed on those that were run more often, over every row that has them all.
+    The models' means are then solved for together by weighted least squares. With two models this
+    is the regression estimator of double sampling [1]_, and in general it is the multilevel best
+    linear unbiased estimator [2]_ with an estimated covariance. The error is a block jackknife that
+    refits the regressions.
+
+    References
+    ----------
+    .. [1] W. G. Cochran (1977). Sampling Techniques, 3rd edition, chapter 12. Wiley.
+    .. [2] D. Schaden and E. Ullmann (2020). On multilevel best linear unbiased estimators.
+       SIAM/ASA Journal on Uncertainty Quantification 8, 601-635.
 
     Examples
     --------
@@ -59,7 +75,7 @@ def estimate(table: Any, *, target: str | None = None) -> Estimate:
     everything = columns.take(slice(None))
     values, names = [everything[:, j] for j in order], [names[j] for j in order]
     patterns, examples = _patterns(values, names)
-    units, products, dealt = Units.of(examples), {}, Counter[int]()
+    units, products, dealt = Scaling.of(examples), {}, Counter[int]()
     # The shuffle makes the blocks alike however the table was sorted.
     shuffler = stream(0)
     present = np.flatnonzero(np.bincount(patterns)[1:]) + 1
@@ -97,5 +113,7 @@ def _patterns(values: list[Array], names: list[str]) -> tuple[Array, list[Array]
                 f"The target {name!r} has {len(rows)} runs, and an error bar needs at least 3. If "
                 "another column is the target, name it with target=."
             )
-        examples.append(column[rows[:: len(rows) // _UNIT_ROWS + 1]] if len(rows) else np.zeros(1))
+        examples.append(
+            column[rows[:: len(rows) // _SCALING_ROWS + 1]] if len(rows) else np.zeros(1)
+        )
     return patterns, examples

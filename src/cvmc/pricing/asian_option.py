@@ -20,7 +20,7 @@ from cvmc.core.uncertainty import from_factor
 from cvmc.distributions import standard_normal
 from cvmc.integration import Settings, integrate
 from cvmc.pricing.conditional import Conditional
-from cvmc.pricing.contract import PRICE, Contract, lognormal_option
+from cvmc.pricing.contract import PRICE, Contract, black_formula
 from cvmc.pricing.paths import Paths, log_average
 from cvmc.simulation.driver import drive
 from cvmc.simulation.progress import ProgressOption
@@ -32,11 +32,12 @@ Method = Literal["auto", "geometric", "plain"]
 DEFAULT_RTOL = 1e-3
 # "auto" factorises a matrix of fixings by fixings.
 MOST_AUTO_FIXINGS = 4_000
+# The other methods hold a few hundred whole paths at a time: 40 MB at this limit.
 MOST_FIXINGS = 20_000
 # This many standard deviations from the money, the option's time value is below 1e-80 of spot.
-_CERTAIN = 20
+_NO_TIME_VALUE = 20
 # So many prices take milliseconds, and so many paths show the skew of a payoff.
-_CHEAP, _LEAST_PATHS = 1 << 20, 2048
+_CHEAP_PRICES, _LEAST_PATHS = 1 << 20, 2048
 
 
 def asian(
@@ -90,6 +91,22 @@ def asian(
     Estimate
         Where the price has a closed form, it is returned with ``n == 0``.
 
+    Notes
+    -----
+    ``"auto"`` conditions on the normal variable that moves the average most. That gives a lower
+    bound in closed form [1]_ [2]_, and only the price's small excess over it is simulated.
+    ``"geometric"`` uses the control variate of Kemna and Vorst [3]_, with importance sampling when
+    the option is far out of the money.
+
+    References
+    ----------
+    .. [1] M. Curran (1994). Valuing Asian and portfolio options by conditioning on the geometric
+       mean price. Management Science 40, 1705-1711.
+    .. [2] L. C. G. Rogers and Z. Shi (1995). The value of an Asian option. Journal of Applied
+       Probability 32, 1077-1088.
+    .. [3] A. G. Z. Kemna and A. C. F. Vorst (1990). A pricing method for options based on average
+       asset values. Journal of Banking and Finance 14, 113-129.
+
     Examples
     --------
     >>> import cvmc
@@ -116,7 +133,10 @@ def asian(
         result = _conditioned(Conditional.of(contract), stopping, how)
     elif result is None:
         paths = Paths(contract, has_control=method == "geometric")
-        blank, cheap = Accumulator(paths.means, check_means=False), _CHEAP // len(contract.times)
+        blank, cheap = (
+            Accumulator(paths.means, check_means=False),
+            _CHEAP_PRICES // len(contract.times),
+        )
         result = drive(
             paths, blank, replace(stopping, min_n=_LEAST_PATHS), cheap_draws=cheap, **how
         )
@@ -144,6 +164,15 @@ def geometric_asian(
 
     It is the mean of the discounted geometric payoff, for use as a control in your own simulator.
 
+    Notes
+    -----
+    The geometric average of lognormal prices is lognormal, so Black's formula prices it [1]_.
+
+    References
+    ----------
+    .. [1] A. G. Z. Kemna and A. C. F. Vorst (1990). A pricing method for options based on average
+       asset values. Journal of Banking and Finance 14, 113-129.
+
     Examples
     --------
     >>> import cvmc
@@ -159,10 +188,11 @@ def geometric_asian(
     log_mean, deviation = log_average(contract, contract.fixings)
     log_mean += np.log(contract.known).sum() / contract.fixings
     forward = math.exp(log_mean + deviation**2 / 2)
-    return contract.discount * lognormal_option(forward, contract.strike, deviation, contract.sign)
+    return contract.discount * black_formula(forward, contract.strike, deviation, contract.sign)
 
 
 def _require_affordable(fixings: int, method: str) -> None:
+    """Refuse more fixings than the method can hold."""
     if fixings > MOST_FIXINGS or (fixings > MOST_AUTO_FIXINGS and method == "auto"):
         raise InputError(
             f"fixing_times has {fixings:,} entries, past the limit of {MOST_AUTO_FIXINGS:,} for "
@@ -171,27 +201,32 @@ def _require_affordable(fixings: int, method: str) -> None:
 
 
 def _closed_form(contract: Contract, method: str) -> Estimate | None:
-    forward, times, deviation = float(contract.shares.sum()), contract.times, 0.0
-    if not (times.size and contract.volatility**2 > 0 and contract.hurdle > 0):
+    """The price where no paths are needed, and otherwise None."""
+    forward, times, deviation = float(contract.discounted_forwards.sum()), contract.times, 0.0
+    if not (times.size and contract.volatility**2 > 0 and contract.adjusted_strike > 0):
         reason = "the payoff is certain, or linear in the prices still to be fixed"
     elif times[0] == times[-1] and method != "plain":
         reason, deviation = "only one price is still to be fixed", contract.step_variances[0] ** 0.5
-    elif abs(contract.boundary(contract.exposures(contract.shares))[0]) > _CERTAIN:
+    elif (
+        abs(contract.boundary(contract.loadings(contract.discounted_forwards))[0]) > _NO_TIME_VALUE
+    ):
         reason = "the option is so far from the money that it has no time value"
     else:
         return None
-    price = lognormal_option(forward, contract.hurdle, deviation, contract.sign)
-    rounding = 4 * EPS * (forward + abs(contract.hurdle))
+    price = black_formula(forward, contract.adjusted_strike, deviation, contract.sign)
+    rounding = 4 * EPS * (forward + abs(contract.adjusted_strike))
     return _exact(price, min(rounding, price * EPS**0.5), reason)
 
 
 def _exact(price: float, rounding: float, reason: str) -> Estimate:
+    """A price whose only error is rounding, with the reason as a finding."""
     finding = Finding("closed-form", f"No paths were drawn, because {reason}.")
     error = from_factor(np.array([[rounding]]), np.inf)
     return Estimate(np.array([price]), error, (PRICE,), 0, is_scalar=True, findings=(finding,))
 
 
 def _conditioned(excess: Conditional, stopping: Stopping, how: dict[str, Any]) -> Estimate:
+    """The closed-form lower bound, plus the price's excess over it on Sobol points."""
     bound = excess.lower_bound
     if excess.is_tight:
         return _exact(bound, excess.rounding, "the average's main direction holds all its variance")
@@ -206,7 +241,7 @@ def _conditioned(excess: Conditional, stopping: Stopping, how: dict[str, Any]) -
         options=Options(check_means=False),
         **how,
     )
-    result = integrate(excess, standard_normal(len(excess.exposures) - 1), stopping, settings)
+    result = integrate(excess, standard_normal(len(excess.loadings) - 1), stopping, settings)
     sample, trace = (
         table and replace(table, values=table.values + bound)
         for table in (result.sample, result.trace)

@@ -1,6 +1,6 @@
 """The price given all but the main direction of the path, which is integrated in closed form.
 
-Write each log price as exposure·Z + Y, with Z standard normal and independent of Y. Given Y, the
+Write each log price as loading·Z + Y, with Z standard normal and independent of Y. Given Y, the
 average rises with Z, so the price is a sum of Black's terms at the Z where it meets the strike. At
 a fixed Z instead, that sum is linear in exp(Y), and its mean is a lower bound in closed form. Only
 the difference is simulated, and that is nearly the square of the average's gap from the strike.
@@ -8,11 +8,11 @@ the difference is simulated, and that is nearly the square of the average's gap 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from cvmc.core.arrays import EPS, Array
+from cvmc.core.inputs.columns import Columns
 from cvmc.pricing.contract import Contract, as_price
 
 # The squared gap is a quartic in Y, whose mean comes from far out. Drawing Y's first component
@@ -31,60 +31,69 @@ class Conditional:
     """
 
     contract: Contract
-    exposures: Array
+    loadings: Array
     boundary: float
     weights: Array
 
     @classmethod
     def of(cls, contract: Contract) -> "Conditional":
+        """Choose the conditioning variable Z for a contract."""
         weights = np.ones(len(contract.times))
         # Starting from the geometric average, turn Z to the direction in which the arithmetic one
         # moves at the strike. Y then has no first-order effect on the boundary.
         for _ in range(3):
-            exposures = contract.exposures(weights)
-            boundary = float(contract.boundary(exposures)[0])
-            weights = contract.shares * np.exp(exposures * (boundary - exposures / 2))
+            loadings = contract.loadings(weights)
+            boundary = float(contract.boundary(loadings)[0])
+            weights = contract.discounted_forwards * np.exp(loadings * (boundary - loadings / 2))
             weights /= weights.sum()
-        return cls(contract, exposures, boundary, weights)
+        return cls(contract, loadings, boundary, weights)
 
     @cached_property
     def means(self) -> dict[str, float] | None:
+        """The control's exact mean, or None where its tails are too heavy to use it."""
         if self._covariance.diagonal().max() > _MOST_CONTROL_VARIANCE:
             return None
         return {"squared gap": float(self.weights @ np.expm1(self._covariance) @ self.weights)}
 
     @property
     def lower_bound(self) -> float:
+        """The price of the option that is exercised according to Z alone."""
         contract = self.contract
-        parity = contract.sign * (contract.shares.sum() - contract.hurdle)
+        parity = contract.sign * (contract.discounted_forwards.sum() - contract.adjusted_strike)
         return float(self._terms.sum() + parity * (self._sign != contract.sign))
 
     @property
     def rounding(self) -> float:
-        """Of the price, in which large terms may cancel."""
+        """The rounding error of the price, in which large terms may cancel."""
         contract = self.contract
-        parity = (contract.shares.sum() + contract.hurdle) * (self._sign != contract.sign)
+        parity = (contract.discounted_forwards.sum() + contract.adjusted_strike) * (
+            self._sign != contract.sign
+        )
         return float(4 * EPS * (np.abs(self._terms).sum() + parity))
 
     @property
     def is_tight(self) -> bool:
         """Whether Y is so small that the excess over the bound is lost in rounding."""
-        return bool(self._covariance.diagonal().max() ** 2 < EPS * self.exposures[-1] ** 2 / 1e4)
+        return bool(self._covariance.diagonal().max() ** 2 < EPS * self.loadings[-1] ** 2 / 1e4)
 
-    def __call__(self, normals: Array) -> Any:
+    def __call__(self, normals: Array) -> Columns | tuple[Columns, dict[str, Array]]:
+        """The excess over the lower bound for each row of `normals`, and its control if any."""
         from scipy.special import ndtr
 
         contract, sign, z = self.contract, self._sign, normals.T
-        loadings, widening = self._components
+        components, widening = self._components
         ratio = np.exp((np.log1p(widening).sum() - widening @ (z * z)) / 2)
-        factors = loadings @ z
+        factors = components @ z
         factors -= self._covariance.diagonal()[:, None] / 2
         np.exp(factors, out=factors)
-        boundary = contract.boundary(self.exposures, factors, self.boundary)
-        chances = np.subtract.outer(sign * self.exposures, sign * boundary)
+        boundary = contract.boundary(self.loadings, factors, self.boundary)
+        chances = np.subtract.outer(sign * self.loadings, sign * boundary)
         chances = ndtr(chances, out=chances)
         chances *= factors
-        price = sign * (contract.shares @ chances - contract.hurdle * ndtr(-sign * boundary))
+        price = sign * (
+            contract.discounted_forwards @ chances
+            - contract.adjusted_strike * ndtr(-sign * boundary)
+        )
         values = as_price(ratio * (price - self._terms[:-1] @ factors - self._terms[-1]))
         if self.means is None:
             return values
@@ -92,7 +101,7 @@ class Conditional:
 
     @property
     def _sign(self) -> int:
-        """A call and a put have the same excess, and the one out of the money cancels least."""
+        """The side out of the money. A call and a put have one excess, and this cancels least."""
         return 1 if self.boundary > 0 else -1
 
     @cached_property
@@ -100,17 +109,17 @@ class Conditional:
         """Black's terms at `boundary`: one for each fixing, then the strike's."""
         from scipy.special import ndtr
 
-        contract, exposures = self.contract, np.append(self.exposures, 0)
-        amounts = self._sign * np.append(contract.shares, -contract.hurdle)
-        terms: Array = amounts * ndtr(self._sign * (exposures - self.boundary))
+        contract, loadings = self.contract, np.append(self.loadings, 0)
+        amounts = self._sign * np.append(contract.discounted_forwards, -contract.adjusted_strike)
+        terms: Array = amounts * ndtr(self._sign * (loadings - self.boundary))
         return terms
 
     @cached_property
     def _covariance(self) -> Array:
-        """Of Y."""
+        """The covariance of Y: that of the log prices, less what Z explains."""
         variances = self.contract.step_variances.cumsum()
         covariance: Array = np.minimum.outer(variances, variances)
-        covariance -= np.outer(self.exposures, self.exposures)
+        covariance -= np.outer(self.loadings, self.loadings)
         return covariance
 
     @cached_property

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -15,9 +15,12 @@ from cvmc.simulation.stopping import positive
 
 PRICE = "price"
 # Past this standard deviation of the log price, no feasible number of paths finds the mean.
-_MOST_SPREAD = 5.0
+_MOST_LOG_DEVIATION = 5.0
+# Past this rate times years, a rate or a time must have been given in the wrong unit.
 _MOST_GROWTH = 100.0
+# A backstop: the exercise boundary takes two or three steps.
 _MOST_NEWTON_STEPS = 100
+# The midpoint rule for a payoff's variance: its nodes, and its reach in standard deviations.
 _NODES, _REACH = 128, 8.0
 
 
@@ -43,12 +46,13 @@ class Contract:
         strike: float,
         rate: float,
         volatility: float,
-        fixing_times: Any,
+        fixing_times: ArrayLike,
         kind: str,
         dividend: float,
         payment_time: float | None,
-        past: Any,
+        past: ArrayLike,
     ) -> "Contract":
+        """Check the terms as `asian` takes them. A fixing at time 0 is known: it is the spot."""
         require_choice("kind", kind, ("call", "put"))
         spot = positive("spot", spot, is_scalar=True)
         rate, dividend = _number("rate", rate), _number("dividend", dividend)
@@ -78,11 +82,12 @@ class Contract:
                 "time from today, not the delay after the last fixing."
             )
         growth = max(abs(rate), abs(dividend)) * paid
-        if volatility * last**0.5 > _MOST_SPREAD or growth > _MOST_GROWTH:
+        if volatility * last**0.5 > _MOST_LOG_DEVIATION or growth > _MOST_GROWTH:
             raise InputError(
                 f"volatility={volatility:g}, rate={rate:g} and dividend={dividend:g} over {paid:g} "
-                f"years are past the limits (volatility·√time ≤ {_MOST_SPREAD:g}, rate·time ≤ "
-                f"{_MOST_GROWTH:g}). Give fractions, as 0.2 for 20%, and times in years."
+                f"years are past the limits (volatility·√time ≤ {_MOST_LOG_DEVIATION:g}, "
+                f"rate·time ≤ {_MOST_GROWTH:g}). Give fractions, as 0.2 for 20%, and times in "
+                "years."
             )
         known = np.concatenate([past, np.full(np.count_nonzero(times == 0), spot)])
         times = times[times > 0]
@@ -92,42 +97,43 @@ class Contract:
 
     @property
     def fixings(self) -> int:
+        """The number of prices in the average, past and future."""
         return len(self.known) + len(self.times)
 
     @property
-    def shares(self) -> Array:
-        """What each later fixing adds to the average's present value, in the mean."""
+    def discounted_forwards(self) -> Array:
+        """Each later fixing's forward price, discounted and divided by the number of fixings."""
         return self.forwards * (self.discount / self.fixings)
 
     @property
-    def hurdle(self) -> float:
-        """The sum of those shares at which the option is at the money."""
+    def adjusted_strike(self) -> float:
+        """The discounted strike, less what the known fixings add to the average."""
         return self.discount * (self.strike - float(self.known.sum()) / self.fixings)
 
     @cached_property
     def step_variances(self) -> Array:
-        """Of the log price's independent steps from one fixing to the next."""
+        """The variance of the log price's independent step up to each fixing."""
         return self.volatility**2 * np.diff(self.times, prepend=0)
 
-    def exposures(self, weights: Array) -> Array:
+    def loadings(self, weights: Array) -> Array:
         """Each log price's covariance with their weighted sum, once that is standardised."""
         weights = weights / weights.max()
         later = weights[::-1].cumsum()[::-1]
         covariances = (self.step_variances * later).cumsum()
-        exposures: Array = covariances / (weights @ covariances) ** 0.5
-        return exposures
+        loadings: Array = covariances / (weights @ covariances) ** 0.5
+        return loadings
 
-    def boundary(self, exposures: Array, factors: Array | None = None, start: float = 0.0) -> Array:
-        """For each column of `factors`, the z at which the average meets the strike.
+    def boundary(self, loadings: Array, factors: Array | None = None, start: float = 0.0) -> Array:
+        """The exercise boundary: for each column of `factors`, the z that is at the money.
 
-        That is, Σ share·factor·exp(exposure·z − exposure²/2) = hurdle. The logarithm of the sum is
-        convex and nearly straight, so Newton's method takes two or three steps.
+        That is, Σ forward·factor·exp(loading·z − loading²/2) = adjusted strike. The logarithm of
+        the sum is convex and nearly straight, so Newton's method takes two or three steps.
         """
-        log_terms = np.log(self.shares / self.hurdle) - exposures**2 / 2
-        factors = np.ones((len(exposures), 1)) if factors is None else factors
-        powers, z = np.array([np.ones(len(exposures)), exposures]), np.array([start])
+        log_terms = np.log(self.discounted_forwards / self.adjusted_strike) - loadings**2 / 2
+        factors = np.ones((len(loadings), 1)) if factors is None else factors
+        powers, z = np.array([np.ones(len(loadings)), loadings]), np.array([start])
         for _ in range(_MOST_NEWTON_STEPS):
-            terms = np.multiply.outer(exposures, z)
+            terms = np.multiply.outer(loadings, z)
             terms += log_terms[:, None]
             total, slope = powers @ (np.exp(terms, out=terms) * factors)
             step = np.log(total) * total / slope
@@ -139,15 +145,19 @@ class Contract:
 
     def plain_deviation(self) -> float:
         """About the standard deviation of a path's payoff, by quadrature in its main direction."""
-        exposures = self.exposures(self.shares)
-        low = max(self.sign * float(self.boundary(exposures)[0]), -_REACH)
-        high = max(low, 2 * exposures[-1]) + _REACH / (1 + max(low, 0) / 4)
+        loadings = self.loadings(self.discounted_forwards)
+        low = max(self.sign * float(self.boundary(loadings)[0]), -_REACH)
+        high = max(low, 2 * loadings[-1]) + _REACH / (1 + max(low, 0) / 4)
         z = self.sign * (low + (high - low) * (np.arange(_NODES) + 0.5) / _NODES)
-        gaps = np.exp((z[:, None] - exposures / 2) * exposures) @ (self.shares / self.hurdle) - 1
+        gaps = (
+            np.exp((z[:, None] - loadings / 2) * loadings)
+            @ (self.discounted_forwards / self.adjusted_strike)
+            - 1
+        )
         chances = np.exp(-z * z / 2) * (high - low) / _NODES / math.tau**0.5
         mean = chances @ gaps
         unpaid = math.erfc(-low / 2**0.5) / 2
-        return self.hurdle * math.sqrt(chances @ (gaps - mean) ** 2 + unpaid * mean**2)
+        return self.adjusted_strike * math.sqrt(chances @ (gaps - mean) ** 2 + unpaid * mean**2)
 
 
 def as_price(values: Array) -> Columns:
@@ -155,7 +165,7 @@ def as_price(values: Array) -> Columns:
     return Columns("values", values[:, None], (PRICE,), is_vector=True)
 
 
-def lognormal_option(forward: float, strike: float, deviation: float, sign: int) -> float:
+def black_formula(forward: float, strike: float, deviation: float, sign: int) -> float:
     """Black's formula, undiscounted, where the logarithm has this standard deviation."""
     if deviation == 0 or strike <= 0:
         return max(sign * (forward - strike), 0.0)
@@ -164,14 +174,16 @@ def lognormal_option(forward: float, strike: float, deviation: float, sign: int)
     return sign * (forward * above - strike * below)
 
 
-def _number(name: str, given: Any, least: float = -math.inf) -> float:
+def _number(name: str, given: float, least: float = -math.inf) -> float:
+    """`given` as one finite float of at least `least`."""
     number = np.asarray(given)
     if number.ndim or number.dtype.kind not in "fiu" or not np.isfinite(number) or number < least:
         raise InputError(f"{name} is {given!r}. Give a finite number{', 0 or more' * (not least)}.")
     return float(number)
 
 
-def _vector(name: str, given: Any, meaning: str) -> Array:
+def _vector(name: str, given: ArrayLike, meaning: str) -> Array:
+    """`given` as a vector of finite floats; `meaning` describes them in the message."""
     numbers = np.asarray(given)
     if numbers.ndim != 1 or numbers.dtype.kind not in "fiu" or not np.isfinite(numbers).all():
         raise InputError(f"{name} is {given!r:.60}. Give a sequence of finite numbers: {meaning}.")

@@ -4,19 +4,19 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.inputs.columns import Columns
-from cvmc.pricing.contract import Contract, as_price, lognormal_option
+from cvmc.pricing.contract import Contract, as_price, black_formula
 
 # Paths are built in tiles of about this many prices, which stay in the processor's cache.
 _TILE = 1 << 15
+# With fewer paths in a tile, the loop over the fixings would cost more than their arithmetic.
 _LEAST_TILE_PATHS = 256
 # An option that is this many standard deviations from the money has its paths moved there.
-_RARE = 2.0
+_IMPORTANCE_SAMPLING_FROM = 2.0
 
 
 @dataclass(frozen=True)
@@ -32,29 +32,32 @@ class Paths:
 
     @property
     def means(self) -> dict[str, float] | None:
-        """The control is on the later fixings alone, which tracks the payoff best."""
+        """The control's exact price. It averages the later fixings alone, which tracks best."""
         if not self.has_control:
             return None
         contract, count = self.contract, len(self.contract.times)
         log_mean, deviation = log_average(contract, count)
         forward = math.exp(log_mean + deviation**2 / 2) * contract.discount * count
-        price = lognormal_option(
-            forward / contract.fixings, contract.hurdle, deviation, contract.sign
+        price = black_formula(
+            forward / contract.fixings, contract.adjusted_strike, deviation, contract.sign
         )
         return {"geometric": price}
 
     @cached_property
     def shift(self) -> float:
-        """How many standard deviations the geometric average is moved."""
+        """The importance sampler's shift of the geometric average, in standard deviations."""
         if not self.has_control:
             return 0.0
-        distance = float(self.contract.boundary(self._exposures)[0])
-        return distance if self.contract.sign * distance > _RARE else 0.0
+        distance = float(self.contract.boundary(self._loadings)[0])
+        return distance if self.contract.sign * distance > _IMPORTANCE_SAMPLING_FROM else 0.0
 
-    def __call__(self, rng: np.random.Generator, size: int) -> tuple[Columns, Any]:
+    def __call__(
+        self, rng: np.random.Generator, size: int
+    ) -> tuple[Columns, dict[str, Array] | None]:
+        """The discounted payoffs of `size` paths, and their controls."""
         contract, count = self.contract, len(self.contract.times)
         steps, variances = np.sqrt(contract.step_variances), contract.volatility**2 * contract.times
-        weights = contract.shares * np.exp(self.shift * self._exposures - variances / 2)
+        weights = contract.discounted_forwards * np.exp(self.shift * self._loadings - variances / 2)
         sums, tile = np.empty((2, size)), max(_TILE // count, _LEAST_TILE_PATHS)
         # Normals are most of the cost, and this generator makes them a fifth quicker.
         rng = np.random.Generator(np.random.SFC64(rng.integers(1 << 63, size=3)))
@@ -71,16 +74,20 @@ class Paths:
         payoff = self._payoff(sums[0])
         control = self._payoff(count * np.exp(noise + np.log(weights).mean()))
         if self.shift:
-            ratio = np.exp(-self.shift * (noise / self._exposures.mean() + self.shift / 2))
+            ratio = np.exp(-self.shift * (noise / self._loadings.mean() + self.shift / 2))
             payoff, control = payoff * ratio, control * ratio
         return as_price(payoff), {"geometric": control}
 
     @cached_property
-    def _exposures(self) -> Array:
-        return self.contract.exposures(np.ones(len(self.contract.times)))
+    def _loadings(self) -> Array:
+        """Each log price's covariance with the standardised log of the geometric average."""
+        return self.contract.loadings(np.ones(len(self.contract.times)))
 
     def _payoff(self, average: Array) -> Array:
-        payoff: Array = np.maximum(self.contract.sign * (average - self.contract.hurdle), 0)
+        """The discounted payoff, given the later fixings' discounted part of the average."""
+        payoff: Array = np.maximum(
+            self.contract.sign * (average - self.contract.adjusted_strike), 0
+        )
         return payoff
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -11,18 +11,23 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 
 Method = Literal["linear", "ratio", "raking", "logit"]
+Bounds = tuple[float | None, float | None]
 
 
 @dataclass(frozen=True)
-class Adjustment:
-    """A rising function with value and slope 1 at zero, held between `low` and `high`."""
+class CalibrationFunction:
+    """The function F that turns a row's x·λ into its calibrated weight over its design weight.
+
+    It rises, has value and slope 1 at zero, and is held between `low` and `high`.
+    """
 
     method: Method
     low: float
     high: float
 
     @classmethod
-    def of(cls, method: Method, bounds: Any) -> "Adjustment":
+    def of(cls, method: Method, bounds: Bounds | None) -> "CalibrationFunction":
+        """Check a method and its bounds, of which None means no bound."""
         require_choice("method", method, get_args(Method))
         try:
             low, high = (None, None) if bounds is None else bounds

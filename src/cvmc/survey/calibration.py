@@ -1,4 +1,4 @@
-"""Find the weights nearest to the design's that reproduce the known totals."""
+"""Calibration (Deville and Särndal, 1992): the nearest weights that reproduce the known totals."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -9,19 +9,20 @@ from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.solver import eliminate, solve_normal
-from cvmc.survey.adjustments import Adjustment
-from cvmc.survey.auxiliaries import Auxiliaries
+from cvmc.survey.adjustments import CalibrationFunction
 from cvmc.survey.levels import Partition
 from cvmc.survey.matrix import Matrix, OneHot
+from cvmc.survey.totals import Auxiliaries
 
 # A column with no more than this share of its square left by the earlier ones is collinear.
 _COLLINEAR = 1e-11
-# Misses of the totals, in units of the population's size times the column's spread.
-_CONVERGED = 1e-13
-_MET = 1e-9
-_CONSISTENT = 1e-5
+# Misses of the totals, in units of the population's size times the column's spread. Newton's method
+# stops at the first, which is rounding. The second is as near as an ill-conditioned problem comes.
+# The third is allowed to a collinear column, whose total may have been published to six digits.
+_CONVERGED, _FEASIBLE, _CONSISTENT = 1e-13, 1e-9, 1e-5
+# Newton's method converges quadratically where there is a solution, so this many steps show that
+# there is none. As many halvings take a step below the precision of its predictor.
 _MOST_STEPS = 60
-_MOST_HALVINGS = 60
 # Rows held at a bound keep this much slope, so that Newton's matrix stays invertible.
 _LEAST_SLOPE = 1e-7
 
@@ -53,13 +54,14 @@ class Calibration:
     findings: tuple[Finding, ...] = ()
 
     def regress(self, values: Matrix) -> Array:
+        """The design-weighted regression coefficients of each column on the auxiliaries."""
         products = self.instruments.cross(values, self.design_weights)
         coefficients: Array = self.whitener @ (self.whitener.T @ products)
         return coefficients
 
 
 def calibrate_by_ratio(
-    weights: Array, auxiliaries: Auxiliaries, adjustment: Adjustment
+    weights: Array, auxiliaries: Auxiliaries, function: CalibrationFunction
 ) -> Calibration:
     """Scale every weight by the known total over its estimate."""
     if auxiliaries.size is not None or len(auxiliaries.names) != 1:
@@ -75,9 +77,9 @@ def calibrate_by_ratio(
             "zero on all. Use method='linear'."
         )
     ratio = float(auxiliaries.targets[0] / estimate[0])
-    if not adjustment.low <= ratio <= adjustment.high:
+    if not function.low <= ratio <= function.high:
         raise InputError(
-            f"The bounds ({adjustment.low:g}, {adjustment.high:g}) are infeasible: the total of "
+            f"The bounds ({function.low:g}, {function.high:g}) are infeasible: the total of "
             f"{name!r} needs every weight scaled by {ratio:.6g}. Widen them, or check that total."
         )
     ones = Matrix((np.ones((len(weights), 1)),))
@@ -87,19 +89,21 @@ def calibrate_by_ratio(
     )
 
 
-def calibrate(weights: Array, auxiliaries: Auxiliaries, adjustment: Adjustment) -> Calibration:
+def calibrate(
+    weights: Array, auxiliaries: Auxiliaries, function: CalibrationFunction
+) -> Calibration:
     """Linear, raking or logit calibration."""
-    problem, cells = _Problem.of(weights, auxiliaries)
+    problem, cells = _DualProblem.of(weights, auxiliaries)
     if len(problem.kept) >= np.count_nonzero(weights):
         raise InputError(
             f"There are {len(problem.kept):,} independent totals for a sample of "
             f"{np.count_nonzero(weights):,} rows, which leaves nothing to estimate an error from. "
             "Use fewer totals, or merge categories."
         )
-    ratios = problem.solve(adjustment)
+    ratios = problem.solve(function)
     misses = problem.misses(ratios)
-    if not misses[problem.kept].max(initial=0) <= _MET:
-        raise _infeasible(problem, adjustment, auxiliaries)
+    if not misses[problem.kept].max(initial=0) <= _FEASIBLE:
+        raise _infeasible(problem, function, auxiliaries)
     problem.require_consistent(misses, auxiliaries)
     calibrated = weights * (ratios if cells is None else ratios[cells.codes])
     findings = []
@@ -115,7 +119,7 @@ def calibrate(weights: Array, auxiliaries: Auxiliaries, adjustment: Adjustment) 
         )
     span = float(ratios.min()), float(ratios.max())
     return Calibration(
-        adjustment.method,
+        function.method,
         weights,
         calibrated,
         auxiliaries,
@@ -128,8 +132,12 @@ def calibrate(weights: Array, auxiliaries: Auxiliaries, adjustment: Adjustment) 
 
 
 @dataclass(frozen=True)
-class _Problem:
-    """Find λ with Σ d·F(xλ)·x = targets. This is the gradient of a convex function of λ."""
+class _DualProblem:
+    """The calibration equations Σ d·F(xλ)·x = targets, for design weights d and auxiliaries x.
+
+    They set the gradient of a convex function of λ to zero. `kept` lists the columns that are not
+    collinear, and `units` holds the scale on which each total's miss is judged.
+    """
 
     matrix: Matrix
     weights: Array
@@ -140,8 +148,10 @@ class _Problem:
     units: Array
 
     @classmethod
-    def of(cls, weights: Array, auxiliaries: Auxiliaries) -> tuple["_Problem", Partition | None]:
-        """With only margins, rows in one cell of their cross-table are solved as one."""
+    def of(
+        cls, weights: Array, auxiliaries: Auxiliaries
+    ) -> tuple["_DualProblem", Partition | None]:
+        """The problem, and its cells: with only margins, a cross-table's cell counts as one row."""
         matrix, cells = auxiliaries.matrix, None
         margins = [block.classes for block in matrix.blocks if isinstance(block, OneHot)]
         if margins and len(auxiliaries.basis) == 1:
@@ -160,36 +170,38 @@ class _Problem:
         return cls(matrix, weights, auxiliaries.targets, products, kept, whitener, units), cells
 
     def gaps(self, ratios: Array) -> Array:
+        """Each target less the total that these ratios of the weights give."""
         gaps: Array = self.targets - self.matrix.sums(self.weights * ratios)
         return gaps
 
     def misses(self, ratios: Array) -> Array:
+        """The size of each gap, in its own unit."""
         misses: Array = np.abs(self.gaps(ratios)) / self.units
         return misses
 
-    def solve(self, adjustment: Adjustment) -> Array:
+    def solve(self, function: CalibrationFunction) -> Array:
         """Newton's method. The ratios returned miss the targets if there is no solution."""
         whitener, predictor = self.whitener, np.zeros(len(self.weights))
-        ratios, worst = adjustment.ratios(predictor), np.inf
-        is_linear = adjustment.method == "linear" and not adjustment.is_bounded
+        ratios, worst = function.ratios(predictor), np.inf
+        is_linear = function.method == "linear" and not function.is_bounded
         for done in range(_MOST_STEPS):
             gaps = self.gaps(ratios)
             before, worst = worst, (np.abs(gaps) / self.units)[self.kept].max(initial=0)
-            if worst <= _CONVERGED or before / 2 < worst <= _MET:  # or stalled by rounding
+            if worst <= _CONVERGED or before / 2 < worst <= _FEASIBLE:  # or stalled by rounding
                 break
             step = whitener.T @ gaps
             if done and not is_linear:
-                slopes = np.maximum(adjustment.slopes(ratios), _LEAST_SLOPE)
+                slopes = np.maximum(function.slopes(ratios), _LEAST_SLOPE)
                 curvature = self.matrix.cross(self.matrix, self.weights * slopes)
                 step = solve_normal(whitener.T @ curvature @ whitener, step, tolerance=EPS)
             step = whitener @ step
             direction, wanted = self.matrix @ step, step @ self.targets
-            if worst > _MET and self._is_out_of_reach(adjustment, direction, wanted):
+            if worst > _FEASIBLE and self._is_out_of_reach(function, direction, wanted):
                 break
-            if not is_linear and worst > _MET**0.5:
-                direction *= self._step_length(adjustment, predictor, direction, wanted)
+            if not is_linear and worst > _FEASIBLE**0.5:
+                direction *= self._step_length(function, predictor, direction, wanted)
             predictor += direction
-            ratios = adjustment.ratios(predictor)
+            ratios = function.ratios(predictor)
         return ratios
 
     def require_consistent(self, misses: Array, auxiliaries: Auxiliaries) -> None:
@@ -209,39 +221,44 @@ class _Problem:
             "out, or merge categories that the sample does not tell apart."
         )
 
-    def _is_out_of_reach(self, adjustment: Adjustment, direction: Array, wanted: float) -> bool:
+    def _is_out_of_reach(
+        self, function: CalibrationFunction, direction: Array, wanted: float
+    ) -> bool:
         """Whether even the most favourable ratios fall short along one direction (Farkas)."""
-        if not np.isfinite([adjustment.low, adjustment.high]).all():
+        if not np.isfinite([function.low, function.high]).all():
             return False
-        extremes = np.where(direction > 0, adjustment.high, adjustment.low)
+        extremes = np.where(direction > 0, function.high, function.low)
         return bool((self.weights * extremes) @ direction < wanted)
 
     def _step_length(
-        self, adjustment: Adjustment, predictor: Array, direction: Array, wanted: float
+        self, function: CalibrationFunction, predictor: Array, direction: Array, wanted: float
     ) -> float:
         """The longest of 1, ½, ¼… along which the convex function certainly falls."""
         weighted, length = self.weights * direction, 1.0
-        at_end = weighted @ adjustment.ratios(predictor + direction) - wanted
-        for _ in range(_MOST_HALVINGS):
+        at_end = weighted @ function.ratios(predictor + direction) - wanted
+        for _ in range(_MOST_STEPS):
             if at_end <= 0:
                 break
             # The slope rises along the step, so its values at the middle and end bound the change.
-            at_middle = weighted @ adjustment.ratios(predictor + length / 2 * direction) - wanted
+            at_middle = weighted @ function.ratios(predictor + length / 2 * direction) - wanted
             if at_middle + at_end < 0:
                 break
             length, at_end = length / 2, at_middle
         return length
 
 
-def _infeasible(problem: _Problem, adjustment: Adjustment, auxiliaries: Auxiliaries) -> InputError:
-    free = problem.solve(Adjustment.of("linear", None))
+def _infeasible(
+    problem: _DualProblem, function: CalibrationFunction, auxiliaries: Auxiliaries
+) -> InputError:
+    """The error for totals that cannot be met, with the totals that are furthest off."""
+    free = problem.solve(CalibrationFunction.of("linear", None))
     problem.require_consistent(problem.misses(free), auxiliaries)
     furthest = np.argsort(-problem.misses(np.ones(len(free))))[:3]
     cause = "Raking cannot meet these totals: it is infeasible with positive weights."
     remedy = "Check the totals"
-    if adjustment.is_bounded:
+    if function.is_bounded:
         cause = (
-            f"weight_ratio_bounds ({adjustment.low:g}, {adjustment.high:g}) are infeasible: no "
+            f"weight_ratio_bounds ({function.low:g}, {function.high:g}) are infeasible: no "
             "weights within them meet these totals."
         )
         remedy = "Widen the bounds, check the totals"

@@ -18,10 +18,10 @@ import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.findings import Finding
-from cvmc.survey.auxiliaries import Auxiliaries
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.linearised import power_sums, skewness, tail_degrees
 from cvmc.survey.stages import Stage, design_degrees
+from cvmc.survey.totals import Auxiliaries
 
 # The nominal chance of a warning when every total is right, shared among the tests, and the most
 # that one test may have. Both are well under 1% because the t distribution is only approximate for
@@ -33,11 +33,12 @@ _ROUNDED_WEIGHTS = 0.001
 # Past this many rows times contrasts, the test would take longer than the calibration. Only those
 # are then tested whose gap is at least `_SUSPECT` standard errors of a simple random sample,
 # and of them the worst few.
-_MOST_CELLS = 100_000
+_MOST_TESTED_CELLS = 100_000
 _SUSPECT = 3.0
 _MOST_SUSPECTS = 8
-# A count's gap must be more than this many clusters of average weight.
+# A count's gap must be more than this many clusters of average weight: one, with a margin.
 _UNSEEN_CLUSTERS = 1.5
+# The message describes the worst few totals, and counts the rest.
 _MOST_NAMED = 4
 
 
@@ -146,10 +147,11 @@ def _standardised(calibration: Calibration, contrasts: _Contrasts) -> tuple[Arra
 def _worth_testing(gaps: Array, rows: int) -> Array:
     """The contrasts whose standardised `gaps` are large enough to repay a pass over the rows."""
     chosen = np.flatnonzero(gaps > _ROUNDED_WEIGHTS)
-    if rows * len(chosen) <= _MOST_CELLS:
+    if rows * len(chosen) <= _MOST_TESTED_CELLS:
         return chosen
     chosen = chosen[gaps[chosen] > _SUSPECT / rows**0.5]
-    return chosen[np.argsort(-gaps[chosen])[: max(_MOST_CELLS // rows, _MOST_SUSPECTS)]]
+    worst_first: Array = chosen[np.argsort(-gaps[chosen])]
+    return worst_first[: max(_MOST_TESTED_CELLS // rows, _MOST_SUSPECTS)]
 
 
 def _least_error(stage: Stage, rows: int) -> float:
@@ -209,6 +211,7 @@ def _clause(
 
 
 def _finding(clauses: list[str]) -> Finding:
+    """One warning for all the failed tests, the worst first."""
     rest = f"; and {len(clauses) - _MOST_NAMED:,} more" if len(clauses) > _MOST_NAMED else ""
     message = (
         f"A declared total is further from the sample than sampling error explains: "

@@ -2,31 +2,34 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, warn_of
 from cvmc.core.memory import keep_freed_memory
 from cvmc.core.result import Estimate
-from cvmc.survey.adjustments import Adjustment, Method
-from cvmc.survey.auxiliaries import build_auxiliaries
+from cvmc.survey.adjustments import Bounds, CalibrationFunction, Method
 from cvmc.survey.calibration import Calibration, calibrate, calibrate_by_ratio
 from cvmc.survey.checks import check_totals
 from cvmc.survey.estimation import estimate_statistic
 from cvmc.survey.frame import Frame, Names, as_names, is_several
 from cvmc.survey.stages import Stage, read_stages
 from cvmc.survey.statistics import Statistic
-from cvmc.survey.totals import read_totals
+from cvmc.survey.totals import DeclaredTotals, build_auxiliaries, read_totals
+
+if TYPE_CHECKING:
+    from narwhals.typing import IntoDataFrame
 
 # Each category is a column of numbers while its share is estimated.
 MOST_PROPORTION_CELLS = 50_000_000
 
 
 class _WeightedSample:
-    """The estimates, which are the same with and without calibration."""
+    """The estimators that `Design` and `CalibratedDesign` share."""
 
     def __init__(
         self,
@@ -103,6 +106,7 @@ class _WeightedSample:
     def _of_columns(
         self, kind: str, names: Names, divisor: Array | None, by: Names | None, suffix: str = ""
     ) -> Estimate:
+        """Estimate the named columns' totals, over that of `divisor` if there is one."""
         columns = {
             f"{name}{suffix}": self._frame.numbers(name, "values")
             for name in as_names(names, "values")
@@ -117,6 +121,7 @@ class _WeightedSample:
         by: Names | None,
         is_scalar: bool,
     ) -> Estimate:
+        """Estimate a statistic in each domain, and warn of its findings."""
         domains = None if by is None else self._frame.levels(by, "by")
         statistic = Statistic.of(kind, columns, divisor, domains, is_scalar)
         result = estimate_statistic(statistic, self._stages, self._weights, self._calibration)
@@ -163,6 +168,19 @@ class Design(_WeightedSample):
     InputError
         For a stratum with one cluster, a negative weight, or a missing value.
 
+    Notes
+    -----
+    Totals are Horvitz-Thompson estimates, and means and proportions are ratios of two of them.
+    Their variances come from Taylor linearisation, summed over the stages of the design [1]_. Where
+    clusters are few, the interval comes from the delete-one-cluster jackknife [2]_.
+
+    References
+    ----------
+    .. [1] C.-E. Särndal, B. Swensson and J. Wretman (1992). Model Assisted Survey Sampling,
+       chapters 4 and 5. Springer.
+    .. [2] K. M. Wolter (2007). Introduction to Variance Estimation, 2nd edition, chapter 4.
+       Springer.
+
     Examples
     --------
     >>> import cvmc
@@ -177,7 +195,7 @@ class Design(_WeightedSample):
 
     def __init__(
         self,
-        frame: Any,
+        frame: "IntoDataFrame | Mapping[str, ArrayLike]",
         *,
         weights: str | float,
         strata: Names | None = None,
@@ -199,11 +217,11 @@ class Design(_WeightedSample):
 
     def calibrate(
         self,
-        totals: Mapping[str, float | Mapping[Any, float]] | None = None,
+        totals: DeclaredTotals | None = None,
         *,
         method: Method = "linear",
         size: float | None = None,
-        weight_ratio_bounds: tuple[float | None, float | None] | None = None,
+        weight_ratio_bounds: Bounds | None = None,
     ) -> CalibratedDesign:
         """Adjust the weights, as little as possible, to reproduce what is known of the population.
 
@@ -236,12 +254,23 @@ class Design(_WeightedSample):
         EstimateWarning
             For a total that is further from the sample's estimate than sampling error explains.
             It is still used, because nonresponse moves the sample away from right totals too.
+
+        Notes
+        -----
+        Each weight is scaled by F(x·λ), where x holds the row's auxiliaries and the method sets the
+        function F. Newton's method finds the λ that meets the totals [1]_. In large samples every
+        method has the variance of the regression estimator: that of the weighted residuals on x.
+
+        References
+        ----------
+        .. [1] J.-C. Deville and C.-E. Särndal (1992). Calibration estimators in survey sampling.
+           Journal of the American Statistical Association 87, 376-382.
         """
-        adjustment = Adjustment.of(method, weight_ratio_bounds)
+        function = CalibrationFunction.of(method, weight_ratio_bounds)
         frame, weights = self._frame, self._weights
         auxiliaries = build_auxiliaries(frame, weights, read_totals(frame, weights, totals, size))
         solve = calibrate_by_ratio if method == "ratio" else calibrate
-        calibration = solve(weights, auxiliaries, adjustment)
+        calibration = solve(weights, auxiliaries, function)
         findings = (*check_totals(calibration, self._stages), *calibration.findings)
         calibration = replace(calibration, findings=findings)
         warn_of(findings)

@@ -51,6 +51,7 @@ class Frame:
         return numbers
 
     def numbers_or_constant(self, source: str | float, role: str) -> Array:
+        """The named column, or one number repeated on every row."""
         if isinstance(source, int | float | np.number) and source not in self.names:
             return Frame({role: np.full(self.n, source)}).numbers(role, role)
         return self.numbers(source, role)  # type: ignore[arg-type]
@@ -67,6 +68,7 @@ class Frame:
         return reduce(Levels.crossed, each)
 
     def _column(self, name: str, role: str) -> Any:
+        """The column as the table holds it, checked to have one entry for each row."""
         if not isinstance(name, str | int):
             raise InputError(
                 f"{role} is a {type(name).__name__}. Give the name of a column of the frame."
@@ -87,12 +89,12 @@ class Frame:
         return column
 
 
-def _shape(column: Any) -> tuple[int, ...]:
-    """Without the conversion that `np.shape` makes of a list or an Arrow column."""
+def _shape(column: object) -> tuple[int, ...]:
+    """A column's shape, without the conversion that `np.shape` makes of a list or Arrow array."""
     return getattr(column, "shape", None) or (len(column) if isinstance(column, Sized) else 0,)
 
 
-def is_several(names: Any) -> bool:
+def is_several(names: object) -> bool:
     """Whether this is a collection of names, such as a slice of a pandas frame's columns."""
     return isinstance(names, list | tuple | np.ndarray) or hasattr(names, "get_loc")
 

@@ -1,4 +1,9 @@
-"""The linearised standard error, and an interval that covers where few clusters carry it."""
+"""The linearised standard error, and an interval that covers where few clusters carry it.
+
+With few clusters, the interval comes from the delete-one-cluster jackknife, with every replicate
+calibrated afresh. With many, it is the t interval of the linearised error; where a small domain, a
+long tail or many auxiliaries leave few degrees of freedom, that is corrected for leverage and skew.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +11,21 @@ from dataclasses import replace
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.core.uncertainty import Uncertainty, from_factor, jackknife
+from cvmc.core.uncertainty import Replicates, Uncertainty, from_factor, jackknife
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.linearised import Residuals, StageVariance, skewness, stage_variance, tail_degrees
-from cvmc.survey.replicates import is_worth_replicating, replicate
+from cvmc.survey.matrix import Matrix, class_sums
 from cvmc.survey.stages import Stage, design_degrees
 from cvmc.survey.statistics import Linearisation
 
 # With this many effective degrees of freedom, the symmetric t interval needs no help.
-_PLENTY = 200
+_AMPLE_DEGREES = 200
+# Beyond this many clusters, one of them has too little leverage for deleting it to tell more.
+_FEW_CLUSTERS = 200
+# The replicates' normal equations are held together, and take 160 MB at this many numbers.
+_MOST_REPLICATE_CELLS = 20_000_000
+# A replicate that loses all of a category keeps the full sample's coefficient for it.
+_RIDGE = 1e-8
 
 
 def concentration(stage: Stage, linearisation: Linearisation, weights: Array) -> Array:
@@ -38,15 +49,16 @@ def design_error(
     calibration: Calibration | None,
     concentrations: Array,
 ) -> Uncertainty:
+    """The linearised standard error of each estimate, with the error that sets its interval."""
     first, units = stages[0], linearisation.units
     variances = [stage_variance(stage, residuals, weights) for stage in stages]
     degrees = design_degrees(stages)
     error = from_factor(np.concatenate([part.factor for part in variances]) * units, degrees)
     rank = 0 if calibration is None else calibration.whitener.shape[1]
     width = 0 if calibration is None else calibration.auxiliaries.matrix.width
-    if is_worth_replicating(first, width, 2 * len(units)):
+    if _is_worth_replicating(first, width, 2 * len(units)):
         scores, shares = linearisation.scores, linearisation.shares
-        replicates = replicate(first, scores, shares, weights, calibration)
+        replicates = _jackknife_replicates(first, scores, shares, weights, calibration)
         interval = jackknife(replace(replicates, deviations=replicates.deviations * units))
         # Each stratum's mean takes a degree of freedom: two clusters' replicates mirror each other.
         spare = first.degrees_of_freedom / (first.count - 1)
@@ -74,7 +86,7 @@ def _widened(
     """
     powers = np.sum([part.powers for part in variances], axis=0)
     degrees = np.minimum(tail_degrees(powers, stages), 1 / np.maximum(concentrations, TINY) - 1)
-    is_thin = (degrees < _PLENTY) | (fitted > 1 / _PLENTY)
+    is_thin = (degrees < _AMPLE_DEGREES) | (fitted > 1 / _AMPLE_DEGREES)
     if not is_thin.any() or error.factor is None:
         return None
     # Residuals about a fitted ratio and fitted coefficients are too small by their leverage.
@@ -85,5 +97,77 @@ def _widened(
 
 
 def _capped(error: Uncertainty, degrees: Array) -> Uncertainty:
+    """`error` with at most these degrees of freedom, and at least one."""
     least = np.maximum(np.minimum(error.degrees_of_freedom, degrees), 1.0)
     return replace(error, degrees_of_freedom=least)
+
+
+def _is_worth_replicating(stage: Stage, auxiliaries: int, columns: int) -> bool:
+    """Whether the clusters are few enough for a jackknife to matter, and to fit in memory."""
+    cells = stage.count * (auxiliaries + 1) * (auxiliaries + columns)
+    is_few = stage.count <= max(_FEW_CLUSTERS, 20 * auxiliaries)
+    return bool(is_few and cells <= _MOST_REPLICATE_CELLS and stage.scales.any())
+
+
+def _jackknife_replicates(
+    stage: Stage,
+    scores: Matrix,
+    denominators: Matrix | None,
+    weights: Array,
+    calibration: Calibration | None,
+) -> Replicates:
+    """Replicates of totals, or of ratios whose `scores` add up to 0 and `denominators` to 1."""
+    if denominators is None:
+        shifts = _replicate_changes(stage, scores, weights, calibration)
+    else:
+        both = Matrix(scores.blocks + denominators.blocks)
+        changes = _replicate_changes(stage, both, weights, calibration)
+        shifts, left = changes[:, : scores.width], 1 + changes[:, scores.width :]
+        left = np.tile(left, scores.width // denominators.width)
+        # A replicate with none of the denominator has no ratio; its linear part stands in.
+        shifts = shifts / np.where(np.abs(left) > _RIDGE**0.5, left, 1.0)
+    # Strata weigh their replicates differently, so the weights go into the deviations.
+    sizes = stage.sizes
+    roots = (np.sqrt(stage.scales) * (sizes - 1) / sizes)[stage.parents.codes]
+    deviations = -(shifts * roots[:, None])[roots > 0]
+    return Replicates(deviations, np.ones(len(deviations)), False, stage.degrees_of_freedom)
+
+
+def _replicate_changes(
+    stage: Stage, values: Matrix, weights: Array, calibration: Calibration | None
+) -> Array:
+    """How each column's estimated total moves when each cluster is deleted.
+
+    Recalibrating moves it by the gap in the auxiliaries' totals times the replicate's own
+    coefficients. That is exact for linear and ratio calibration, and one step for the others.
+    """
+    if calibration is None:
+        units = stage.unit_of_rows()
+        sums = [class_sums(units.codes, units.count, block, weights) for block in values.blocks]
+        return _deletion_changes(stage, np.concatenate(sums, axis=1))
+    order, starts = stage.unit_of_rows().runs
+    auxiliaries, whitener = calibration.auxiliaries.matrix, calibration.whitener
+    matrix, width = auxiliaries[order], auxiliaries.width
+    is_own = calibration.instruments is auxiliaries
+    instruments = matrix if is_own else calibration.instruments[order]
+    both, ones = Matrix(matrix.blocks + values[order].blocks), Matrix((np.ones((len(order), 1)),))
+    changes = _deletion_changes(stage, ones.cross(both, weights[order], starts)[:, 0])
+    gaps, shifts = -changes[:, :width] @ whitener, changes[:, width:]
+    moments = whitener.T @ instruments.cross(both, calibration.design_weights[order], starts)
+    squares, products = moments[..., :width] @ whitener, moments[..., width:]
+    coefficients = products.sum(axis=0)
+    normal = _deletion_changes(stage, squares) + (1 + _RIDGE) * np.eye(whitener.shape[1])
+    multipliers = np.linalg.solve(normal, gaps[..., None])
+    residual_products = _deletion_changes(stage, products - squares @ coefficients)
+    moved: Array = shifts + gaps @ coefficients + (multipliers.mT @ residual_products)[:, 0]
+    return moved
+
+
+def _deletion_changes(stage: Stage, sums: Array) -> Array:
+    """The change in a total of clusters' `sums` when each goes, and its stratum makes up for it."""
+    flat, parents = sums.reshape(len(sums), -1), stage.parents.codes
+    order, starts = stage.parents.runs
+    strata = np.add.reduceat(flat[order], starts)
+    sizes = stage.sizes[parents, None]
+    change: Array = (strata[parents] - sizes * flat) / np.maximum(sizes - 1, 1)
+    return change.reshape(sums.shape)

@@ -25,6 +25,7 @@ class Partition:
 
     @classmethod
     def whole(cls, n: int) -> "Partition":
+        """One class that holds all `n` rows."""
         return cls(np.zeros(n, np.intp), 1)
 
     @classmethod
@@ -61,6 +62,7 @@ class Partition:
         return Partition.of(self.codes * other.count + other.codes)
 
     def sums(self, values: Array) -> Array:
+        """The sum of `values` within each class."""
         if self.count == 1:
             return np.array([values.sum()], np.float64)
         return np.bincount(self.codes, values, self.count)
@@ -81,12 +83,13 @@ class Levels:
         return self.labels[self.rows.codes[row]]
 
     def crossed(self, other: "Levels") -> "Levels":
+        """One level for each pair of labels that occurs, named by both."""
         rows = self.rows.crossed(other.rows)
         return Levels(rows, [f"{self.label_at(i)}, {other.label_at(i)}" for i in rows.examples])
 
 
 def as_array(column: Any) -> Any:
-    """A series by its own conversion, which is much quicker than NumPy's request for one."""
+    """A series as an array, by its own conversion, which is much quicker than NumPy's."""
     return column.to_numpy() if hasattr(column, "to_numpy") else column
 
 
@@ -142,6 +145,7 @@ def _distinct(column: Any, name: str) -> tuple[Partition, list[Any]]:
 
 
 def _require_labels(is_missing: Array, name: str) -> None:
+    """Refuse a column in which some row has no label."""
     if is_missing.any():
         raise InputError(
             f"The column {name!r} has no label at row {is_missing.argmax()}. Fill it in, or give "

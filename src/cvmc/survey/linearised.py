@@ -26,12 +26,14 @@ class Residuals:
 
     @classmethod
     def of(cls, scores: Matrix, auxiliaries: Matrix, coefficients: Array) -> "Residuals":
+        """Subtract the fit now if the scores are dense, and later if they are split by domain."""
         first = scores.blocks[0]
         if isinstance(first, OneHot):
             return cls(scores, auxiliaries, coefficients)
         return cls(Matrix((first - auxiliaries @ coefficients,)))
 
     def column(self, index: int) -> Array:
+        """One estimate's residuals, as a matrix of one column."""
         values: Array = self.scores @ np.eye(1, self.scores.width, index)[0]
         if self.auxiliaries is not None and self.coefficients is not None:
             values -= self.auxiliaries @ self.coefficients[:, index]
@@ -50,6 +52,7 @@ class StageVariance:
 
 
 def stage_variance(stage: Stage, residuals: Residuals, weights: Array) -> StageVariance:
+    """One stage's share of the covariance: that of its units' totals within their parents."""
     totals = [stage.totals(block, weights) for block in residuals.scores.blocks]
     if not isinstance(totals[0], np.ndarray):
         return _from_products(stage, totals, residuals, weights)
@@ -67,7 +70,7 @@ def stage_variance(stage: Stage, residuals: Residuals, weights: Array) -> StageV
 def _from_products(
     stage: Stage, totals: list[Any], residuals: Residuals, weights: Array
 ) -> StageVariance:
-    """For many units and domains: from sparse products, with no table of units by domains."""
+    """The same covariance from sparse products, where a table of units by domains is too large."""
     from scipy import sparse
 
     parents, width = stage.parents, residuals.scores.width

@@ -15,6 +15,8 @@ from cvmc.survey.levels import Partition
 _TILE = 4096
 # A run with fewer products than this costs less to multiply out than a call to BLAS does.
 _SHORT_RUN = 1000
+# From this many rows, threads repay their start. A fixed number of tasks keeps the sums' order, and
+# so their digits, the same on any machine.
 _THREADED_ROWS, _TASKS = 100_000, 8
 
 
@@ -46,12 +48,13 @@ Block: TypeAlias = "Array | OneHot"
 
 @dataclass(frozen=True)
 class Matrix:
-    """Blocks side by side."""
+    """A matrix held as dense and one-hot blocks of columns, side by side."""
 
     blocks: tuple[Block, ...]
 
     @cached_property
     def spans(self) -> list[slice]:
+        """The columns that each block takes up."""
         ends = [0, *accumulate(block.shape[1] for block in self.blocks)]
         return list(map(slice, ends, ends[1:]))
 
@@ -100,7 +103,7 @@ def class_sums(codes: Array, count: int, block: Block, weights: Array) -> Array:
 
 
 def _take(block: Array, rows: Array) -> Array:
-    """Gathered a column at a time, as the block is stored. It waits on memory, so threads help."""
+    """The chosen rows, gathered a column at a time. That waits on memory, so threads help."""
     taken = np.empty((block.shape[1], len(rows)))
     if len(rows) < _THREADED_ROWS:
         return block.T.take(rows, axis=1, out=taken, mode="clip").T
@@ -109,6 +112,7 @@ def _take(block: Array, rows: Array) -> Array:
 
 
 def _cross(left: Block, right: Block, weights: Array, starts: Array | None) -> Array:
+    """The weighted products of two blocks: (runs, left columns, right columns)."""
     n = len(weights)
     if isinstance(left, OneHot):
         codes, width, count = left.classes.codes, left.classes.count, 1

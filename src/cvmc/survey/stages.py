@@ -40,6 +40,7 @@ class Stage:
 
     @property
     def count(self) -> int:
+        """The number of units drawn."""
         return len(self.parents.codes)
 
     @property
@@ -47,6 +48,7 @@ class Stage:
         return self.count - self.parents.count
 
     def unit_of_rows(self) -> Partition:
+        """Each row's unit, which is the row itself where rows were drawn."""
         return self.units or Partition(np.arange(self.count), self.count)
 
     def totals(self, block: Block, weights: Array) -> Any:
@@ -139,7 +141,7 @@ def _stage(
 
 
 def _nested(units: Partition, parents: Partition) -> Partition:
-    """A label that recurs under another parent is another unit, as where numbering restarts."""
+    """The units within their parents. A label that recurs under another parent is another unit."""
     is_unique = np.array_equal(parents.codes[units.examples][units.codes], parents.codes)
     return units if is_unique else parents.crossed(units)
 

@@ -17,7 +17,7 @@ MOST_ESTIMATES = 5_000
 
 @dataclass(frozen=True)
 class Linearisation:
-    """Estimates that err as the weighted totals of `scores` do, times `units`.
+    """Estimates with their Taylor linearisation: they err as `units` times the scores' totals do.
 
     For ratios, `shares` has a column for each domain whose weighted total is 1.
     """
@@ -48,6 +48,7 @@ class Statistic:
         by: Levels | None,
         is_scalar: bool,
     ) -> "Statistic":
+        """The statistic for each level of `by`, or for the whole population."""
         if by is None:
             whole = Partition.whole(len(next(iter(variables.values()))))
             return cls(kind, variables, denominator, whole, tuple(variables), is_scalar)
@@ -57,9 +58,11 @@ class Statistic:
         return cls(kind, variables, denominator, by.rows, names, False)
 
     def by_domain(self, column: Array) -> Block:
+        """One column for each domain, which holds `column` on its rows and zero elsewhere."""
         return column[:, None] if self.domains.count == 1 else OneHot(self.domains, column)
 
     def linearise(self, weights: Array) -> Linearisation:
+        """The estimates under these weights, and each row's influence on them."""
         domains, shares = self.domains, None
         if self.denominator is not None:
             sizes = self._denominators(weights * self.denominator)
@@ -86,6 +89,7 @@ class Statistic:
         )
 
     def _denominators(self, weighted: Array) -> Array:
+        """Each domain's total of the weighted denominator, which must not be zero."""
         sizes = self.domains.sums(weighted)
         is_zero = sizes == 0
         if weighted.min() < 0:
@@ -99,6 +103,7 @@ class Statistic:
 
 
 def require_few_estimates(count: int) -> None:
+    """Refuse more estimates than a covariance matrix can be held for."""
     if count > MOST_ESTIMATES:
         raise InputError(
             f"That is {count:,} estimates, past the limit of {MOST_ESTIMATES:,} at a time. If a "

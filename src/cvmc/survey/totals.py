@@ -1,18 +1,27 @@
-"""Read the known totals, and refuse those that cannot belong to this sample."""
+"""The known totals, and the auxiliary columns that they are the totals of.
+
+Totals that cannot belong to this sample are refused here; `checks` tests those that merely look
+unlikely. The columns are recentred and scaled, so that their products keep their digits.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import TINY, Array, power_of_two_below
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.core.records import ControlTable
 from cvmc.survey.frame import Frame
 from cvmc.survey.levels import Levels
+from cvmc.survey.matrix import Block, Matrix, OneHot
+
+# A column's total, or the count of each of its categories. A category's label has any type.
+DeclaredTotals: TypeAlias = Mapping[str, float | Mapping[Any, float]]
 
 # Newton's method factors a matrix of totals by totals at every step.
 MOST_TOTALS = 3_000
@@ -40,7 +49,10 @@ class Totals:
     size: float | None
 
 
-def read_totals(frame: Frame, weights: Array, totals: Any, size: float | None) -> Totals:
+def read_totals(
+    frame: Frame, weights: Array, totals: DeclaredTotals | None, size: float | None
+) -> Totals:
+    """Check the declared totals and counts, and find the population's size that they imply."""
     if totals is None or hasattr(totals, "keys"):
         totals = dict({} if totals is None else totals)
     if not isinstance(totals, Mapping) or (not totals and size is None):
@@ -48,7 +60,9 @@ def read_totals(frame: Frame, weights: Array, totals: Any, size: float | None) -
             f"totals is {totals!r}. Map each column's name to its population total, or to the "
             "count of each of its categories: {'income': 6.3e4, 'age': {'young': 850, 'old': 620}}."
         )
-    counted = {name: dict(known) for name, known in totals.items() if hasattr(known, "keys")}
+    counted = {
+        name: dict(known.items()) for name, known in totals.items() if hasattr(known, "items")
+    }
     width = len(totals) - len(counted) + sum(map(len, counted.values()))
     if width > MOST_TOTALS:
         raise InputError(
@@ -111,8 +125,9 @@ def require_plausible(
 
 
 def _margin(
-    frame: Frame, weights: Array, name: str, given: dict[Any, Any], size: float | None
+    frame: Frame, weights: Array, name: str, given: Mapping[Hashable, float], size: float | None
 ) -> Margin:
+    """Match the declared counts to a column's categories."""
     levels = frame.levels(name, "totals", declared=given)
     labels = levels.labels
     # JSON and the command line spell every label as text.
@@ -148,8 +163,128 @@ def _margin(
     return Margin(name, levels, counts)
 
 
-def _number(given: Any, what: str, least: float = -math.inf) -> float:
+def _number(given: object, what: str, least: float = -math.inf) -> float:
+    """`given` as a finite float of at least `least`; `what` names it in the message."""
     if not (isinstance(given, Real) and math.isfinite(given) and float(given) >= least):
         kind = "finite" if least < 0 else "positive"
         raise InputError(f"{what} is {given!r}. Give a {kind} number.")
     return float(given)
+
+
+@dataclass(frozen=True)
+class Auxiliaries:
+    """A column of ones if the size is known, the numeric columns, then each margin's categories.
+
+    Attributes
+    ----------
+    matrix, targets
+        The columns and their totals in the working basis, which spans the same space.
+    basis : array
+        The leading, dense columns of `matrix` are the original ones times this.
+    names, totals, estimates
+        Each original column's name, its total, and the design weights' estimate of that.
+    keeps_sign : array of bool
+        Whether each original column is never negative, or never positive.
+    size : float or None
+    """
+
+    matrix: Matrix
+    targets: Array
+    basis: Array
+    names: tuple[str, ...]
+    totals: Array
+    estimates: Array
+    keeps_sign: Array
+    size: float | None
+
+    @property
+    def _own(self) -> slice:
+        """The columns other than the column of ones."""
+        return slice(self.size is not None, None)
+
+    def controls(self, size: float, is_used: Array) -> ControlTable:
+        """The auxiliaries as controls, whose means are their totals over the population's size."""
+        names, own = self.names[self._own], self._own
+        count = len(names)
+        return ControlTable(
+            names,
+            self.totals[own] / (self.size or size),
+            np.zeros(count),
+            [f"population total {total:.12g}" for total in self.totals[own]],
+            self.estimates[own] / size,
+            np.full(count, np.nan),
+            np.full(count, np.nan),
+            is_used[own],
+        )
+
+    def on_controls(self, coefficients: Array) -> Array:
+        """Coefficients on the working columns as coefficients on the controls."""
+        return self.to_original_basis(coefficients)[self._own]
+
+    def to_original_basis(self, coefficients: Array) -> Array:
+        """Coefficients on the working columns as coefficients on the original ones."""
+        dense = len(self.basis)
+        return np.concatenate([self.basis @ coefficients[:dense], coefficients[dense:]])
+
+    def to_working_basis(self, coefficients: Array) -> Array:
+        """The inverse of `to_original_basis`."""
+        dense = len(self.basis)
+        leading = np.linalg.solve(self.basis, coefficients[:dense])
+        return np.concatenate([leading, coefficients[dense:]])
+
+
+def build_auxiliaries(frame: Frame, weights: Array, known: Totals) -> Auxiliaries:
+    """Read the columns that have totals, and put them in the working basis."""
+    names, totals = list(known.numeric), list(known.numeric.values())
+    columns = [frame.numbers(name, "totals") for name in names]
+    weights_sum = weights.sum()
+    means = [weights @ column / weights_sum for column in columns]
+    ranges = [
+        require_plausible(name, total, known.size, column, mean, weights_sum)
+        for name, total, column, mean in zip(names, totals, columns, means)
+    ]
+    if known.size is not None:
+        names, totals = ["size", *names], [known.size, *totals]
+        columns, means, ranges = [np.ones(frame.n), *columns], [1.0, *means], [(1.0, 1.0), *ranges]
+    keeps_sign = [low >= 0 or high <= 0 for low, high in ranges]
+    dense, basis = _recentred(columns, np.array(means), np.abs(ranges).max(axis=1))
+    targets, estimates = [np.array(totals) @ basis], [np.array(means) * weights_sum]
+    blocks: list[Block] = [dense]
+    for margin in known.margins:
+        names += [f"{margin.name}={label}" for label in margin.levels.labels]
+        totals += margin.counts.tolist()
+        keeps_sign += [True] * len(margin.counts)
+        targets.append(margin.counts)
+        estimates.append(margin.levels.rows.sums(weights))
+        blocks.append(OneHot(margin.levels.rows))
+    return Auxiliaries(
+        Matrix(tuple(blocks)),
+        np.concatenate(targets),
+        basis,
+        tuple(map(str, names)),
+        np.array(totals),
+        np.concatenate(estimates),
+        np.array(keeps_sign),
+        known.size,
+    )
+
+
+def _recentred(columns: list[Array], means: Array, extents: Array) -> tuple[Array, Array]:
+    """The columns with the steadiest of them taken out of the others, and the basis that does so.
+
+    With a column of ones this is centring. Without one it still frees columns that share a large
+    offset from being collinear, and adds no intercept that the totals do not have.
+    """
+    scales = 1 / power_of_two_below(np.maximum(extents, TINY))
+    steadiness = np.abs(means) / np.maximum(extents, TINY)
+    anchor = int(steadiness.argmax())
+    shifts = means / means[anchor] if steadiness[anchor] > 0.5 else np.zeros(len(means))
+    shifts[anchor] = 0
+    dense = np.empty((len(columns), len(columns[0])))
+    is_ones = means[anchor] == extents[anchor] == 1
+    for out, column, shift, scale in zip(dense, columns, shifts, scales):
+        np.subtract(column, shift if is_ones else shift * columns[anchor], out=out)
+        out *= scale
+    basis = np.eye(len(columns))
+    basis[anchor] -= shifts
+    return dense.T, basis * scales
