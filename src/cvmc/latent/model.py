@@ -11,6 +11,7 @@ from cvmc.controls import taylor
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.alignment import require_aligned
+from cvmc.simulation.row_mixing import require_unmixed
 
 # A result and its working space take about 10 GB at this limit.
 MOST_PREDICTIONS = 100_000_000
@@ -88,13 +89,11 @@ class Model:
 
     def _require_same(self, first: Array, again: Array) -> None:
         """The outputs at one z, from two calls whose other rows differ."""
-        size = np.abs(first).max(initial=0, where=np.isfinite(first))
-        if not np.allclose(first, again, 0, self.precision**0.5 * size, equal_nan=True):
-            raise InputError(
-                "The decoder gave two answers for one z, so it is random or mixes its rows. Turn "
-                "off dropout and batch statistics (in PyTorch, call .eval()), return a mean and "
-                "not a draw, and normalise along the last axis."
-            )
+        remedy = (
+            "Turn off dropout and batch statistics (in PyTorch, call .eval()), return a mean and "
+            "not a draw, and normalise along the last axis."
+        )
+        require_unmixed(first, again, self.precision, "The decoder", remedy)
 
     def _steps(self, rows: Array, noise: Array) -> Array:
         scale = self.scale[rows]
