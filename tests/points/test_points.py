@@ -87,3 +87,11 @@ def test_the_spherical_rule_is_exact_for_cubics_and_unbiased_for_steps(dimension
 def test_bad_requests_are_refused(call, message):
     with pytest.raises(cvmc.InputError, match=message):
         call()
+
+
+def test_a_whole_float_is_a_count():
+    whole = cvmc.points.normal(1024, 2, replicates=3, rng=1)
+    assert np.array_equal(cvmc.points.normal(1024.0, 2.0, replicates=3.0, rng=1), whole)
+    assert cvmc.points.uniform(1e3, 2, kind="antithetic").shape == (1, 1000, 2)
+    assert cvmc.points.sobol_strata(8.0, 2.0).shape == (8, 2)
+    assert cvmc.points.spherical_radial(2.0, replicates=3.0)[0].shape == (3, 4, 2)

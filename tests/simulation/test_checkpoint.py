@@ -75,7 +75,7 @@ def test_a_run_that_fails_again_and_again_gives_the_uninterrupted_answer(simulat
     whole = cvmc.simulate(simulator, 0.5, rng=3, **options)
     for after, error in ((110, RuntimeError), (1200, KeyboardInterrupt), (15_000, MemoryError)):
         interrupt(path, simulator, after, error, rng=3, **options)
-    for most in (whole.n - 4000, 100):
+    for most in (whole.n - 4000, whole.n / 4 + 300):
         counted = Counted(simulator)
         with ThreadPoolExecutor(2) as pool:
             resumed = cvmc.simulate(counted, 0.5, checkpoint=path, executor=pool, **options)

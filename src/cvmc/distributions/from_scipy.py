@@ -1,5 +1,6 @@
 """Read SciPy's distributions, of the old style and the new, as a `Law`."""
 
+import copy
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -11,6 +12,8 @@ from cvmc.core.errors import InputError
 from cvmc.distributions.inverse_cdf import invert_by_root_finding
 from cvmc.distributions.laws import Law
 from cvmc.distributions.marginals import Marginal, normal, uniform
+from cvmc.distributions.own_densities import require_unit_mass, true_support
+from cvmc.distributions.zipf import heavy_zipf
 
 # A quantile that SciPy finds by root-finding on an integral.
 _SOLVED_COST = 1e5
@@ -22,10 +25,15 @@ _ACCEPTED = (
     "ones, or stats.multivariate_normal(mean, cov). For anything else, use cvmc.simulate."
 )
 
+# SciPy casts discrete draws to 64-bit integers, which turns larger ones into one of the two ends.
+_INTEGER_LIMIT = 2.0**63
+
+# A marginal, its location and its scale.
 Coordinate = tuple[Marginal, float, float]
 
 
 def law_of(distribution: Any) -> Law:
+    """The joint law of a SciPy distribution, or of a list of independent ones."""
     if type(distribution).__name__ == "multivariate_normal_frozen":
         return _multivariate_normal(distribution.mean, distribution.cov)
     if isinstance(distribution, list | tuple):
@@ -85,6 +93,11 @@ def _parts(given: Any, role: str) -> list[Any]:
         if generator.name == "poisson_binom":  # its one shape is a vector
             loc, scale, chances = _parameters(given, generator, role)
             return [partial(_old_style, generator, chances), loc, scale]
+        if isinstance(generator, type(stats.levy_stable)):
+            # Its parameterization is a setting of the instance, and at alpha = 1 its scale also
+            # shifts it. So SciPy must apply the location and scale itself.
+            loc, scale, *shapes = _parameters(given, generator, role)
+            return [cache(partial(_old_style, generator)), 0.0, 1.0, *shapes, loc, scale]
         # SciPy's named distributions are copied on freezing, and their class says all about them.
         stock = getattr(stats, str(generator.name), None)
         if type(stock) is type(generator) and _has_same_ends(stock, generator):
@@ -120,17 +133,26 @@ def _has_same_ends(stock: Any, generator: Any) -> bool:
 
 
 def _old_style(generator: Any, *shapes: Any) -> Marginal:
+    """An `rv_continuous` or `rv_discrete` at these shape parameters."""
     from scipy import stats
 
     if generator is stats.norm or generator is stats.uniform:
         return normal() if generator is stats.norm else uniform()
     is_discrete, kind = isinstance(generator, stats.rv_discrete), type(generator)
     base: Any = stats.rv_discrete if is_discrete else stats.rv_continuous
-    log_density = generator.logpmf if is_discrete else generator.logpdf
+    if is_discrete:  # NumPy's samplers refuse a count that is a float
+        shapes = tuple(int(each) if _is_count(each) else each for each in shapes)
+    elif kind._cdf is base._cdf and kind._ppf is base._ppf and kind._rvs is base._rvs:
+        generator = _on_true_support(generator, shapes)
+    log_density = _bound(generator.logpmf if is_discrete else generator.logpdf, shapes)
     # These are the methods that SciPy's subclasses override when they know a quicker way.
     has_quantile, has_sampler = kind._ppf is not base._ppf, kind._rvs is not base._rvs
     has_cdf = kind._cdf is not base._cdf and generator.name not in _SLOW_CDFS
     support = generator.support(*shapes)
+    if is_discrete and (zipf := heavy_zipf(support, log_density)):
+        return zipf
+    if is_discrete and not (has_cdf or has_sampler) and support[0] <= support[1]:
+        require_unit_mass(_bound(generator.pmf, shapes), support, kind.__name__)
     ppf, isf, cdf, sf = (_bound(getattr(generator, name), shapes) for name in _METHODS)
     if has_cdf and not (has_quantile or is_discrete):
         ppf, isf, has_quantile = (
@@ -142,7 +164,9 @@ def _old_style(generator: Any, *shapes: Any) -> Marginal:
     def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
         if has_quantile and not has_sampler:
             return ppf(rng.random(shape))
-        return generator.rvs(*shapes, size=shape, random_state=rng)
+        with np.errstate(invalid="ignore"):  # a cast that overflows is refused below
+            draws = generator.rvs(*shapes, size=shape, random_state=rng)
+        return _within_integers(draws, generator.name) if is_discrete else draws
 
     return Marginal(
         generator.name or "distribution",
@@ -150,13 +174,39 @@ def _old_style(generator: Any, *shapes: Any) -> Marginal:
         ppf,
         isf,
         cdf,
-        _bound(log_density, shapes),
+        log_density,
         sample,
         is_discrete,
         getattr(generator, "xk", None),
         quantile_cost=25 if has_quantile else _SOLVED_COST,
         sample_cost=30 if has_quantile or has_sampler else _SOLVED_COST,
     )
+
+
+def _is_count(shape: object) -> bool:
+    return isinstance(shape, float) and shape.is_integer() and abs(shape) < 2**53
+
+
+def _on_true_support(generator: Any, shapes: tuple[Any, ...]) -> Any:
+    """A distribution that has only a density, with its ends moved to where that becomes zero."""
+    declared = generator.support(*shapes)
+    if not declared[0] < declared[1] or type(generator).__module__.startswith("scipy."):
+        return generator
+    narrowed = copy.copy(generator)
+    narrowed.a, narrowed.b = true_support(
+        lambda x: generator.pdf(x, *shapes), declared, type(generator).__name__
+    )
+    return narrowed
+
+
+def _within_integers(draws: Array, name: str) -> Array:
+    """A discrete sampler's draws, refused if any has overflowed."""
+    if np.abs(np.asarray(draws, float)).max(initial=0) == _INTEGER_LIMIT:
+        raise InputError(
+            f"The distribution {name} reaches past 2**63, where SciPy's sampler overflows. Use a "
+            "continuous distribution for so long a tail, or draw it in floats with cvmc.simulate."
+        )
+    return draws
 
 
 def _bound(method: Callable[..., Array], shapes: tuple[Any, ...]) -> Callable[[Array], Array]:
@@ -168,6 +218,7 @@ _stock_marginal = lru_cache(maxsize=256)(_old_style)
 
 
 def _new_style(given: Any, role: str) -> Marginal:
+    """A random variable of the kind that `scipy.stats.Normal` is."""
     support = given.support()
     if np.ndim(support[0]):
         raise InputError(
@@ -175,6 +226,13 @@ def _new_style(given: Any, role: str) -> Marginal:
             "distribution for each coordinate."
         )
     is_discrete = any(kind.__name__ == "DiscreteDistribution" for kind in type(given).__mro__)
+    if is_discrete and (zipf := heavy_zipf(support, given.logpmf)):
+        return zipf
+
+    def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        draws: Array = given.sample(shape, rng=rng)
+        return _within_integers(draws, str(given)) if is_discrete else draws
+
     return Marginal(
         type(given).__name__,
         support,
@@ -182,6 +240,6 @@ def _new_style(given: Any, role: str) -> Marginal:
         given.iccdf,
         given.cdf,
         given.logpmf if is_discrete else given.logpdf,
-        lambda rng, shape: given.sample(shape, rng=rng),
+        sample,
         is_discrete,
     )

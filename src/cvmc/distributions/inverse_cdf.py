@@ -1,4 +1,7 @@
-"""Quantiles in bulk. SciPy solves for most of them one by one, at 20 to 100 times this cost."""
+"""Inverse distribution functions for many points at once: by a table, or by root-finding.
+
+SciPy solves for most of them one point at a time, at 20 to 100 times this cost.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,6 +68,7 @@ class StepTable:
 
 
 def _completed(x: Array, u: Array, exact: InverseCdf) -> Array:
+    """`x`, with exact quantiles wherever a table left NaN."""
     is_missing = np.isnan(x)
     if is_missing.any():
         x[is_missing] = exact(u[is_missing])

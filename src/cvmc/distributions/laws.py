@@ -30,6 +30,7 @@ class Law:
 
     @cached_property
     def rows_of(self) -> dict[Marginal, list[int]]:
+        """The rows of z that share each marginal, so that they can be drawn in one call."""
         rows: dict[Marginal, list[int]] = {}
         for row, marginal in enumerate(self.marginals):
             rows.setdefault(marginal, []).append(row)
@@ -59,6 +60,7 @@ class Law:
         return pairs[:, 0], pairs[:, 1]
 
     def total(self, amount: Callable[[Marginal], float]) -> float:
+        """The sum over the coordinates of an amount, such as a cost, that each marginal has."""
         return sum(amount(marginal) * len(rows) for marginal, rows in self.rows_of.items())
 
     def place(self, z: Array) -> Array:
@@ -80,7 +82,19 @@ class Law:
         return pulled
 
     def sample(self, rng: np.random.Generator, size: int) -> Array:
+        """Independent draws of z, as (dimension, size)."""
         return self._by_marginal(lambda marginal, rows, count: marginal.sample(rng, (count, size)))
+
+    def probabilities(self, z: Array) -> Array:
+        """Each discrete coordinate's mass at `z`, and 0 for the others, as (points, dimension).
+
+        These tell apart two discrete laws whose draws are mostly the same.
+        """
+        masses = np.zeros(z.shape)
+        for marginal, rows in self.rows_of.items():
+            if marginal.is_discrete:
+                masses[rows] = np.exp(marginal.log_density(z[rows]))
+        return masses.T
 
     def quantiles(self, points: int) -> Callable[[Array], Array]:
         """The map from uniforms to z, in the form that is quickest for this many points."""
@@ -107,4 +121,5 @@ class Law:
 
 
 def standard_normal(dimension: int) -> Law:
+    """Independent standard normal coordinates."""
     return Law((normal(),) * dimension, np.zeros(dimension), np.ones(dimension))

@@ -47,12 +47,13 @@ class Marginal:
 
     @cached_property
     def has_quick_quantile(self) -> bool:
+        """Whether inversion, which Sobol points need, costs little more than sampling."""
         is_listed = self.is_discrete and self._atoms[1].sum() > 1 - 1e-9
         return bool(is_listed or self.quantile_cost <= 10 * self.sample_cost)
 
     @cached_property
     def bulk_quantile(self) -> InverseCdf:
-        """`quantile`, for the price of a table that is built on first use."""
+        """A faster `quantile` for many points, from a table that is built on first use."""
         if self.classical is not None:
             return self.quantile
         if not self.is_discrete:
@@ -63,9 +64,10 @@ class Marginal:
 
     @cached_property
     def polynomials(self) -> Recurrence:
-        """As far as the moments exist and can be computed to 13 digits: perhaps not at all.
+        """The orthonormal polynomials, up to the degree whose moments are known to 13 digits.
 
-        SciPy's own moments will not do: where one is infinite, it often returns a number.
+        There may be none. SciPy's own moments will not do: where one is infinite, it often
+        returns a number.
         """
         if self.classical is not None:
             return self.classical
@@ -86,7 +88,8 @@ class Marginal:
         if atoms is not None:
             atoms = atoms[np.isfinite(self.log_density(atoms))]
             return atoms, np.exp(self.log_density(atoms))
-        median = self.quantile(np.array([0.5]))[0]
+        # Whole steps are lost in rounding past 2**53, and any atoms will do to show a long tail.
+        median = min(self.quantile(np.array([0.5]))[0], 2.0**52)
         while True:
             atoms = median + np.arange(-reach, reach + 1)
             masses = np.exp(self.log_density(atoms))
@@ -126,6 +129,7 @@ class Marginal:
 
 @cache
 def normal() -> Marginal:
+    """The standard normal distribution, with Hermite's polynomials."""
     return Marginal(
         "norm",
         (-np.inf, np.inf),
@@ -142,6 +146,7 @@ def normal() -> Marginal:
 
 @cache
 def uniform() -> Marginal:
+    """The uniform distribution on (0, 1), with Legendre's polynomials."""
     return Marginal(
         "uniform",
         (0.0, 1.0),

@@ -59,13 +59,22 @@ class Integrand:
         began = time.perf_counter()
         try:
             values, controls = _call(function, law, means is not None, first.z.copy())
-        except (TypeError, ValueError, IndexError) as error:
-            if not isinstance(error, InputError):
-                error.add_note(
-                    "cvmc.expect gives the function many draws at once, one a row, as floats of "
-                    f"shape {law.place(first.z).shape}. For a function of one, use np.vectorize."
-                )
+        except InputError:
             raise
+        except (TypeError, ValueError, IndexError) as error:
+            draws = law.place(first.z.copy())
+            usage = (
+                "cvmc.expect gives the function many draws at once, one a row, as floats of shape "
+                f"{draws.shape}."
+            )
+            if not _accepts(function, draws[0]):
+                error.add_note(usage)
+                raise
+            wrapper = "f" if law.is_univariate else 'f, signature="(d)->()"'
+            raise InputError(
+                f"The function takes one draw, but fails on several ({error}). {usage} Write it "
+                f"with NumPy's functions, or pass np.vectorize({wrapper})."
+            ) from error
         seconds = time.perf_counter() - began
         table = np.hstack([values.take(slice(None)), controls.take(slice(None))])
         require_finite(table, law, first.z)
@@ -111,6 +120,14 @@ def require_finite(table: Array, law: Law, z: Array) -> None:
             "wherever the distribution can fall: look for an overflow, or a root or logarithm of a "
             "negative number."
         )
+
+
+def _accepts(function: Callable[[Array], Any], draw: Array) -> bool:
+    try:
+        function(draw)
+    except Exception:  # the caller reports the function's first error
+        return False
+    return True
 
 
 def _call(

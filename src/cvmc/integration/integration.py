@@ -21,6 +21,7 @@ from cvmc.integration.resuming import Journal
 from cvmc.integration.rules import Independent, Rule
 from cvmc.integration.settings import Settings
 from cvmc.integration.tally import Design, Tally
+from cvmc.integration.witnesses import PROBES, Witnesses
 from cvmc.simulation.progress import Report, reporting
 from cvmc.simulation.stopping import Stopping
 
@@ -42,8 +43,16 @@ def integrate(
         integrand = Integrand.of(function, law, means, settings.cost, first)
         controls = menus.control_set_for(settings.controls, integrand, f)
         key = saved.seed, _RUN_STREAM, 0
-        base = Design(integrand, rules[0], controls, key, settings.batch_size)
-        job = _Job(stopping, settings, journal, report, len(integrand.first_table) + controls.draws)
+        base = Design(
+            integrand, rules[0], controls, key, settings.batch_size, saved.path is not None
+        )
+        job = _Job(
+            stopping,
+            settings,
+            journal,
+            report,
+            len(integrand.first_table) + PROBES + controls.draws,
+        )
         try:
             design, result = job.run(base)
         except NotFiniteError:
@@ -71,6 +80,7 @@ class _Job:
     journal: Journal
     report: Report
     spent: int
+    is_unmixed: bool = False
 
     def run(self, base: Design) -> tuple[Design, Estimate]:
         stopping, settings, integrand = self.stopping, self.settings, base.integrand
@@ -89,6 +99,7 @@ class _Job:
         for search in searches:
             design = self._piloted(design, rules, search).design
         if design.rule == Independent():
+            self._require_unmixed(integrand, Witnesses(integrand.first.z, integrand.first_table))
             return design, drive_independent(design, stopping, settings, began, self.report)
         return self._replicated(design, rules if can_choose else [], growth)
 
@@ -136,5 +147,12 @@ class _Job:
         return choice
 
     def _on_task(self, design: Design, tally: Tally, done: float, goal: float | None) -> None:
+        if tally.witnesses is not None:
+            self._require_unmixed(design.integrand, tally.witnesses)
         self.journal.keep(design, tally)
         self.report(done, goal)
+
+    def _require_unmixed(self, integrand: Integrand, witnesses: Witnesses) -> None:
+        if not self.is_unmixed:
+            witnesses.require_unmixed(integrand)
+            self.is_unmixed = True

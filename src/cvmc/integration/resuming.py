@@ -1,22 +1,30 @@
 """A replicated run in a checkpoint.
 
 Only the newest tally is saved. A resumed run repeats its pilots, which are short and give the same
-choices, and then takes up the tally of the design that it had reached.
+choices, and then takes up the tally of the design that it had reached. First it replays the tally's
+witnesses, or in a file that has none its most extreme part, to see that the function is the same.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.integration.integrand import Integrand
 from cvmc.integration.pilot import Search
-from cvmc.integration.rules import Independent, Rule
+from cvmc.integration.rules import Independent, Rule, Sobol
 from cvmc.integration.settings import Settings
-from cvmc.integration.tally import Design, Tally
+from cvmc.integration.tally import Design, Tally, filled
+from cvmc.integration.witnesses import Witnesses
 from cvmc.simulation.checkpoint import Checkpoint
 from cvmc.simulation.resuming import agree
 from cvmc.simulation.stopping import Stopping
+
+_MOST_REPLAYED_PARTS = 8
+# A part is replayed in calls of other sizes, which may round a long calculation differently.
+_PART_DRIFT = 1e-5
 
 
 @dataclass
@@ -63,6 +71,7 @@ class Journal:
                 "is_pending": tally.is_pending.astype(np.int64),
                 "tasks_done": tally.tasks_done,
                 "committed": tally.committed,
+                "witnesses": tally.witnesses and vars(tally.witnesses),
             }
         )
 
@@ -72,13 +81,18 @@ class Journal:
             return []
         with self.saved.reading():
             ours = _identity(integrand)
-            differing = [name for name in ours if not agree(ours[name], state[name], 1e-9)]
+            theirs = {"probability": ours["probability"], **state}
+            differing = [name for name in ours if not agree(ours[name], theirs[name], 1e-9)]
+            witnesses = _witnesses_in(state)
             searches = [
                 Search(int(budget), float(forecast), None if limit is None else limit + 0.0, int(n))
                 for budget, forecast, limit, n in state["searches"]
             ]
+        if not (differing or witnesses is None or witnesses.are_reproduced_by(integrand)):
+            differing = ["function"]
         if differing:
-            raise self.saved.refusal(f"comes from a run with another {differing[0]}")
+            cause = differing[0].replace("probability", "distribution")
+            raise self.saved.refusal(f"comes from a run with another {cause}")
         return searches
 
     def earlier_tally(self, design: Design) -> Tally | None:
@@ -89,7 +103,12 @@ class Journal:
         with self.saved.reading():
             size, sums, done = int(state["size"]), state["sums"], int(state["tasks_done"])
             tally = Tally(
-                size, sums, state["is_pending"].astype(bool), done, int(state["committed"])
+                size,
+                sums,
+                state["is_pending"].astype(bool),
+                done,
+                int(state["committed"]),
+                _witnesses_in(state),
             )
             shape = Tally.empty(tally.replicates, size, design.width).sums.shape
             is_sized = sums.shape == shape == (*tally.is_pending.shape, design.width)
@@ -97,7 +116,44 @@ class Journal:
                 raise ValueError("its sums have the wrong shape")
             if not np.isfinite(sums[..., : len(design.integrand.origin)]).all():
                 raise ValueError("its sums are not finite")
+        if (
+            tally.witnesses is None
+            and isinstance(design.rule, Sobol)
+            and not _extreme_parts_recur(design, tally)
+        ):
+            raise self.saved.refusal("comes from a run with another function or distribution")
         return tally
+
+
+def _witnesses_in(state: Mapping[str, Any]) -> Witnesses | None:
+    if (record := state.get("witnesses")) is None:
+        return None
+    z, table = np.asarray(record["z"], float), np.asarray(record["table"], float)
+    if z.ndim != 2 or table.ndim != 2 or not 0 < z.shape[1] == len(table):
+        raise ValueError("its replayed draws have the wrong shape")
+    return Witnesses(z, table)
+
+
+def _extreme_parts_recur(design: Design, tally: Tally) -> bool:
+    """Whether the parts with the largest sums of squares, if drawn again, give the same sums.
+
+    Any part of a Sobol replicate can be drawn on its own, and holds about 1% of the run.
+    """
+    own, is_chosen = len(design.integrand.origin), np.zeros_like(tally.is_pending)
+    # Pending parts are filled in order, so those before the last with any weight are complete.
+    is_complete = ~tally.is_pending
+    begun = np.flatnonzero(tally.is_pending & (tally.sums[..., -1] != 0))
+    is_complete.flat[begun[:-1]] = True
+    squares = np.where(is_complete[..., None], tally.sums[..., -own - 1 : -1], -1).reshape(-1, own)
+    is_chosen.flat[squares.argmax(axis=0)[:_MOST_REPLAYED_PARTS]] = True
+    if not (is_chosen := is_chosen & is_complete).any():
+        return True
+    again = filled(design, Tally(tally.size, np.zeros_like(tally.sums), is_chosen))
+    ours, theirs = again.sums[is_chosen], tally.sums[is_chosen]
+    # By Cauchy-Schwarz, the terms of a sum have at most this total size.
+    sizes = np.sqrt(np.abs(theirs[:, -own - 1 : -1] * theirs[:, -1:])) + theirs[:, -1:]
+    share = max(_PART_DRIFT, design.integrand.precision**0.5)
+    return bool((np.abs(ours - theirs)[:, :own] <= share * sizes).all())
 
 
 def _identity(integrand: Integrand) -> dict[str, Array]:
@@ -105,6 +161,7 @@ def _identity(integrand: Integrand) -> dict[str, Array]:
         "distribution": integrand.law.place(integrand.first.z),
         "function": integrand.first_table,
         "mean": integrand.declared.values[None],
+        "probability": integrand.law.probabilities(integrand.first.z),
     }
 
 

@@ -12,6 +12,7 @@ from cvmc.integration.control_sets import ControlSet
 from cvmc.integration.exposure import unseen_error
 from cvmc.integration.integrand import Integrand, NotFiniteError, require_finite
 from cvmc.integration.rules import Extent, Rule, Sobol
+from cvmc.integration.witnesses import Witnesses
 from cvmc.simulation.executors import map_in_order
 
 # A replicate is summed in quarters, which show how its error falls with its size.
@@ -25,13 +26,17 @@ _MOST_TASK_CALLS = 256
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """What to evaluate, and where. `key` is the seed and the index of its random streams."""
+    """What to evaluate, and where. `key` is the seed and the index of its random streams.
+
+    With `keeps_witnesses`, every call adds to the tally's witnesses; otherwise only the first does.
+    """
 
     integrand: Integrand
     rule: Rule
     controls: ControlSet
     key: tuple[int, ...]
     batch_size: int | None = None
+    keeps_witnesses: bool = False
 
     @property
     def unit(self) -> int:
@@ -83,6 +88,7 @@ class Tally:
     is_pending: Array
     tasks_done: int = 0
     committed: int = 0
+    witnesses: Witnesses | None = None
 
     @classmethod
     def empty(cls, replicates: int, size: int, width: int) -> "Tally":
@@ -104,23 +110,31 @@ class Tally:
         old = (slice(parts), slice(self.replicates))
         larger.sums[old] = self.sums.reshape(parts, -1, *self.sums.shape[1:]).sum(axis=1)
         larger.is_pending[old] = False
-        return replace(larger, committed=self.committed)
+        return replace(larger, committed=self.committed, witnesses=self.witnesses)
 
 
-def fill(design: Design, tally: Tally, executor: Executor | None) -> Iterator[tuple[Tally, float]]:
+def fill(
+    design: Design, tally: Tally, executor: Executor | None, is_trial: bool = False
+) -> Iterator[tuple[Tally, float]]:
     """Complete the pending parts, and yield each new state with the share of them that is done."""
-    work = _Work(design, tally)
+    work = _Work(design, tally, needs_witnesses=tally.witnesses is None and not is_trial)
     tasks = work.tasks()
     with closing(map_in_order(work, tasks[tally.tasks_done :], executor)) as results:
-        for done, (parts, replicates, sums) in enumerate(results, tally.tasks_done + 1):
+        for done, (parts, replicates, sums, found) in enumerate(results, tally.tasks_done + 1):
             total = tally.sums.copy()
             np.add.at(total, (parts, replicates), sums)
-            tally = replace(tally, sums=total, tasks_done=done)
+            witnesses = tally.witnesses
+            for each in found:
+                witnesses = each if witnesses is None else witnesses + each
+            if witnesses is not None and design.keeps_witnesses:
+                witnesses = witnesses.bounded(work.draws)
+            tally = replace(tally, sums=total, tasks_done=done, witnesses=witnesses)
             yield tally, done / len(tasks)
 
 
 def filled(design: Design, tally: Tally) -> Tally:
-    for state, _ in fill(design, tally, None):
+    """A short trial, completed here and with no witnesses."""
+    for state, _ in fill(replace(design, keeps_witnesses=False), tally, None, is_trial=True):
         tally = state
     return tally
 
@@ -128,8 +142,9 @@ def filled(design: Design, tally: Tally) -> Tally:
 class _Work:
     """The pending parts as a list of equal blocks, and the sums over a range of that list."""
 
-    def __init__(self, design: Design, tally: Tally) -> None:
-        self.design = design
+    def __init__(self, design: Design, tally: Tally, needs_witnesses: bool) -> None:
+        self.design, self.needs_witnesses = design, needs_witnesses
+        self.draws = tally.units * design.unit
         self.parts, self.replicates = np.nonzero(tally.is_pending)
         units, part = max(design.call_size // design.unit, 1), tally.size // len(tally.sums)
         self.block = min(1 << units.bit_length() - 1, part)
@@ -144,18 +159,24 @@ class _Work:
             range(first, min(first + length, blocks), step) for first in range(0, blocks, length)
         ]
 
-    def __call__(self, task: range) -> tuple[Array, Array, Array]:
+    def __call__(self, task: range) -> tuple[Array, Array, Array, list[Witnesses]]:
         pending, blocks = np.divmod(np.arange(task.start, task.stop), self.blocks_a_part)
         parts, replicates = self.parts[pending], self.replicates[pending]
         blocks += parts * self.blocks_a_part
         sums = np.empty((len(blocks), self.design.width))
+        found: list[Witnesses] = []
         with np.errstate(all="ignore"):
             for first in range(0, len(blocks), task.step):
-                call = slice(first, first + task.step)
-                self._sum_into(sums[call], replicates[call], blocks[call])
-        return parts, replicates, sums
+                call, is_first = slice(first, first + task.step), task.start + first == 0
+                is_kept = self.design.keeps_witnesses or (is_first and self.needs_witnesses)
+                self._sum_into(
+                    sums[call], replicates[call], blocks[call], found if is_kept else None
+                )
+        return parts, replicates, sums, found
 
-    def _sum_into(self, sums: Array, replicates: Array, blocks: Array) -> None:
+    def _sum_into(
+        self, sums: Array, replicates: Array, blocks: Array, witnesses: list[Witnesses] | None
+    ) -> None:
         design, points = self.design, self.draw(replicates, blocks)
         integrand, own = design.integrand, len(design.integrand.origin)
         shape = (design.unit, len(blocks), self.block)
@@ -163,7 +184,11 @@ class _Work:
         if design.controls.names:
             built = design.controls.rows(points).T.reshape(*shape, -1)
             sums[:, own : -own - 1] = _block_sums(built, weights)
-        table = integrand.table(points.z) - integrand.origin
+        table = integrand.table(points.z if witnesses is None else points.z.copy())
+        if witnesses is not None:
+            seen = Witnesses(points.z, table)
+            witnesses.append(seen.thinned(self.draws) if design.keeps_witnesses else seen.probes())
+        table = table - integrand.origin
         table *= 1 / integrand.unit
         by_block = table.reshape(*shape, own)
         sums[:, :own] = _block_sums(by_block, weights)

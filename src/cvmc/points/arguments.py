@@ -1,10 +1,11 @@
 """The arguments that every point set takes."""
 
-from numbers import Integral
+import math
 
 import numpy as np
 
 from cvmc.core.errors import InputError
+from cvmc.core.inputs.counts import whole_number
 from cvmc.core.rng import Seed, seed_of
 
 MOST_SOBOL_DIMENSIONS = 21_201
@@ -13,20 +14,22 @@ MOST_SPHERICAL_DIMENSIONS = 1000
 MOST_NUMBERS = 1 << 30
 
 
-def require_sizes(numbers: int | None = None, **counts: int) -> None:
-    """Each count is a positive integer, and `numbers`, by default their product, fits in memory."""
-    product = 1
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or isinstance(count, bool) or count < 1:
-            raise InputError(f"{name} is {count!r}. Give a positive whole number.")
-        product *= int(count)
-    if (numbers or product) > MOST_NUMBERS:
+def read_sizes(**counts: float) -> tuple[int, ...]:
+    """Each count as a positive integer, if an array of that shape is within the limit."""
+    sizes = tuple(whole_number(name, count, least=1) for name, count in counts.items())
+    require_room(math.prod(sizes))
+    return sizes
+
+
+def require_room(numbers: int) -> None:
+    """Refuse a point set that would hold too many numbers."""
+    if numbers > MOST_NUMBERS:
         raise InputError(
-            f"These points would hold {numbers or product:,} numbers, past the limit of "
-            f"{MOST_NUMBERS:,}. Ask for fewer replicates at a time, or use cvmc.expect, which "
-            "streams them."
+            f"These points would hold {numbers:,} numbers, past the limit of {MOST_NUMBERS:,}. Ask "
+            "for fewer replicates at a time, or use cvmc.expect, which streams them."
         )
 
 
 def generator_of(rng: Seed) -> np.random.Generator:
+    """The caller's own generator, or a new one from a seed."""
     return rng if isinstance(rng, np.random.Generator) else np.random.default_rng(seed_of(rng))

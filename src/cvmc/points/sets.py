@@ -8,7 +8,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.rng import Seed
-from cvmc.points.arguments import generator_of, require_sizes
+from cvmc.points.arguments import generator_of, read_sizes
 from cvmc.points.sobol import ScrambledSobol, random_shifts, shifted, span
 
 Kind = Literal["random", "antithetic", "sobol", "sobol-antithetic"]
@@ -44,7 +44,8 @@ def uniform(
     >>> round(result.value, 4), result.standard_error < 1e-5
     (0.25, True)
     """
-    free = _free_points(size, dimension, kind, replicates)
+    size, dimension, replicates = read_sizes(size=size, dimension=dimension, replicates=replicates)
+    free = _free_points(size, kind)
     half = _unmirrored(generator_of(rng), kind, free, dimension, replicates)
     return (half if free == size else np.concatenate([half, 1 - half], axis=1)).T
 
@@ -63,7 +64,8 @@ def normal(
     """
     from scipy.special import ndtri
 
-    free, generator = _free_points(size, dimension, kind, replicates), generator_of(rng)
+    size, dimension, replicates = read_sizes(size=size, dimension=dimension, replicates=replicates)
+    free, generator = _free_points(size, kind), generator_of(rng)
     if kind.startswith("sobol"):
         half = ndtri(_unmirrored(generator, kind, free, dimension, replicates))
     else:
@@ -75,17 +77,18 @@ def normal(
 def _unmirrored(
     rng: np.random.Generator, kind: str, size: int, dimension: int, replicates: int
 ) -> Array:
+    """Uniform points before any mirror images are added, as (dimension, size, replicates)."""
     if not kind.startswith("sobol"):
         return shifted(np.zeros(1, np.uint64), random_shifts(rng, dimension, size, replicates))
     words = span(ScrambledSobol(rng, dimension).directions((size - 1).bit_length()))
     return shifted(words[:, :size, None], random_shifts(rng, dimension, 1, replicates))
 
 
-def _free_points(size: int, dimension: int, kind: str, replicates: int) -> int:
+def _free_points(size: int, kind: str) -> int:
+    """How many of a replicate's points are drawn; the rest are their mirror images."""
     require_choice("kind", kind, get_args(Kind))
-    require_sizes(size=size, dimension=dimension, replicates=replicates)
     if not kind.endswith("antithetic"):
-        return int(size)
+        return size
     if size % 2:
         raise InputError(f"size is {size}, but antithetic points come in pairs. Make it even.")
-    return int(size) // 2
+    return size // 2

@@ -14,7 +14,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS, require_sizes
+from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS, read_sizes
 
 # SciPy's Sobol sequence has 2³⁰ points.
 MOST_LEVELS = 30
@@ -56,6 +56,7 @@ def words_at(directions: Array, indices: Array) -> Array:
 
 
 def random_shifts(rng: np.random.Generator, *shape: int) -> Array:
+    """Random digital shifts: words of 52 independent binary digits."""
     return (
         rng.integers(1 << 64, size=math.prod(shape), dtype=np.uint64).reshape(shape) >> 64 - _DIGITS
     )
@@ -88,10 +89,10 @@ def sobol_strata(size: int, dimension: int) -> Array:
     array([[0, 1, 2, 3],
            [0, 1, 2, 3]])
     """
-    require_sizes(size=size, dimension=dimension)
+    size, dimension = read_sizes(size=size, dimension=dimension)
     _require_dimension(dimension)
-    levels = (int(size) - 1).bit_length()
-    return span(_digits(int(dimension), levels) @ (1 << np.arange(levels)[::-1]))[:, :size].T
+    levels = (size - 1).bit_length()
+    return span(_digits(dimension, levels) @ (1 << np.arange(levels)[::-1]))[:, :size].T
 
 
 def _require_dimension(dimension: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.rng import Seed
-from cvmc.points.arguments import generator_of, require_sizes
+from cvmc.points.arguments import generator_of, read_sizes, require_room
 
 
 def spherical_radial(
@@ -33,8 +33,8 @@ def spherical_radial(
     >>> (weights * points[..., 0] ** 2).mean(axis=1)
     array([1., 1.])
     """
-    require_sizes(dimension=dimension, replicates=replicates)
-    require_sizes(2 * int(replicates) * int(dimension) ** 2)
+    dimension, replicates = read_sizes(dimension=dimension, replicates=replicates)
+    require_room(2 * replicates * dimension**2)
     generator = generator_of(rng)
     # QR's axes are uniform apart from their signs, which do not matter when both ends are used.
     axes = np.linalg.qr(generator.standard_normal((replicates, dimension, dimension))).Q

@@ -15,7 +15,7 @@ from cvmc.core.result import Estimate
 from cvmc.core.rng import Seed
 from cvmc.simulation.batches import Drawer, Simulator
 from cvmc.simulation.checkpoint import Checkpoint
-from cvmc.simulation.executors import require_executor
+from cvmc.simulation.executors import copies_work, require_executor
 from cvmc.simulation.progress import ProgressOption, reporting
 from cvmc.simulation.resuming import Journal
 from cvmc.simulation.run import Run
@@ -60,7 +60,8 @@ def simulate(
         ``simulator(rng, size)`` returns ``(values, controls)`` for `size` independent draws, one a
         row, in any form that `estimate` takes; or the values alone; or ``(values, controls,
         weights, groups)``, where `size` may count the groups. Weights must be on one scale in all
-        calls. Take all randomness from `rng`.
+        calls, so return their logarithms if they could overflow: ``{"values": ..., "controls": ...,
+        "log_weights": ...}``. Take all randomness from `rng`; batches that repeat are refused.
     means : float, sequence, mapping or Mean, optional
         The controls' true means.
     n : int, optional
@@ -166,7 +167,15 @@ def drive(
                 journal.note(name, position)
                 report(spent + position.draws, position.goal and spent + position.goal)
 
-            drawer = Drawer(simulator, blank, saved.seed, _STAGES.index(name), batch_size)
+            drawer = Drawer(
+                simulator,
+                blank,
+                saved.seed,
+                _STAGES.index(name),
+                batch_size,
+                keeps_extremes=checkpoint is not None,
+                is_copied=copies_work(executor),
+            )
             position = journal.position(name, drawer, executor, stopping.most_draws)
             return Run(drawer, stopping, schedule, executor, saved.began, on_batch, position)
 

@@ -3,7 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +23,11 @@ def require_executor(executor: Any) -> None:
         f"executor is {executor!r}. Give a concurrent.futures.Executor, such as "
         "ProcessPoolExecutor(), or client.get_executor() for a Dask client."
     )
+
+
+def copies_work(executor: Executor | None) -> bool:
+    """Whether each task may get its own copy of the function, with all that the function holds."""
+    return not (executor is None or isinstance(executor, ThreadPoolExecutor))
 
 
 def map_in_order(

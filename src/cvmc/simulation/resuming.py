@@ -15,6 +15,7 @@ from cvmc.core.inputs.declared import declare_coefficients
 from cvmc.simulation.batches import Batch, Drawer
 from cvmc.simulation.checkpoint import Checkpoint
 from cvmc.simulation.executors import map_in_order
+from cvmc.simulation.extreme_calls import Call, worth_replaying
 from cvmc.simulation.schedule import Position
 from cvmc.simulation.stored_sums import record_of, stream_from
 
@@ -48,6 +49,7 @@ class Journal:
             "committed": position.committed,
             "draws_per_second": position.draws_per_second,
             "first_batch": first,
+            "extreme_calls": [call.record() for call in position.extreme_calls],
             "sums": record_of(position.total.state[1]),
         }
         stages = self.stages = {**self.stages, stage: record}
@@ -56,7 +58,7 @@ class Journal:
     def position(
         self, stage: str, drawer: Drawer, executor: Executor | None, most_draws: float
     ) -> Position:
-        """Where `stage` stopped. Its first batch is drawn again, and must come out the same."""
+        """Where `stage` stopped. Its first batch and extreme calls must come out the same again."""
         if not self.has(stage):
             return Position(drawer.blank)
         record, checkpoint = self.stages[stage], self.checkpoint
@@ -65,7 +67,11 @@ class Journal:
             first = Batch(0, 0, _count(record["first_batch"]["size"]))
             if not max(batches, first.size) <= draws <= leg_end <= most_draws:
                 raise ValueError("its counts are out of order")
-        (total,) = map_in_order(drawer, [first], executor)
+            calls = tuple(map(Call.from_record, record.get("extreme_calls", ())))
+            if any(call.size > draws for call in calls):
+                raise ValueError("a call has more draws than the run")
+        (drawn,) = map_in_order(drawer, [first], executor)
+        total = drawn.summary
         ours = _identity(total)
         with checkpoint.reading():
             differing = [name for name in ours if not _same(name, ours, record["first_batch"])]
@@ -76,12 +82,18 @@ class Journal:
             )
         if differing:
             raise checkpoint.refusal(f"comes from a run with other {' and '.join(differing)}")
+        replays = drawer.like(total).replays
+        if not all(map_in_order(replays, worth_replaying(calls, draws), executor)):
+            raise checkpoint.refusal(
+                "comes from another simulator: the draws that gave its extreme values now give "
+                "other values"
+            )
         with checkpoint.reading(), np.errstate(all="raise", under="ignore"):
             goal = record["goal"] and int(record["goal"])
             total = _restored(total, record["sums"], draws)
             pace = float(record["draws_per_second"])
             committed = record["committed"] and _count(record["committed"])
-            return Position(total, batches, draws, leg_end, size, goal, pace, int(committed))
+            return Position(total, batches, draws, leg_end, size, goal, pace, int(committed), calls)
 
 
 def agree(ours: Array, theirs: Array, tolerance: float = _DRAWN) -> bool:

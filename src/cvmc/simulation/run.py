@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from cvmc.core.result import Estimate
 from cvmc.simulation.batches import Drawer
 from cvmc.simulation.executors import map_in_order
+from cvmc.simulation.extreme_calls import most_extreme
+from cvmc.simulation.repetition import RepetitionCheck
 from cvmc.simulation.schedule import Position, Schedule
 from cvmc.simulation.stopping import TIME_SHARE, Stopping
 
@@ -33,6 +35,7 @@ class Run:
     began: float
     on_batch: Callable[[Position], None]
     position: Position
+    repetition: RepetitionCheck = field(default_factory=RepetitionCheck)
 
     def finish(self) -> Estimate:
         """Draw until the goal or a limit is reached. The findings are not yet warned of."""
@@ -77,14 +80,22 @@ class Run:
     def _draw_leg(self) -> None:
         start, started = self.position, time.perf_counter()
         drawer = self.drawer.like(start.total)
-        with closing(map_in_order(drawer, start.rest_of_leg(), self.executor)) as summaries:
+        with closing(map_in_order(drawer, start.rest_of_leg(), self.executor)) as results:
             for batch in start.rest_of_leg():
                 if self._seconds_left() <= 0 and self.position.draws >= 2:
                     break
-                total, draws = self.position.total + next(summaries), batch.start + batch.size
+                drawn = next(results)
+                total, draws = self.position.total + drawn.summary, batch.start + batch.size
+                self.repetition.require_fresh(drawn.fingerprint)
+                calls = most_extreme(self.position.extreme_calls + drawn.extreme_calls)
                 pace = (draws - start.draws) / max(time.perf_counter() - started, 1e-9)
                 self.position = replace(
-                    start, total=total, batches=batch.number + 1, draws=draws, draws_per_second=pace
+                    start,
+                    total=total,
+                    batches=batch.number + 1,
+                    draws=draws,
+                    draws_per_second=pace,
+                    extreme_calls=calls,
                 )
                 self.on_batch(self.position)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from cvmc.core.accumulator import Accumulator
 from cvmc.simulation.batches import Batch
+from cvmc.simulation.extreme_calls import Call
 
 # The first leg is one batch, which fixes the columns and shows a faulty simulator at once.
 _FIRST_LEG, _SECOND_LEG = 8, 128
@@ -28,7 +29,8 @@ class Position:
 
     `total` holds the first `batches` batches, which had `draws` draws. The leg goes on to `leg_end`
     in batches of `batch_size`, and `goal` is the forecast of the whole run. Once a look has met
-    the tolerance, `committed` is the least draws that the run may end on.
+    the tolerance, `committed` is the least draws that the run may end on. `extreme_calls` are
+    those that a resumed run replays.
     """
 
     total: Accumulator
@@ -39,6 +41,7 @@ class Position:
     goal: int | None = None
     draws_per_second: float = 0.0
     committed: int = 0
+    extreme_calls: tuple[Call, ...] = ()
 
     def rest_of_leg(self) -> Iterator[Batch]:
         for number, start in enumerate(range(self.draws, self.leg_end, self.batch_size or 1)):

@@ -12,6 +12,7 @@ from cvmc.core.arrays import EPS, TINY, Array, column_norms
 from cvmc.core.checks.interval import least_tail_degrees
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.counts import whole_number as whole_number
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.result import Estimate, tolerance_for
 
@@ -239,14 +240,6 @@ def row_degrees(result: Estimate) -> float:
     shares = (residuals / np.maximum(column_norms(residuals), TINY)) ** 2
     kurtosis = len(shares) * np.vecdot(shares.T, shares.T)[result.uncertainty.unseen == 0]
     return float(2 * result.n / max(kurtosis.max(initial=0) - 3, EPS))
-
-
-def whole_number(name: str, given: Any, least: int) -> int:
-    """`given` as an int; 1e6 counts as whole."""
-    is_number = isinstance(given, Real) and not isinstance(given, bool)
-    if not (is_number and least <= given < 2**62 and given == int(given)):
-        raise InputError(f"{name} is {given!r}. Give a whole number, at least {least}.")
-    return int(given)
 
 
 def positive(name: str, given: Any, *, is_scalar: bool = False) -> Any:

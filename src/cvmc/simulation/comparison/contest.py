@@ -16,6 +16,7 @@ from cvmc.simulation.comparison.repeats import Contestant, Outcome, Repeats
 from cvmc.simulation.comparison.result import Comparison
 from cvmc.simulation.comparison.scores import Reference, score
 from cvmc.simulation.progress import ProgressOption, reporting
+from cvmc.simulation.repetition import REMEDY
 from cvmc.simulation.stopping import positive, whole_number
 
 # Without a reference, one is made from as many runs again, each with this many times the draws.
@@ -90,6 +91,8 @@ def compare(
         warnings.simplefilter("ignore", EstimateWarning)  # the repeats show what is really wrong
         total = repeats * (2 if truth is None else 1)
         runs = contest.play(seconds, repeats, lambda done: report(done, total))
+        for j, own in enumerate(runs):
+            _require_independent(own, is_reference=truth is None and j == 0)
         truth = truth or contest.long_run(runs, lambda done: report(repeats + done, total))
     firsts = [outcomes[0] for outcomes in contest.outcomes.values()]
     is_scalar = all(first.is_scalar for first in firsts)
@@ -136,7 +139,9 @@ class _Contest:
 
         def cost(own: Repeats) -> float:
             against = score(own, runs[0], baseline, 0.95)
-            if against.bias_p_value.min() < _AGREEMENT / len(against.bias):
+            if against.bias_p_value.min() < _AGREEMENT / len(against.bias) or (
+                own.is_constant and own is not runs[0]
+            ):
                 return np.inf
             return float(-np.median(against.gain_per_draw) * own.draws / against.seconds)
 
@@ -156,6 +161,21 @@ class _Contest:
                 f"or the other runs have {self.targets:,}. Return the estimates, not the draws."
             )
         return outcome
+
+
+def _require_independent(runs: Repeats, is_reference: bool) -> None:
+    """Refuse identical repeats that claim a sampling error, or that would stand for the truth.
+
+    Other constant runs may be exact or deterministic, and their score shows any bias.
+    """
+    is_random = any(
+        (error.standard_error > 1e-9 * np.abs(runs.values[0])).any() for error in runs.errors
+    )
+    if runs.is_constant and runs.ignores_rng and runs.values.any() and (is_random or is_reference):
+        raise InputError(
+            f"The run {runs.name!r} returned the same estimate in every repeat, and never used its "
+            f"generator. {REMEDY}"
+        )
 
 
 def _given(reference: Any) -> Reference:

@@ -13,6 +13,7 @@ from cvmc.core.errors import ControlMeanError, InputError
 from cvmc.core.result import Estimate
 from cvmc.core.rng import stream
 from cvmc.core.uncertainty import Uncertainty
+from cvmc.simulation.extreme_calls import GeneratorState
 
 _FIRST_DRAWS = 8
 # A run may refuse fewer draws than this, as one with a pilot does.
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
     names: tuple[str, ...] | None = None
     error: Uncertainty | None = None
     gains: Array | None = None
+    uses_rng: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +50,8 @@ class Repeats:
         Each run's own error, if the runs returned an `Estimate`.
     gains : (targets,) array or None
         The median variance reduction that runs with controls reported.
+    ignores_rng : bool
+        Whether no run used the generator that it was given.
     """
 
     name: str
@@ -56,6 +60,12 @@ class Repeats:
     seconds: Array
     errors: tuple[Uncertainty, ...] = field(repr=False)
     gains: Array | None
+    ignores_rng: bool = False
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether every run gave the same estimate."""
+        return bool((self.values == self.values[0]).all())
 
     @classmethod
     def of(cls, name: str, draws: int, outcomes: Sequence[Outcome]) -> "Repeats":
@@ -68,6 +78,7 @@ class Repeats:
             np.array([outcome.seconds for outcome in outcomes]),
             errors if len(errors) == len(outcomes) else (),
             np.median(gains, axis=0) if gains else None,
+            not any(outcome.uses_rng for outcome in outcomes),
         )
 
 
@@ -82,6 +93,10 @@ class Contestant:
 
     def timed(self, draws: int) -> Outcome:
         rng, self.runs = stream(*self.key, self.runs), self.runs + 1
+        unused = GeneratorState.of(rng)
+        return self._outcome(rng, draws)._replace(uses_rng=GeneratorState.of(rng) != unused)
+
+    def _outcome(self, rng: np.random.Generator, draws: int) -> Outcome:
         began = time.perf_counter()
         output = self.run(rng, draws)
         if isinstance(output, Estimate):
