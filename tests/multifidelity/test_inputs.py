@@ -90,3 +90,14 @@ def test_costs_follow_their_labels_when_the_models_are_numbered():
     covariance, costs = pd.DataFrame([[1, 0.99], [0.99, 1]]), pd.Series([1, 0.01])
     plan = multifidelity.allocate(covariance, costs.sort_values(), 100)
     assert plan.costs.tolist() == [1, 0.01]
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda own, n: own.random(n), lambda own, n: own.integers(9, size=n)]
+)
+def test_a_sampler_whose_draws_repeat_is_refused(draw):
+    models = [lambda x: np.exp(x / 9), lambda x: x + x**2 / 18]
+    with pytest.raises(cvmc.InputError, match="same draws"):
+        run(models, lambda rng, size: draw(np.random.default_rng(0), size))
+    own = np.random.default_rng(0)
+    assert run(models, lambda rng, size: draw(own, size)).n > 5

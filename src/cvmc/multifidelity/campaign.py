@@ -28,6 +28,7 @@ from cvmc.multifidelity.rounding import (
 from cvmc.multifidelity.running import Batcher, Runner
 from cvmc.simulation.executors import map_in_order
 from cvmc.simulation.progress import Report
+from cvmc.simulation.repetition import RepetitionCheck
 
 # Enough batches for a machine's cores.
 _BATCHES_PER_STAGE = 24
@@ -64,7 +65,7 @@ class Campaign:
         self.costs = np.ones(len(runner.models)) if costs is None else costs
         # Measured only: the seconds of a draw outside the models, and of work per second of clock.
         self.overhead, self.speedup = 0.0, 1.0
-        self.batcher = Batcher()
+        self.batcher, self.repetition = Batcher(), RepetitionCheck("The sampler")
         self.draws: Draws = {}
         self.piloted: ModelSet = ()
         self.pilot_draws, self.is_capped = 0, False
@@ -148,7 +149,8 @@ class Campaign:
         began, work, done = time.perf_counter(), 0.0, dict[ModelSet, int]()
         seconds = np.zeros(len(self.costs))
         with closing(map_in_order(self.runner, batches, self.executor)) as outcomes:
-            for batch, data, model_seconds, batch_seconds in outcomes:
+            for batch, data, model_seconds, batch_seconds, fingerprint in outcomes:
+                self.repetition.require_fresh(fingerprint)
                 if self.runner.units is not None and results and results[-1][0] == batch.models:
                     data = data + results.pop()[1]
                 results.append((batch.models, data))

@@ -17,6 +17,8 @@ from cvmc.core.inputs.columns import as_columns
 from cvmc.core.rng import stream
 from cvmc.multifidelity.ensemble import ModelSet
 from cvmc.multifidelity.moments import Scaling
+from cvmc.simulation.extreme_calls import GeneratorState
+from cvmc.simulation.repetition import Fingerprint
 
 # The inputs are whatever the sampler returns: only the models need to understand them.
 Model: TypeAlias = Callable[[Any], ArrayLike]
@@ -38,12 +40,13 @@ class Batch(NamedTuple):
 
 
 class BatchResult(NamedTuple):
-    """A batch's values or block products, the seconds in each of its models, and those in all."""
+    """A batch's values or block products, its seconds in each model and in all, and a sample."""
 
     batch: Batch
     data: Array
     model_seconds: Array
     seconds: float
+    fingerprint: Fingerprint
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Runner:
     def __call__(self, batch: Batch) -> BatchResult:
         began, rng = time.perf_counter(), stream(self.seed, 0, batch.number)
         seconds, parts, start = np.zeros(len(batch.models)), [], batch.start
+        before, fingerprints = GeneratorState.of(rng), list[Fingerprint]()
         for size in _split(batch.size, math.ceil(batch.size / _MOST_CALL_DRAWS)):
             inputs, values = self.sampler(rng, size), np.empty((len(batch.models), size))
             for place, model in enumerate(batch.models):
@@ -71,13 +75,19 @@ class Runner:
                 output = self.models[model](own)
                 seconds[place] += time.perf_counter() - called
                 values[place] = self._checked(output, model, size)
+            if not fingerprints:
+                fingerprints.append(Fingerprint.of(values.T, GeneratorState.of(rng) != before))
             if self.units is None:
                 parts.append(values)
             else:
                 parts = [sum(parts, self.units.block_products(batch.models, values, start))]
             start += size
         return BatchResult(
-            batch, np.concatenate(parts, axis=1), seconds, time.perf_counter() - began
+            batch,
+            np.concatenate(parts, axis=1),
+            seconds,
+            time.perf_counter() - began,
+            fingerprints[0],
         )
 
     def _checked(self, output: ArrayLike, model: int, size: int) -> Array:
