@@ -69,6 +69,14 @@ def test_a_function_that_mixes_its_rows_is_refused(f, options):
         cvmc.expect(f, [NORMAL] * 3, rng=1, **options)
 
 
+def test_a_solver_may_move_its_stiffest_row_further(rng):
+    def decay(x):
+        rate = np.exp(x[:, 0] / 3)
+        return integrate.solve_ivp(lambda t, y: -rate * y, (0, 1), np.ones(len(x))).y[:, -1]
+
+    assert cvmc.expect(decay, [NORMAL] * 3, n=4096, rng=rng).n == 4096
+
+
 def test_a_solver_that_shares_its_steps_between_rows_is_accepted_and_resumes(rng, tmp_path):
     def decay(rate):
         return integrate.solve_ivp(lambda t, y: -rate * y, (0, 1), np.ones(len(rate))).y[:, -1]

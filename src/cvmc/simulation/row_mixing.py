@@ -9,9 +9,10 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 
-# An adaptive solver that shares its steps between rows moves each by about its own tolerance, which
-# in SciPy is 1e-3 by default. A sum along the wrong axis moves them by their whole range.
-_SOLVER_SHARE = 3e-3
+# An adaptive solver that shares its steps between rows moves a typical row by less than its own
+# tolerance, in SciPy 1e-3 by default, and its stiffest row by some ten times that. These are the
+# shares of an output's range by which most rows, and any one row, may move.
+_TYPICAL_SHARE, _LARGEST_SHARE = 1e-3, 3e-2
 
 
 def require_unmixed(
@@ -30,8 +31,12 @@ def require_unmixed(
     size = np.abs(first).max(initial=0, where=np.isfinite(first))
     if np.ndim(spread):
         size = np.abs(first).max(axis=0, initial=0, where=np.isfinite(first))
-    tolerance = np.maximum(precision**0.5 * size, _SOLVER_SHARE * spread)
-    if not np.isclose(first, again, 0, tolerance, equal_nan=True).all():
+
+    def moved_beyond(share: float) -> Array:
+        tolerance = np.maximum(precision**0.5 * size, share * spread)
+        return np.atleast_1d(~np.isclose(first, again, 0, tolerance, equal_nan=True))
+
+    if moved_beyond(_LARGEST_SHARE).any() or moved_beyond(_TYPICAL_SHARE).mean(axis=0).max() > 0.5:
         raise InputError(
             f"{subject} gave two answers for one input, so it is random or mixes its rows. {remedy}"
         )
