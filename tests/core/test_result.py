@@ -44,7 +44,7 @@ def test_the_level_sets_the_width(rng, options):
 def test_draws_needed_reach_the_tolerance(rng):
     def reached():
         n = cvmc.estimate(*problems.uniform_square(rng, 5_000)).draws_needed(atol=5e-4)
-        return 2.012 * (180 * n) ** -0.5  # the t quantile for a long run's blocks
+        return 1.96 * (180 * n) ** -0.5
 
     assert_mean([reached() for _ in range(30)], 5e-4)
 

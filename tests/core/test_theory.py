@@ -107,9 +107,9 @@ def test_replicates_are_refits_without_each_block(rng, n, controls):
     y, x, means = problems.linear(rng, n, controls, 1)
     design = sm.add_constant(x - means)
     result = cvmc.estimate(y, x, means, fit="ols")
-    blocks = np.split(np.arange(n), result.trace.positions[:-1])
+    blocks = np.split(np.arange(n), result.draft.trace.positions[:-1])
     refits = [np.linalg.lstsq(np.delete(design, b, 0), np.delete(y, b, 0))[0][0] for b in blocks]
-    deviations = result.uncertainty.replicates.deviations
+    deviations = result.draft.error.replicates.deviations
     np.testing.assert_allclose(deviations, result.value - refits, atol=1e-12)
 
 

@@ -24,7 +24,7 @@ def estimate(density, x, **options):
 
 def assert_withdrawn(result):
     assert "wrong-scores" in codes(result)
-    assert np.array_equal(result.values, result.plain.values)
+    assert np.array_equal(result.value, result.plain.value)
 
 
 @pytest.mark.parametrize("method", ["auto", mcmc.Polynomial(), mcmc.ControlFunctional()])

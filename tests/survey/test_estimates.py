@@ -81,7 +81,7 @@ def test_the_jackknife_recalibrates_each_replicate(rng, monkeypatch, method, is_
         variance += 7 / 8 * (means(frame["w"] * scale) - means(frame["w"])) ** 2
     design = design_of(frame)
     design = design if method == "none" else design.calibrate(totals, method=method)
-    interval = design.mean("y", by="owner").uncertainty.interval
+    interval = design.mean("y", by="owner").draft.error.interval
     np.testing.assert_allclose(interval.standard_error, variance**0.5, rtol=1e-6)
     assert (interval.degrees_of_freedom <= 21).all()
 

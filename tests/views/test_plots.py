@@ -131,7 +131,7 @@ def test_an_extended_error_stops_at_the_noise_of_an_estimated_mean(rng):
     result = results.estimated_mean(rng)
     _, plain, _, adjusted = (line.get_xydata() for line in plot.convergence(result).lines)
     assert_allclose(plain[:, 1], result.plain.standard_error * (result.n / plain[:, 0]) ** 0.5)
-    assert (adjusted[:, 1] > result.mean_noise[0]).all()
+    assert (adjusted[:, 1] > result.draft.mean_noise[0]).all()
 
 
 def test_intervals_share_an_axis_only_where_they_would_show(rng):
@@ -204,7 +204,6 @@ def test_plots_use_the_axes_given_and_leave_matplotlib_alone(rng, name):
     ("kind", "draw", "message"),
     [
         ("no controls", plot.mechanism, "lists no controls"),
-        ("applied", plot.residuals, "keeps no rows"),
         ("survey", plot.running, "no running estimate"),
         ("withheld", plot.convergence, "no positive error"),
         ("exact", plot.allocation, "one model"),

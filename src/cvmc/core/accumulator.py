@@ -2,42 +2,51 @@
 
 import copy
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import asdict, dataclass, is_dataclass, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from cvmc.core.arrays import Table
+from cvmc.core.devices import is_foreign, to_host
+from cvmc.core.draft import Context, Draft
 from cvmc.core.errors import InputError
-from cvmc.core.estimation import Evidence, estimate_from
+from cvmc.core.estimation import regress
 from cvmc.core.findings import listing, warn_of
+from cvmc.core.fits.long_run import BATCHES_PER_CONTROL
 from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients, declare_means
 from cvmc.core.inputs.options import ErrorName, FitName, Options, RowOrder, require_affordable
 from cvmc.core.inputs.rows import Rows, read_rows
-from cvmc.core.moments.batches import Batches
-from cvmc.core.moments.layout import Consecutive, Dealt, count_groups, layout_for
-from cvmc.core.moments.products import TILE_SIZE
-from cvmc.core.moments.sample import sample_of
-from cvmc.core.moments.shape import Shape, shape_of
-from cvmc.core.moments.stream import Recipe, Stream, WeightSums
-from cvmc.core.moments.summary import summarise_rows, summarise_tally
-from cvmc.core.result import Estimate
+from cvmc.core.means import Means
+from cvmc.core.result import Estimate, finish
+from cvmc.core.statistic import MEAN, Equation, Statistic, anchor
+from cvmc.core.sums.kernel import TILE_SIZE
+from cvmc.core.sums.layout import Layout, layout_for
+from cvmc.core.sums.stream import Stream
+from cvmc.core.sums.summary import Summary
 from cvmc.core.threads import serial_blas
+
+Coefficients: TypeAlias = ArrayLike | Mapping[str, float | Sequence[float]] | Estimate | Draft
 
 # From this many columns, the fit's solves gain from BLAS's own threads.
 _THREADED_SOLVES = 256
+_TABLES = Context(can_reorder=True)
 
 
 def estimate(
-    values: Any,
-    controls: Any = None,
-    means: Any = None,
+    values: Table,
+    controls: Table | None = None,
+    means: Means | None = None,
     *,
+    statistic: Statistic | None = None,
     fit: FitName = "auto",
-    coefficients: Any = None,
-    weights: Any = None,
-    log_weights: Any = None,
-    groups: Any = None,
+    coefficients: Coefficients | None = None,
+    weights: ArrayLike | None = None,
+    log_weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     row_order: RowOrder = "serial",
     error: ErrorName = "jackknife",
     check_means: bool = True,
@@ -51,10 +60,13 @@ def estimate(
     Parameters
     ----------
     values : (n,) or (n, m) array, series or dataframe
-        One row a draw, and one column a target.
+        One row a draw, and one column a target. PyTorch, JAX and CuPy arrays are summed on their
+        own device.
     controls : (n,) or (n, k) array, series or dataframe, optional
     means : float, sequence, mapping or Mean
         The controls' true means, matched by name where both have names.
+    statistic : Statistic, optional
+        What to estimate in place of the mean, from `cvmc.statistics`.
     fit : {"auto", "ols", "ridge", "unbiased", "long-run"}
         ``"auto"`` is least squares where that clearly helps, scaled down where it does not, and
         ridge when there are nearly as many controls as rows. ``"unbiased"`` adjusts each block of
@@ -88,6 +100,17 @@ def estimate(
     InputError
         For NaN, text, mismatched lengths and other input that has no right answer.
 
+    Notes
+    -----
+    The error is a delete-one-block jackknife, which includes the noise in the coefficients. Where
+    the blocks show no dependence it is sharpened with the variance of single rows. The interval
+    allows for skew, heavy tails and the part of the controls' range that no row reached.
+
+    References
+    ----------
+    Lavenberg and Welch (1981), A perspective on the use of control variables to increase the
+    efficiency of Monte Carlo simulations. Nelson (1990), Control variate remedies.
+
     Examples
     --------
     >>> import cvmc
@@ -97,49 +120,83 @@ def estimate(
     (0.33, 16)
     """
     options = Options(fit, coefficients, row_order, error, check_means)
-    rows = read_rows(values, controls, weights, groups, log_weights=log_weights)
-    result = estimate_rows(rows, means, options)
+    rows = read_rows(
+        values, controls, weights, groups, log_weights=log_weights, stay_on_device=True
+    )
+    result = finish(estimate_rows(rows, means, options, statistic))
     warn_of(result.findings)
     return result
 
 
-def estimate_rows(rows: Rows, means: Any, options: Options) -> Estimate:
-    """`estimate` for rows that are already read, with findings recorded but not warned of."""
+def estimate_rows(
+    rows: Rows,
+    means: Means | None,
+    options: Options,
+    statistic: Statistic | None = None,
+    context: Context = _TABLES,
+) -> Draft:
+    """The draft of `estimate`, for rows that are already read."""
     _require_rows(rows.n)
     require_affordable(rows.n, rows.controls.width)
-    schema = Schema.of(rows, means, options)
+    schema, rows = Schema.of(rows, means, options, statistic)
     # Once woken by a solve, BLAS's threads spin on the cores that a long pass needs.
     is_pass_heavy = rows.n * rows.width >= TILE_SIZE and rows.width < _THREADED_SOLVES
     with serial_blas() if is_pass_heavy else nullcontext():
-        return estimate_from(schema.evidence_in(rows, rows.precision), schema.declared, options)
+        summary = Summary.of_rows(rows, schema.layout, rows.precision)
+        return schema.equation.solve(schema.column_means(summary, options, context))
 
 
 @dataclass(frozen=True)
 class Schema:
-    """What the first rows fix for all that follow."""
+    """What the first rows fix for all that follow.
+
+    `names` are the values' own, and `summed` are those of the columns that `equation` makes.
+    """
 
     names: tuple[str, ...]
+    summed: tuple[str, ...]
     is_scalar: bool
     has_weights: bool
     has_groups: bool
     declared: DeclaredMeans
-    recipe: Recipe
+    layout: Layout
+    equation: Equation
 
     @classmethod
-    def of(cls, rows: Rows, means: Any, options: Options) -> "Schema":
+    def of(
+        cls, rows: Rows, means: Means | None, options: Options, statistic: Statistic | None
+    ) -> tuple["Schema", Rows]:
+        """The schema, and the rows as they are to be summed."""
         declared, has_groups = declare_means(means, rows.controls), rows.labels is not None
+        names, equation = rows.values.names, anchor(statistic, rows.values, rows.weights)
+        if equation is not MEAN:
+            rows = replace(rows, values=equation.columns(rows.values))
+        summed, is_scalar = rows.values.names, rows.values.is_vector
         if options.coefficients is not None:
-            declare_coefficients(options.coefficients, declared.names, rows.values.names)
-        layout = layout_for(options.row_order, has_groups)
-        recipe = Recipe(
-            layout,
-            declared.values if options.check_means and declared.names else None,
-            keeps_batches=isinstance(layout, Consecutive) and options.fit == "long-run",
-        )
+            declare_coefficients(options.coefficients, declared.names, summed)
+        batches = BATCHES_PER_CONTROL * rows.controls.width * (options.fit == "long-run")
+        layout = layout_for(options.row_order, has_groups, batches)
         has_weights = rows.weights is not None
         return cls(
-            rows.values.names, rows.values.is_vector, has_weights, has_groups, declared, recipe
+            names, summed, is_scalar, has_weights, has_groups, declared, layout, equation
+        ), rows
+
+    def conformed(self, rows: Rows, first_row: int) -> Rows:
+        """Later rows as they are to be summed."""
+        self.require_same_extras(rows.weights is not None, rows.labels is not None)
+        values, controls = (
+            rows.values.ordered_as(self.names),
+            rows.controls.ordered_as(self.declared.names),
         )
+        if self.equation is not MEAN:
+            values.require_finite(first_row)
+            values = self.equation.columns(values)
+        if values is rows.values and controls is rows.controls:
+            return rows
+        return replace(rows, values=values, controls=controls)
+
+    def column_means(self, summary: Summary, options: Options, context: Context) -> Draft:
+        return regress(summary, self.summed, self.declared, options, context, self.is_scalar)
 
     def require_same_extras(self, has_weights: bool, has_groups: bool) -> None:
         for name, had, has in (
@@ -150,43 +207,6 @@ class Schema:
                 raise InputError(
                     f"Some rows have {name} and others do not. Give them for all or none."
                 )
-
-    def evidence_in(self, rows: Rows, precision: Any) -> Evidence:
-        effective_rows = WeightSums.of(rows).effective_rows
-        # With every label at hand, the layout need not count the groups.
-        layout = self.recipe.layout if rows.labels is None else Dealt()
-        return Evidence(
-            summarise_rows(rows, layout, precision, effective_rows),
-            self.names,
-            self.is_scalar,
-            rows.n,
-            None if rows.labels is None else count_groups(rows.labels),
-            sample_of(rows),
-            lambda columns: shape_of(rows, self.declared.values, columns),
-            Batches.starting_at(rows).extended(rows) if self.recipe.keeps_batches else None,
-        )
-
-    def evidence_of(self, stream: Stream) -> Evidence:
-        if stream.folded is None and stream.queue is not None:
-            return self.evidence_in(stream.queue, stream.precision)
-        folded = stream.drained().folded
-        assert folded is not None
-        layout = folded.tally.layout
-
-        def shape(columns: Any) -> Shape:
-            assert folded.shape is not None
-            return folded.shape.select(columns)
-
-        return Evidence(
-            summarise_tally(folded.tally, folded.weights.effective_rows),
-            self.names,
-            self.is_scalar,
-            stream.n,
-            layout.groups if self.has_groups and isinstance(layout, Dealt) else None,
-            folded.sample,
-            shape,
-            folded.batches,
-        )
 
 
 class Accumulator:
@@ -212,21 +232,24 @@ class Accumulator:
 
     def __init__(
         self,
-        means: Any = None,
+        means: Means | None = None,
         *,
+        statistic: Statistic | None = None,
         fit: FitName = "auto",
-        coefficients: Any = None,
+        coefficients: Coefficients | None = None,
         row_order: RowOrder = "serial",
         error: ErrorName = "jackknife",
         check_means: bool = True,
     ) -> None:
-        self.means = copy.deepcopy(means)
-        self.options = Options(fit, copy.deepcopy(coefficients), row_order, error, check_means)
+        self.means = _own_copy(means)
+        self.statistic = statistic
+        self.options = Options(fit, _own_copy(coefficients), row_order, error, check_means)
         self.state: tuple[Schema, Stream] | None = None
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: entry for name, entry in vars(self).items() if name != "_lock"}
+        state = {name: entry for name, entry in vars(self).items() if name != "_lock"}
+        return state | {"state": self.compacted_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
@@ -238,19 +261,27 @@ class Accumulator:
 
     def update(
         self,
-        values: Any,
-        controls: Any = None,
-        weights: Any = None,
-        groups: Any = None,
+        values: Table,
+        controls: Table | None = None,
+        weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
         *,
-        log_weights: Any = None,
+        log_weights: ArrayLike | None = None,
     ) -> Self:
         """Add rows, and return this accumulator. If the rows are refused, nothing is added.
 
         Weights must be on one scale in every chunk. `log_weights` can be, however large they are.
         """
         return self.add(
-            read_rows(values, controls, weights, groups, self.n, log_weights=log_weights)
+            read_rows(
+                values,
+                controls,
+                weights,
+                groups,
+                self.n,
+                log_weights=log_weights,
+                stay_on_device=True,
+            )
         )
 
     def add(self, rows: Rows) -> Self:
@@ -263,35 +294,57 @@ class Accumulator:
     def _extended(self, rows: Rows) -> tuple[Schema, Stream]:
         require_affordable(self.n + rows.n, rows.controls.width)
         if self.state is None:
-            schema = Schema.of(rows, self.means, self.options)
-            stream = Stream(schema.recipe, rows.precision)
-        else:
-            schema, stream = self.state
-            schema.require_same_extras(rows.weights is not None, rows.labels is not None)
-            rows = replace(
-                rows,
-                values=rows.values.ordered_as(schema.names),
-                controls=rows.controls.ordered_as(schema.declared.names),
-            )
-        return schema, stream.extended(rows, rows.precision)
+            schema, rows = Schema.of(rows, self.means, self.options, self.statistic)
+            return schema, Stream(schema.layout, rows.precision).extended(rows)
+        schema, stream = self.state
+        return schema, stream.extended(schema.conformed(rows, stream.n))
 
     def estimate(self, *, warn: bool = True) -> Estimate:
         """The estimate from the rows so far. With ``warn=False``, findings are only recorded."""
-        _require_rows(self.n)
-        assert self.state is not None
-        schema, stream = self.state
-        result = estimate_from(schema.evidence_of(stream), schema.declared, self.options)
+        result = finish(self.draft())
         if warn:
             warn_of(result.findings)
         return result
 
+    def draft(self, context: Context = _TABLES, *, solved: bool = True) -> Draft:
+        """The draft of the statistic or, if it is not to be `solved`, of its columns' means."""
+        _require_rows(self.n)
+        state = self.compacted_state()
+        assert state is not None
+        schema, stream = state
+        if stream.sums is None and stream.waiting is not None:
+            summary = Summary.of_rows(stream.waiting, schema.layout, stream.precision)
+        else:
+            summary = Summary.of_sums(stream.total())
+        means = schema.column_means(summary, self.options, context)
+        return schema.equation.solve(means) if solved else means
+
+    def emptied(self) -> "Accumulator":
+        """An accumulator without rows that can be merged with this one.
+
+        A statistic is anchored on the first rows, so the accumulators of other workers must start
+        from this and not from new.
+        """
+        empty = copy.copy(self)
+        if empty.state is not None:
+            schema, stream = empty.state
+            empty.state = schema, Stream(schema.layout, stream.precision)
+        return empty
+
+    def compacted_state(self) -> tuple[Schema, Stream] | None:
+        """The state in a form that later updates leave untouched."""
+        with self._lock:
+            self.state = self.state and (self.state[0], self.state[1].compacted())
+            return self.state
+
     def __add__(self, other: "Accumulator") -> "Accumulator":
         if not isinstance(other, Accumulator):
             return NotImplemented
-        if self.state is None or other.state is None:
-            return copy.copy(self if other.state is None else other)
-        schema = self.state[0]
-        schema.require_same_extras(other.state[0].has_weights, other.state[0].has_groups)
+        first, last = self.compacted_state(), other.compacted_state()
+        if first is None or last is None:
+            return copy.copy(self if last is None else other)
+        schema = first[0]
+        schema.require_same_extras(last[0].has_weights, last[0].has_groups)
         ours, theirs = self._settings(), other._settings()
         differing = [name for name in ours if not np.array_equal(ours[name], theirs[name])]
         if differing:
@@ -299,9 +352,14 @@ class Accumulator:
                 f"These accumulators differ in {listing(differing)}. Merge only those with the "
                 "same columns, in the same order, and the same means and options."
             )
+        if not _same_anchor(schema.equation, last[0].equation):
+            raise InputError(
+                "These accumulators anchored their statistic on different rows. Give one its first "
+                "rows, and start each of the others from first.emptied()."
+            )
         require_affordable(self.n + other.n, len(schema.declared.names))
         merged = copy.copy(self)
-        merged.state = schema, self.state[1] + other.state[1]
+        merged.state = schema, first[1] + last[1]
         return merged
 
     def __radd__(self, other: int) -> "Accumulator":
@@ -316,15 +374,36 @@ class Accumulator:
         schema, fixed = self.state[0], self.options.coefficients
         declared = schema.declared
         if fixed is not None:
-            fixed = declare_coefficients(fixed, declared.names, schema.names)
+            fixed = declare_coefficients(fixed, declared.names, schema.summed)
         return {
             **vars(self.options),
             "coefficients": fixed,
+            "statistic": repr(self.statistic),
             "values": schema.names,
             "controls": declared.names,
             "means": declared.values,
             "the means' errors": declared.noise,
         }
+
+
+def _same_anchor(first: Equation, second: Equation) -> bool:
+    """Whether two equations hold the same numbers. Either may have been to a worker and back."""
+    if first is second:
+        return True
+    try:
+        np.testing.assert_equal(_fields_of(first), _fields_of(second))
+    except AssertionError:
+        return False
+    return True
+
+
+def _fields_of(item: object) -> object:
+    return asdict(item) if is_dataclass(item) and not isinstance(item, type) else item
+
+
+def _own_copy(given: Any) -> Any:
+    """A copy that the caller cannot change, even of a tensor that `deepcopy` refuses."""
+    return to_host(given).copy() if is_foreign(given) else copy.deepcopy(given)
 
 
 def _require_rows(n: int) -> None:

@@ -1,14 +1,35 @@
 """Array types, and the few operations that must survive any scale."""
 
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
+# Columns as users hold them: an array of any library, a series, a dataframe or a mapping.
+Table: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
+# One number for a vector of values, and otherwise one for each target.
+Numbers: TypeAlias = float | Array
 
 EPS = float(np.finfo(np.float64).eps)
 TINY = float(np.finfo(np.float64).tiny)
+
+
+Cached = TypeVar("Cached")
+
+
+class lazy(Generic[Cached]):
+    """`functools.cached_property`, without the lock that all instances share in Python 3.11."""
+
+    def __init__(self, compute: Callable[[Any], Cached]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> Cached:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        found = vars(instance)[self.compute.__name__] = self.compute(instance)
+        return found
 
 
 def column_norms(matrix: Array) -> Array:

@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array, covariance_factor
-from cvmc.core.checks.rows import check_order
+from cvmc.core.checks.order import check_order
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.labels import scramble
 from cvmc.core.inputs.options import RowOrder, require_affordable
 from cvmc.core.inputs.rows import Rows
-from cvmc.core.moments.layout import distinct, layout_for
-from cvmc.core.moments.products import TILE_SIZE
-from cvmc.core.moments.stream import Recipe, Stream
-from cvmc.core.moments.summary import Summary, summarise_tally
+from cvmc.core.sums.kernel import TILE_SIZE
+from cvmc.core.sums.layout import distinct, layout_for
+from cvmc.core.sums.stream import Stream
+from cvmc.core.sums.summary import Summary
+from cvmc.core.uncertainty import Uncertainty, jackknife
 
 _KEPT_KEYS = 1 << 16
-# Blocks that vary this much more than independent rows would set the error in the rows' place.
-_DEPENDENT = 1.5
+# The chance that independent rows are taken for repeats.
 _FALSE_ALARM = 1e-6
 
 
@@ -83,43 +83,38 @@ def summarise_extra(
             continue
         if stream is None:
             first, fingerprint = chunk.values, Fingerprint.starting_at(chunk.values)
-            is_plain = chunk.weights is None and chunk.labels is None
         columns = chunk.values.ordered_as(first.names)
         # As controls of a zero target, the columns get every pairwise product at full accuracy.
         zeros = Columns("values", np.broadcast_to(0.0, (chunk.n, 1)))
         rows = replace(chunk, values=zeros, controls=replace(columns, role="extra rows"))
         if stream is None:
             layout = layout_for(row_order, chunk.labels is not None)
-            stream = Stream(Recipe(layout, None, keeps_batches=False), rows.precision)
+            stream = Stream(layout, rows.precision)
         require_affordable(stream.n + rows.n, columns.width)
-        stream, fingerprint = stream.extended(rows, rows.precision), fingerprint.extended(columns)
+        stream, fingerprint = stream.extended(rows), fingerprint.extended(columns)
     if stream is None or stream.n < 2:
         raise InputError("There are fewer than two extra rows. Give many more than the sample has.")
-    folded = stream.drained().folded
-    assert folded is not None
-    summary = summarise_tally(folded.tally, folded.weights.effective_rows)
-    warn_of(check_order(summary, (*first.names, "")))
+    summary = Summary.of_sums(stream.total())
+    error = jackknife(summary.mean_replicates())
+    warn_of(check_order(summary, error, (*first.names, "")))
     return ExtraRows(
         stream.n,
         None if first.is_vector else first.given_names,
         summary.geometry.raw_means[:-1],
-        *_noise_of(summary, is_plain),
-        folded.sample.table[:, :-1],
+        *_noise_of(summary, error.select(slice(-1))),
+        summary.sample.table[:, :-1],
         fingerprint,
         includes_sample,
     )
 
 
-def _noise_of(summary: Summary, is_plain: bool) -> tuple[Array, float]:
-    """The rows give the correlations, and the blocks the sizes unless the rows are independent."""
-    geometry, blocks = summary.geometry, summary.mean_error.select(slice(-1))
-    scale, row_error = geometry.basis.scale[:-1], np.sqrt(summary.row_variance[:-1])
+def _noise_of(summary: Summary, error: Uncertainty) -> tuple[Array, float]:
+    """The rows give the means' correlations, and `error` their sizes in scaled units."""
+    geometry = summary.geometry
     factor = covariance_factor(geometry.xx) @ geometry.basis.matrices.unmix
     factor *= geometry.varies[:-1] / np.sqrt(np.maximum(geometry.squares[:-1], TINY))
-    block_error = blocks.standard_error * scale
-    uses_blocks = (block_error > _DEPENDENT**0.5 * row_error) | (not is_plain)
-    degrees = blocks.degrees_of_freedom.min(where=uses_blocks, initial=summary.rows - 1)
-    return factor * np.where(uses_blocks, block_error, row_error) / scale, float(degrees)
+    degrees = error.degrees_of_freedom.min(where=geometry.varies[:-1], initial=summary.rows - 1)
+    return factor * error.standard_error / geometry.basis.scale[:-1], float(degrees)
 
 
 def _keys_of(numbers: Array) -> Array:

@@ -20,11 +20,14 @@ class Finding:
         What was seen, what follows from it and what to do.
     doubt : bool
         Whether the answer is in doubt. Such findings are also issued as `EstimateWarning`.
+    targets : tuple of str
+        The entries that it concerns; empty if it concerns the whole result.
     """
 
     code: str
     message: str
     doubt: bool = False
+    targets: tuple[str, ...] = ()
 
 
 def warn_of(findings: Iterable[Finding]) -> None:

@@ -10,8 +10,8 @@ from cvmc.core.arrays import TINY, Array, column_norms, diagonal
 from cvmc.core.errors import InputError
 from cvmc.core.extra_rows import ExtraRows
 from cvmc.core.findings import Finding, listing
-from cvmc.core.moments.geometry import Geometry
-from cvmc.core.moments.sample import RowSample
+from cvmc.core.sums.geometry import Geometry
+from cvmc.core.sums.sample import RowSample
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, get_args
+from typing import TypeAlias, get_args
 
-from cvmc.core.arrays import Array, column_norms
+from numpy.typing import ArrayLike
+
+from cvmc.core.arrays import Array, Table, column_norms
 from cvmc.core.errors import InputError
 from cvmc.core.extra_rows import ExtraRows, summarise_extra
+from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.columns import as_columns
 from cvmc.core.inputs.options import RowOrder, require_choice
 from cvmc.core.inputs.rows import read_rows
@@ -45,11 +48,11 @@ class Mean:
     @classmethod
     def from_draws(
         cls,
-        controls: Any,
+        controls: Table | Iterator[Table],
         *,
         includes_sample: bool = False,
-        weights: Any = None,
-        groups: Any = None,
+        weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
         row_order: RowOrder = "serial",
         reason: str | None = None,
     ) -> "Mean":
@@ -77,14 +80,15 @@ class Mean:
         (0.33, 'mean of 20,000 extra rows')
         """
         require_choice("row_order", row_order, get_args(RowOrder))
-        if not isinstance(controls, Iterator):
-            controls = [controls]
-        elif weights is not None or groups is not None:
+        if isinstance(controls, Iterator) and (weights is not None or groups is not None):
             raise InputError("weights and groups need the extra rows as one table, not in chunks.")
-        chunks = (read_rows(as_columns(c, "controls"), None, weights, groups) for c in controls)
+        tables = controls if isinstance(controls, Iterator) else [controls]
+        if weights is not None or groups is not None:
+            require_aligned({"controls": controls, "weights": weights, "groups": groups})
+        chunks = (read_rows(as_columns(c, "controls"), None, weights, groups) for c in tables)
         extra = summarise_extra(chunks, row_order, includes_sample)
 
-        def labelled(numbers: Array) -> Any:
+        def labelled(numbers: Array) -> float | dict[str, float] | Array:
             if extra.names is not None:
                 return dict(zip(extra.names, numbers.tolist()))
             return float(numbers[0]) if len(numbers) == 1 else numbers
@@ -96,3 +100,7 @@ class Mean:
             reason=reason or f"mean of {extra.n:,} {kind}",
             draws=extra,
         )
+
+
+# One mean for all the controls, or one for each: in order, or by name.
+Means: TypeAlias = Mean | ArrayLike | Sequence[float | Mean] | Mapping[str, float | Mean]

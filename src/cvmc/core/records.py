@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import overload
+from typing import NamedTuple, overload
 
-import numpy as np
-
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -78,12 +76,11 @@ class ControlTable(Sequence[Control]):
         return repr(self[:])
 
 
-@dataclass(frozen=True, eq=False)
-class RowTable:
+class RowTable(NamedTuple):
     """A few rows of controls (r, k) and values (r, m), each with its weight.
 
-    As `Estimate.sample` they are evenly spaced draws, and `positions` is each one's row. As
-    `Estimate.trace` they are the jackknife blocks' means, and `positions` counts the rows up to
+    As `Draft.sample` they are evenly spaced draws, and `positions` is each one's row. As
+    `Draft.trace` they are the jackknife blocks' means, and `positions` counts the rows up to
     each block's end.
     """
 
@@ -91,24 +88,3 @@ class RowTable:
     controls: Array
     values: Array
     weights: Array | None
-
-
-@dataclass(frozen=True, eq=False)
-class Spread:
-    """The covariance of the plain and adjusted means as independent rows give it.
-
-    This is far steadier than the jackknife's, so gains and plans use it. Entries are in units of
-    `unit`, and are only the variances when there are many targets.
-    """
-
-    plain: Array
-    adjusted: Array
-    unit: Array
-
-    def through(self, slopes: Array) -> "Spread | None":
-        if self.plain.ndim == 1:
-            return None
-        scaled = slopes * self.unit[:, None]
-        unit = np.abs(scaled).max(axis=0, initial=TINY)
-        scaled = scaled / unit
-        return Spread(scaled.T @ self.plain @ scaled, scaled.T @ self.adjusted @ scaled, unit)

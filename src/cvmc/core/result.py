@@ -1,125 +1,154 @@
-"""The one result type."""
+"""The one result type, and the one function that builds it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from cvmc.core.arrays import TINY, Array, diagonal
+from cvmc.core.arrays import TINY, Array, Numbers, lazy
+from cvmc.core.checks.interval import check_draft
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding
-from cvmc.core.gains import gains_of
-from cvmc.core.inputs.options import require_confidence_level
-from cvmc.core.records import Control, RowTable, Spread
-from cvmc.core.tabular import Tabular
+from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.options import require_confidence_level, tolerance_for
+from cvmc.core.records import Control
+from cvmc.core.sums.layout import BLOCKS
+from cvmc.core.tabular import Tabular, strict_json
 from cvmc.core.text import describe_run, estimate_cells
-from cvmc.core.transform import jacobian, vector_function
-from cvmc.core.uncertainty import Uncertainty
+from cvmc.core.transform import vector_function
+
+
+def finish(draft: Draft) -> "Estimate":
+    """Check a draft, and make it the result. Its findings are recorded, but not yet warned of."""
+    scatter = draft.scatter
+    if scatter is not None and draft.plain is not None and np.count_nonzero(scatter.is_proportion):
+        # A fit can overshoot the range. Those that promise no bias are left to do so.
+        is_clipped = scatter.is_proportion & (draft.adjustment.fit not in ("fixed", "unbiased"))
+        draft = replace(draft, values=np.where(is_clipped, draft.values.clip(0, 1), draft.values))
+    return Estimate(draft, (*draft.findings, *check_draft(draft)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate(Tabular):
-    """One or more expectations, with their error and a record of how they were estimated.
+    """One or more estimates, with their error and a record of how they were made.
 
     Numbers are floats when the values were one vector, and otherwise arrays with one entry for
-    each of `names`.
+    each of `names`. ``result["name"]`` is the `Estimate` of that entry alone.
 
     Attributes
     ----------
-    value, standard_error : float or array
-        The standard error is NaN when the rows cannot measure it.
-    plain : Estimate
-        The same expectations without controls.
-    variance_reduction_factor : float or array
-        How many plain draws each draw is worth.
-    r_squared : float or array
-        The share of the values' variance that the adjustment removed on these rows.
-    coefficients : array
-        Of shape (controls,) or (controls, targets).
-    controls : sequence of Control
-        Each control's name, declared mean, reason and check.
-    fit, fitted_on : str
-        How the coefficients were chosen, and from which rows.
-    n, n_groups : int
-        The rows, and the independent groups among them (None without groups).
     findings : tuple of Finding
-    converged : bool or None
-        Whether a run met its tolerance; None if it had none.
-    details : mapping
-        Facts of the run that apply to it, such as its seed, time and pilot draws.
+        What the checks found, with the cause and the remedy.
+    draft : Draft
+        The working numbers, for cvmc's own plots and drivers. Its form may change.
     """
 
-    values: Array
-    uncertainty: Uncertainty
-    names: tuple[str, ...]
-    n: int
-    _: KW_ONLY
-    is_scalar: bool = False
-    n_groups: int | None = None
-    unadjusted: "Estimate | None" = None
-    gains: Array | None = None
-    explained: Array | None = None
-    controls: Sequence[Control] = ()
-    coefficient_matrix: Array = field(default_factory=lambda: np.empty((0, 0)))
-    fit: str = "none"
-    fitted_on: str = ""
-    findings: tuple[Finding, ...] = ()
-    converged: bool | None = None
-    details: Mapping[str, Any] = field(default_factory=dict)
-    spread: Spread | None = None
-    mean_noise: Array | None = None
-    sample: RowTable | None = None
-    trace: RowTable | None = None
+    draft: Draft
+    findings: tuple[Finding, ...]
+
+    __iter__: ClassVar[None] = None  # entries are picked by name
 
     @property
-    def value(self) -> Any:
-        return self._shaped(self.values)
+    def names(self) -> tuple[str, ...]:
+        """The name of each entry."""
+        return self.draft.names
 
     @property
-    def standard_error(self) -> Any:
-        return self._shaped(self.uncertainty.standard_error)
+    def value(self) -> Numbers:
+        """The estimates."""
+        return self._shaped(self.draft.values)
 
     @property
-    def degrees_of_freedom(self) -> Any:
-        return self._shaped(self.uncertainty.degrees_of_freedom)
+    def standard_error(self) -> Numbers:
+        """Their standard errors, which are NaN where the rows cannot measure them."""
+        return self._shaped(self.draft.standard_error)
+
+    @property
+    def degrees_of_freedom(self) -> Numbers:
+        """How well each standard error is itself measured. Heavy tails lower this."""
+        return self._shaped(self.draft.error.degrees_of_freedom)
 
     @property
     def covariance(self) -> Array:
-        """The (targets, targets) covariance of the estimates."""
-        return self.uncertainty.covariance()
+        """The (entries, entries) covariance of the estimates."""
+        return self.draft.floored_error.covariance()
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return self.draft.n
+
+    @property
+    def n_groups(self) -> int | None:
+        """The independent groups among the rows, or None without groups."""
+        return self.draft.n_groups
 
     @property
     def plain(self) -> "Estimate":
-        return self if self.unadjusted is None else self.unadjusted
+        """The same estimates without controls."""
+        return self if self.draft.plain is None else self._plain
+
+    @property
+    def variance_reduction_factor(self) -> Numbers:
+        """How many plain draws each draw is worth."""
+        return self._shaped(self.draft.gains)
+
+    @property
+    def r_squared(self) -> Numbers:
+        """The share of the values' variance that the adjustment removed on these rows."""
+        return self._shaped(self.draft.explained)
+
+    @property
+    def controls(self) -> Sequence[Control]:
+        """Each control's name, declared mean, reason and check."""
+        return self.draft.adjustment.controls
 
     @property
     def coefficients(self) -> Array:
-        matrix = self.coefficient_matrix.reshape(len(self.coefficient_matrix), len(self.names))
-        return (matrix[:, 0] if self.is_scalar else matrix).copy()
+        """An array of shape (controls,) or (controls, entries)."""
+        matrix = self.draft.coefficients
+        return (matrix[:, 0] if self.draft.is_scalar else matrix).copy()
 
     @property
-    def variance_reduction_factor(self) -> Any:
-        return self._shaped(self._gains())
+    def fit(self) -> str:
+        """How the coefficients were chosen."""
+        return self.draft.adjustment.fit
 
     @property
-    def r_squared(self) -> Any:
-        with np.errstate(divide="ignore"):
-            return self._shaped(1 - 1 / self._gains() if self.explained is None else self.explained)
+    def fitted_on(self) -> str:
+        """Which rows they were fitted on."""
+        return self.draft.adjustment.fitted_on
 
-    def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Any, Any]:
+    @property
+    def converged(self) -> bool | None:
+        """Whether a run met its tolerance; None if it had none."""
+        return self.draft.converged
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        """Facts of the run that apply to it, such as its seed, time and pilot draws."""
+        return self.draft.details
+
+    def __getitem__(self, name: str) -> "Estimate":
+        if name not in self.names:
+            raise KeyError(f"There is no entry {name!r}; there are {listing(self.names, most=8)}.")
+        return finish(self.draft.select([self.names.index(name)], is_scalar=True))
+
+    def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Numbers, Numbers]:
         """The interval (low, high). It is longer on the side that the errors are skewed towards."""
         low, high = self._limits(confidence_level)
         return self._shaped(low), self._shaped(high)
 
     def draws_needed(
         self,
-        atol: float | None = None,
+        atol: ArrayLike | None = None,
         *,
-        rtol: float | None = None,
+        rtol: ArrayLike | None = None,
         confidence_level: float = 0.95,
-    ) -> Any:
+    ) -> Numbers:
         """About how many rows in all bring the half-width under ``max(atol, rtol·|value|)``.
 
         The answer is infinite where no number of rows would do, because the error is withheld or
@@ -128,36 +157,39 @@ class Estimate(Tabular):
         from scipy.special import stdtrit
 
         require_confidence_level(confidence_level)
-        tolerance = tolerance_for(self.values, atol, rtol)
-        error, noise = self.uncertainty.standard_error, self.mean_noise
-        noise = np.zeros(len(error)) if noise is None else noise
+        tolerance, error = tolerance_for(self.draft.values, atol, rtol), self.draft.floored_error
+        total = error.standard_error
+        noise = np.zeros(len(total)) if self.draft.mean_noise is None else self.draft.mean_noise
         with np.errstate(all="ignore"):
-            if self.spread is None:
-                own = error * np.sqrt(np.maximum(1 - (noise / np.maximum(error, TINY)) ** 2, 0))
-            else:
-                own = np.sqrt(np.maximum(diagonal(self.spread.adjusted), 0)) * self.spread.unit
-            # A long run has about 48 blocks, whatever this one has.
-            allowed = tolerance / stdtrit(47, 0.5 + confidence_level / 2)
+            own = total * np.sqrt(np.maximum(1 - (noise / np.maximum(total, TINY)) ** 2, 0))
+            # A long run of dependent rows has three quarters of the most blocks, on average.
+            degrees = np.where(error.is_independent, np.inf, 0.75 * BLOCKS - 1)
+            allowed = tolerance / stdtrit(degrees, 0.5 + confidence_level / 2)
             growth = (own / allowed) ** 2 / np.maximum(1 - (noise / allowed) ** 2, 0)
-            unseen = self.uncertainty.unseen * -math.log1p(-confidence_level) / tolerance
+            unseen = error.unseen * -math.log1p(-confidence_level) / tolerance
             rows = np.ceil(self.n * np.maximum(growth, unseen))
-        rows = np.where(np.isnan(rows + error), np.inf, np.maximum(rows, 2))
+        rows = np.where(np.isnan(rows + total), np.inf, np.maximum(rows, 2))
         if not (rows < 2.0**62).all():
             return self._shaped(rows)
-        return int(rows[0]) if self.is_scalar else rows.astype(np.int64)
+        return int(rows[0]) if self.draft.is_scalar else rows.astype(np.int64)
 
     def apply(
-        self, function: Callable[[Any], Any], *, names: str | Sequence[str] | None = None
+        self, function: Callable[[Any], ArrayLike], *, names: str | Sequence[str] | None = None
     ) -> "Estimate":
-        """Estimate a smooth function of the expectations, with its own interval.
+        """Estimate a smooth function of the estimates, with its own interval.
 
         Parameters
         ----------
         function : callable
-            Takes `value` (an array of the targets, or one number), and returns a number or a
+            Takes `value` (an array of the entries, or one number), and returns a number or a
             vector.
         names : str or sequence of str, optional
             What to call the results.
+
+        Notes
+        -----
+        Each jackknife replicate goes through the function, so the interval allows for its
+        curvature as well as for the correlation of the entries.
 
         Examples
         --------
@@ -169,24 +201,23 @@ class Estimate(Tabular):
         >>> low < (4 / 45) ** 0.5 < high
         True
         """
-        mapped, is_scalar = vector_function(function, self.values, self.is_scalar)
-        values = mapped(self.values)
+        mapped, is_scalar = vector_function(function, self.draft.values, self.draft.is_scalar)
+        values = mapped(self.draft.values)
         if not np.isfinite(values).all():
             raise InputError(
-                f"The function gives {values} at the estimates {self.values}. It must be finite "
-                "and smooth there."
+                f"The function gives {values} at the estimates {self.draft.values}. It must be "
+                "finite and smooth there."
             )
         if names is None:
             names = ["result"] if is_scalar else [f"result[{j}]" for j in range(len(values))]
         labels = (names,) if isinstance(names, str) else tuple(map(str, names))
         if len(labels) != len(values):
             raise InputError(f"names has {len(labels)} entries for {len(values)} results.")
-        return replace(self._mapped(mapped, labels, is_scalar), findings=self.findings)
+        return finish(self.draft.mapped(mapped, labels, is_scalar=is_scalar))
 
     def to_dict(self, confidence_level: float = 0.95) -> dict[str, Any]:
         """Everything as plain JSON values, with None for numbers that are not finite."""
-        table = self._columns(confidence_level)
-        matrix = self.coefficient_matrix
+        table, matrix = self._columns(confidence_level), self.draft.coefficients
         controls = [
             {**asdict(control), "coefficients": matrix[j] if len(matrix) else None}
             for j, control in enumerate(self.controls)
@@ -208,94 +239,39 @@ class Estimate(Tabular):
     def cells(
         self, confidence_level: float = 0.95, most_rows: int | None = None
     ) -> list[list[str]]:
-        return estimate_cells(self, confidence_level, most_rows)
+        require_confidence_level(confidence_level)
+        return estimate_cells(self.draft, confidence_level, most_rows)
 
     def notes(self) -> list[str]:
-        return [describe_run(self)]
+        return [describe_run(self.draft)]
 
-    def _shaped(self, numbers: Array) -> Any:
-        return float(numbers[0]) if self.is_scalar else numbers.copy()
+    @lazy
+    def _plain(self) -> "Estimate":
+        return finish(self.draft.plain or self.draft)
+
+    def _shaped(self, numbers: Array) -> Numbers:
+        return float(numbers[0]) if self.draft.is_scalar else numbers.copy()
 
     def _limits(self, confidence_level: float) -> tuple[Array, Array]:
         require_confidence_level(confidence_level)
-        below, above = self.uncertainty.margins(confidence_level)
-        return self.values - below, self.values + above
+        return self.draft.limits(confidence_level)
 
-    def _gains(self) -> Array:
-        if self.gains is not None:
-            return self.gains
-        if self.unadjusted is None:
-            return np.ones(len(self.values))
-        spread = self.spread if self.mean_noise is None else None
-        return gains_of(spread, self.uncertainty, self.unadjusted.uncertainty, None)
+    def _length(self) -> int:
+        return len(self.names)
 
     def _columns(self, confidence_level: float) -> dict[str, Any]:
-        low, high = self._limits(confidence_level)
+        draft, (low, high) = self.draft, self._limits(confidence_level)
+        plain = draft.plain or draft
         return {
             "name": list(self.names),
-            "value": self.values,
-            "standard_error": self.uncertainty.standard_error,
+            **{name: list(column) for name, column in draft.keys.items()},
+            "value": draft.values,
+            "standard_error": draft.standard_error,
             "low": low,
             "high": high,
-            "variance_reduction_factor": self._gains(),
-            "r_squared": np.atleast_1d(self.r_squared),
-            "degrees_of_freedom": self.uncertainty.degrees_of_freedom,
-            "plain_value": self.plain.values,
-            "plain_standard_error": self.plain.uncertainty.standard_error,
+            "variance_reduction_factor": draft.gains,
+            "r_squared": draft.explained,
+            "degrees_of_freedom": draft.error.degrees_of_freedom,
+            "plain_value": plain.values,
+            "plain_standard_error": plain.standard_error,
         }
-
-    def _mapped(
-        self, function: Callable[[Array], Array], names: tuple[str, ...], is_scalar: bool
-    ) -> "Estimate":
-        slopes = jacobian(function, self.values, self.uncertainty.standard_error)
-        uncertainty = self.uncertainty.through(function, self.values, slopes)
-        noise = None
-        if self.mean_noise is not None and uncertainty.factor is not None:
-            noise = np.minimum(
-                self.mean_noise @ np.abs(slopes), np.hypot.reduce(uncertainty.factor)
-            )
-        plain = self.unadjusted
-        return Estimate(
-            function(self.values),
-            uncertainty,
-            names,
-            self.n,
-            is_scalar=is_scalar,
-            n_groups=self.n_groups,
-            unadjusted=None if plain is None else plain._mapped(function, names, is_scalar),
-            controls=self.controls,
-            coefficient_matrix=self.coefficient_matrix.reshape(-1, len(slopes)) @ slopes,
-            fit=self.fit,
-            fitted_on=self.fitted_on,
-            details=self.details,
-            spread=None if self.spread is None else self.spread.through(slopes),
-            mean_noise=noise,
-        )
-
-
-def tolerance_for(values: Array, atol: float | None, rtol: float | None) -> Array:
-    """The half-width that each value may have: the larger of `atol` and ``rtol·|value|``."""
-    if atol is None and rtol is None:
-        raise InputError("Give a tolerance: atol, rtol or both.")
-    for name, given in (("atol", atol), ("rtol", rtol)):
-        if given is None:
-            continue
-        numbers = np.asarray(given)
-        if numbers.dtype.kind not in "fiu" or not np.all(numbers > 0):
-            raise InputError(f"{name} is {given!r}. Give a positive number.")
-        if numbers.shape not in ((), (1,), values.shape):
-            raise InputError(f"{name} has shape {numbers.shape}. Give one number, or one a target.")
-    relative = np.abs(values) * (0.0 if rtol is None else rtol)
-    tolerance: Array = np.maximum(0.0 if atol is None else atol, relative)
-    return tolerance
-
-
-def strict_json(item: Any) -> Any:
-    """Nested containers and NumPy values as JSON's own types, with None for NaN and infinity."""
-    if isinstance(item, np.ndarray | np.generic):
-        item = item.tolist()
-    if isinstance(item, Mapping):
-        return {str(key): strict_json(entry) for key, entry in item.items()}
-    if isinstance(item, list | tuple):
-        return [strict_json(entry) for entry in item]
-    return None if isinstance(item, float) and not math.isfinite(item) else item

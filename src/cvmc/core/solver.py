@@ -4,6 +4,9 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 
+# This many columns are enough for a matrix product to run at full speed.
+_PANEL = 96
+
 
 def solve_normal(normal: Array, right: Array, *, tolerance: float | None = None) -> Array:
     """Solve ``normal @ x = right`` for a symmetric, positive semi-definite matrix in any units.
@@ -32,9 +35,11 @@ def eliminate(products: Array, least_pivot: Array) -> tuple[Array, Array]:
     """
     live = (products.diagonal() > least_pivot).nonzero()[0]
     matrix = products if len(live) == len(products) else products[np.ix_(live, live)]
+    if len(live) == 1:
+        return live, matrix**-0.5
     try:
         lower = np.linalg.cholesky(matrix)
-        if (lower.diagonal() ** 2 > least_pivot[live]).all():
+        if np.count_nonzero(lower.diagonal() ** 2 > least_pivot[live]) == len(live):
             return live, invert_upper(lower.T)
     except np.linalg.LinAlgError:
         pass  # some column is dependent: find out which
@@ -62,3 +67,12 @@ def invert_upper(upper: Array) -> Array:
     last = inverse[half:, half:] = invert_upper(upper[half:, half:])
     inverse[:half, half:] = -first @ upper[:half, half:] @ last
     return inverse
+
+
+def times_upper(matrix: Array, upper: Array) -> Array:
+    """``matrix @ upper`` for an upper triangular matrix, by panels that skip most of its zeros."""
+    product = np.empty((len(matrix), len(upper)))
+    for start in range(0, len(upper), _PANEL):
+        stop = start + _PANEL
+        np.matmul(matrix[:, :stop], upper[:stop, start:stop], out=product[:, start:stop])
+    return product

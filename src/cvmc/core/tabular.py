@@ -1,8 +1,11 @@
 """What every result can do: print itself, render in a notebook, and become a dataframe."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from cvmc.core.text import aligned, finding_lines, html_table, wrapped
 
@@ -59,3 +62,14 @@ class Tabular(ABC):
 
     def _finding_lines(self) -> list[str]:
         return finding_lines(getattr(self, "findings", ()))
+
+
+def strict_json(item: Any) -> Any:
+    """Nested containers and NumPy values as JSON's own types, with None for NaN and infinity."""
+    if isinstance(item, np.ndarray | np.generic):
+        item = item.tolist()
+    if isinstance(item, Mapping):
+        return {str(key): strict_json(entry) for key, entry in item.items()}
+    if isinstance(item, list | tuple):
+        return [strict_json(entry) for entry in item]
+    return None if isinstance(item, float) and not math.isfinite(item) else item

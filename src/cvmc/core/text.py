@@ -4,14 +4,9 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
-import numpy as np
-
+from cvmc.core.draft import Draft
 from cvmc.core.findings import Finding
-
-if TYPE_CHECKING:
-    from cvmc.core.result import Estimate
 
 _WIDTH = 96
 _FITS = {
@@ -95,38 +90,39 @@ def html_table(table: Sequence[Sequence[str]], notes: Iterable[str]) -> str:
     )
 
 
-def estimate_cells(result: "Estimate", level: float, most_rows: int | None) -> list[list[str]]:
-    """A header, then one row of formatted cells for each target."""
-    low, high = map(np.atleast_1d, result.confidence_interval(level))
-    gains, plain = np.atleast_1d(result.variance_reduction_factor), result.plain
+def estimate_cells(draft: Draft, level: float, most_rows: int | None) -> list[list[str]]:
+    """A header, then one row of formatted cells for each entry."""
+    (low, high), plain = draft.limits(level), draft.plain
     table = [["", "estimate", "std. error", f"{100 * level:g}% interval"]]
-    if plain is not result:
+    if plain is not None:
         table[0] += ["plain", "std. error", "gain"]
-    for j, name in enumerate(result.names[:most_rows]):
-        error = result.uncertainty.standard_error[j]
-        step = max(error, result.uncertainty.unseen[j])
+    for j, name in enumerate(draft.names[:most_rows]):
+        error = draft.standard_error[j]
+        step = (high[j] - low[j]) / 4 if math.isnan(error) else error
+        step = max(step, draft.floored_error.unseen[j])
         interval = f"[{to_precision(low[j], step)}, {to_precision(high[j], step)}]"
-        row = [name, to_precision(result.values[j], step), _error_cell(error)]
-        row.append("-" if math.isnan(error) else interval)
-        if plain is not result:
-            error = plain.uncertainty.standard_error[j]
-            row += [to_precision(plain.values[j], error), _error_cell(error), as_factor(gains[j])]
+        row = [name, to_precision(draft.values[j], step), _error_cell(error)]
+        row.append("-" if math.isnan(step) else interval)
+        if plain is not None:
+            error = plain.standard_error[j]
+            row += [to_precision(plain.values[j], error), _error_cell(error)]
+            row.append(as_factor(draft.gains[j]))
         table.append(row)
     return table
 
 
-def describe_run(result: "Estimate") -> str:
+def describe_run(draft: Draft) -> str:
     """One sentence on the rows, the controls and the fit."""
-    text = f"{result.n:,} rows"
-    if result.n_groups is not None:
-        text += f" in {result.n_groups:,} independent groups"
-    if result.controls:
-        text += f"; {len(result.controls):,} control{'s' * (len(result.controls) > 1)}"
-    if result.fit != "none":
-        source = f" ({result.fitted_on})" if result.fitted_on else ""
-        text += f"; coefficients: {_FITS.get(result.fit, result.fit)}{source}"
-    if result.converged is not None:
-        text += "; tolerance met" if result.converged else "; tolerance NOT met"
+    controls, _, fit, fitted_on = draft.adjustment
+    text = f"{draft.n:,} {draft.context.unit}s"
+    if draft.n_groups is not None:
+        text += f" in {draft.n_groups:,} independent groups"
+    if controls:
+        text += f"; {len(controls):,} control{'s' * (len(controls) > 1)}"
+    if fit != "none":
+        text += f"; coefficients: {_FITS.get(fit, fit)}" + (f" ({fitted_on})" if fitted_on else "")
+    if draft.converged is not None:
+        text += "; tolerance met" if draft.converged else "; tolerance NOT met"
     return text + "."
 
 

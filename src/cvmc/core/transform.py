@@ -1,17 +1,22 @@
 """A user's function of the estimates, as a map between vectors with a Jacobian."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.arrays import EPS, TINY, Array, column_norms
 from cvmc.core.errors import InputError
+
+VectorFunction: TypeAlias = Callable[[Array], Array]
+
+# The Jacobian is made and used in slices of this many numbers.
+_SLICE_SIZE = 1 << 20
 
 
 def vector_function(
     function: Callable[[Any], Any], at: Array, takes_scalar: bool
-) -> tuple[Callable[[Array], Array], bool]:
+) -> tuple[VectorFunction, bool]:
     """`function` from vectors to vectors, NaN outside its domain; and if it gives one number."""
 
     def call(point: Array) -> Array:
@@ -31,17 +36,42 @@ def vector_function(
     return mapped, first.ndim == 0
 
 
-def jacobian(function: Callable[[Array], Array], at: Array, errors: Array) -> Array:
-    """Central differences of shape (inputs, outputs), over steps well inside the errors."""
+def push_forward(
+    function: VectorFunction,
+    at: Array,
+    errors: Array,
+    linear: Sequence[Array],
+    bounds: Sequence[Array],
+    independent: Array,
+) -> tuple[list[Array], Array, Array]:
+    """Carry perturbations of `at` through the Jacobian J, which is never held whole.
+
+    Returns each of `linear` times J, each of `bounds` times |J|, and the root sum of squares of
+    what the `independent` errors become. J is by central differences, well inside the `errors`.
+    """
     steps = np.fmax(np.fmax(1e-3 * errors, EPS**0.5 * np.abs(at)), TINY**0.5)
     steps = np.where(errors > 0, np.minimum(steps, np.fmax(errors, 64 * EPS * np.abs(at))), steps)
-    slopes = []
-    for j, step in enumerate(steps):
+    stacked, sizes, outputs = np.concatenate(linear), np.array(bounds, float), len(function(at))
+    pushed, bounded = np.zeros((len(stacked), outputs)), np.zeros((len(sizes), outputs))
+    norms, count = np.zeros(outputs), max(_SLICE_SIZE // outputs, 1)
+
+    def slopes_along(j: int) -> Array:
         above, below = at.copy(), at.copy()
-        above[j] += step
-        below[j] -= step
-        slopes.append((function(above) - function(below)) / (above[j] - below[j]))
-    return np.array(slopes)
+        above[j] += steps[j]
+        below[j] -= steps[j]
+        return np.asarray((function(above) - function(below)) / (above[j] - below[j]))
+
+    for start in range(0, len(at), count):
+        inputs = slice(start, start + count)
+        slopes = np.array([slopes_along(j) for j in range(len(at))[inputs]])
+        moved = np.flatnonzero(slopes.any(axis=0))
+        # A constant on the edge of the function's domain has no slope, and withholds what it feeds.
+        slopes = slopes[:, moved]
+        slopes[np.isnan(slopes) & np.isnan(errors[inputs, None])] = 1.0
+        pushed[:, moved] += stacked[:, inputs] @ slopes
+        bounded[:, moved] += sizes[:, inputs] @ np.abs(slopes)
+        norms[moved] = np.hypot(norms[moved], column_norms(independent[inputs, None] * slopes))
+    return np.split(pushed, np.cumsum([len(part) for part in linear])[:-1]), bounded, norms
 
 
 class _Value(np.float64):

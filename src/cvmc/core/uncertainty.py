@@ -1,61 +1,42 @@
-"""The error bar: a block jackknife with degrees of freedom and skew taken from its replicates."""
+"""The error of some estimates as a sum of independent parts, and the interval that it gives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, TINY, Array, column_norms
+from cvmc.core.arrays import EPS, TINY, Array, column_norms, covariance_factor
+from cvmc.core.jackknife import Refinement, Replicates, measure
+from cvmc.core.transform import VectorFunction, push_forward
 
-# Lag-one correlation of the replicates, above which neighbouring blocks count as dependent.
-_CORRELATED = 0.25
-_MOST_CORRELATION = 0.97
 # The samples that miss are those that have seen least of the tail, and so understate its skew.
 _SKEW_ALLOWANCE = 1.5
+# This many leading fields of `Uncertainty` have one entry an estimate.
+_PER_ESTIMATE = 9
 
 
-@dataclass(frozen=True)
-class Replicates:
-    """Delete-one-block results.
-
-    Attributes
-    ----------
-    deviations : (B, m) array
-        The estimate, less the estimate refitted without each block.
-    factors : (B,) array
-        The weight of each squared deviation in the variance: 1 − n_b/n.
-    serial : bool
-        Whether the blocks are in time order, so that neighbours may be correlated.
-    most_degrees : float
-        A cap on the degrees of freedom.
-    """
-
-    deviations: Array
-    factors: Array
-    serial: bool
-    most_degrees: float
-
-
-@dataclass(frozen=True)
-class Uncertainty:
-    """The error of m estimates, as a sum of independent parts.
-
-    Build one with `jackknife` or `from_factor`, and add to it with `plus`.
+class Uncertainty(NamedTuple):
+    """The error of m estimates. Build one with `jackknife` or `from_factor`, and add with `plus`.
 
     Attributes
     ----------
     standard_error, degrees_of_freedom, skew : (m,) arrays
         What an interval needs. A standard error of NaN is withheld.
-    replicates : Replicates or None
-        The jackknife's part.
     lag_correlation, tail_degrees : (m,) arrays
         The replicates' lag-one correlation, and the degrees of freedom that their kurtosis allows.
-    factor : (r, m) array or None
-        A further part, with covariance ``factor.T @ factor``.
-    independent : (m,) array
+    design_degrees : (m,) array
+        The degrees of freedom that the number of independent units allows, whatever their tails.
+    is_independent : (m,) boolean array
+        Whether the error was taken from single rows, because the blocks showed no dependence.
+    unshared : (m,) array
         A part that the estimates do not share, such as rounding.
     unseen : (m,) array
         What one more, unusual row could add. The half-width at 95% is at least three times this.
+    replicates : Replicates or None
+        The jackknife's part.
+    factor : (r, m) array or None
+        A further part, with covariance ``factor.T @ factor``.
     interval : Uncertainty or None
         Sets the intervals, where convention fixes the standard error but it would cover too seldom.
     """
@@ -65,12 +46,19 @@ class Uncertainty:
     skew: Array
     lag_correlation: Array
     tail_degrees: Array
-    independent: Array
+    design_degrees: Array
+    is_independent: Array
+    unshared: Array
     unseen: Array
     replicates: Replicates | None = None
     factor: Array | None = None
     factor_degrees: float = np.inf
     interval: "Uncertainty | None" = None
+
+    @property
+    def is_floored(self) -> Array:
+        """Whether the allowance for an unseen row outweighs the measured error."""
+        return np.asarray(3 * self.unseen > 2 * self.standard_error)
 
     def margins(self, confidence_level: float) -> tuple[Array, Array]:
         """The distances from the estimate down and up to the interval's ends."""
@@ -80,134 +68,128 @@ class Uncertainty:
             return self.interval.margins(confidence_level)
         quantile = stdtrit(self.degrees_of_freedom, 0.5 + confidence_level / 2)
         # Hall's first Edgeworth term, applied only outward so that the interval never shrinks.
-        lean = _SKEW_ALLOWANCE * self.skew * (2 * quantile**2 + 1) / 6
-        least = self.unseen * -np.log1p(-confidence_level)
-        below = self.standard_error * (quantile + np.maximum(-lean, 0))
-        above = self.standard_error * (quantile + np.maximum(lean, 0))
-        return np.maximum(below, least), np.maximum(above, least)
+        lean = self.skew * (_SKEW_ALLOWANCE / 3) * (quantile * quantile + 0.5)
+        sides = np.maximum((quantile - lean, quantile + lean), quantile) * self.standard_error
+        below, above = np.maximum(sides, self.unseen * -math.log1p(-confidence_level))
+        return below, above
 
     def covariance(self) -> Array:
         """The (m, m) covariance, whose diagonal is the squared standard error."""
-        parts = [np.diag(self.independent)]
+        parts = [np.diag(self.unshared)]
         if self.replicates is not None:
-            stretch = np.sqrt(self.replicates.factors[:, None] * _inflation(self))
-            parts.append(self.replicates.deviations * stretch)
+            replicates, fine = self.replicates, self.replicates.refinement
+            part = replicates.deviations * np.sqrt(replicates.factors[:, None])
+            if fine is not None and self.is_independent.all():
+                is_known = fine.correlation is not None
+                part = covariance_factor(np.asarray(fine.correlation)) if is_known else fine.batches
+            size = measure(replicates).standard_error
+            parts.append(part / np.maximum(column_norms(part), TINY) * size)
         if self.factor is not None:
             parts.append(self.factor)
         stacked = np.concatenate(parts)
-        stacked *= self.standard_error / np.maximum(column_norms(stacked), TINY)
+        stacked = stacked / np.maximum(column_norms(stacked), TINY) * self.standard_error
         covariance: Array = stacked.T @ stacked
         return covariance
 
     def plus(self, factor: Array, degrees_of_freedom: float = np.inf) -> "Uncertainty":
         """Add an independent error with covariance ``factor.T @ factor``."""
-        return replace(
-            self._widened(column_norms(factor), degrees_of_freedom),
+        return self._widened(column_norms(factor), degrees_of_freedom)._replace(
             factor=factor if self.factor is None else np.concatenate([self.factor, factor]),
             factor_degrees=min(self.factor_degrees, degrees_of_freedom),
             interval=self.interval and self.interval.plus(factor, degrees_of_freedom),
         )
 
-    def plus_independent(self, error: Array) -> "Uncertainty":
+    def plus_unshared(self, error: Array) -> "Uncertainty":
         """Add to each estimate an error of its own, such as rounding or a bias allowance."""
-        if (error <= EPS**0.5 * self.standard_error).all():  # lost in the sum of squares
+        if not np.count_nonzero(error > EPS**0.5 * self.standard_error):  # lost in the squares
             return self
-        return replace(
-            self._widened(error, np.inf),
-            independent=np.hypot(self.independent, error),
-            interval=self.interval and self.interval.plus_independent(error),
+        return self._widened(error, np.inf)._replace(
+            unshared=np.hypot(self.unshared, error),
+            interval=self.interval and self.interval.plus_unshared(error),
+        )
+
+    def floored(self, unseen: Array, is_withheld: Array) -> "Uncertainty":
+        """Allow for an unseen row of at least this effect, and withhold some errors."""
+        return self._replace(
+            standard_error=np.where(is_withheld, np.nan, self.standard_error),
+            unseen=np.maximum(self.unseen, unseen),
+            interval=self.interval and self.interval.floored(unseen, is_withheld),
         )
 
     def select(self, chosen: slice | Array) -> "Uncertainty":
         """The error of some of the estimates."""
-        replicates = self.replicates
-        if replicates is not None:
-            replicates = Replicates(
-                replicates.deviations[:, chosen],
-                replicates.factors,
-                replicates.serial,
-                replicates.most_degrees,
-            )
-        return Uncertainty(
-            self.standard_error[chosen],
-            self.degrees_of_freedom[chosen],
-            self.skew[chosen],
-            self.lag_correlation[chosen],
-            self.tail_degrees[chosen],
-            self.independent[chosen],
-            self.unseen[chosen],
-            replicates,
-            None if self.factor is None else self.factor[:, chosen],
-            self.factor_degrees,
-            self.interval and self.interval.select(chosen),
+        return Uncertainty._make(
+            [
+                *[entries[chosen] for entries in cast("tuple[Array, ...]", self)[:_PER_ESTIMATE]],
+                self.replicates and self.replicates.select(chosen),
+                None if self.factor is None else self.factor[:, chosen],
+                self.factor_degrees,
+                self.interval and self.interval.select(chosen),
+            ]
         )
 
     def through(
-        self, function: Callable[[Array], Array], values: Array, slopes: Array
-    ) -> "Uncertainty":
-        """The error of `function(values)`, whose (m, outputs) Jacobian is `slopes`.
+        self, function: VectorFunction, values: Array, carried: Sequence[Array] = ()
+    ) -> tuple["Uncertainty", list[Array]]:
+        """The error of `function(values)`, and each (r, m) matrix in `carried` times its Jacobian.
 
         Replicates go through the function itself; the other parts go through its tangent.
         """
-        if self.replicates is None:
-            result = from_factor(np.zeros((0, slopes.shape[1])), np.inf)
+        old, nothing = self.replicates, np.empty((0, len(values)))
+        fine = old and old.refinement
+        rows = nothing
+        if fine and fine.row_error is not None and len(values) == 1:
+            rows = fine.row_error[None]
+        elif fine and fine.row_error is not None and fine.correlation is not None:
+            rows = covariance_factor(fine.correlation) * fine.row_error
+        linear = [
+            nothing if old is None else old.deviations,
+            *((fine.blocks, fine.batches) if fine else (nothing, nothing)),
+            rows,
+            nothing if self.factor is None else self.factor,
+            *carried,
+        ]
+        flags = np.isnan(self.standard_error), ~self.is_independent & ~self.is_floored
+        pushed, (unseen, withheld, dependent), unshared = push_forward(
+            function, values, self.standard_error, linear, [self.unseen, *flags], self.unshared
+        )
+        tangents, blocks, batches, rows, factor, *results = pushed
+        if old is None:
+            result = from_factor(factor[:0], np.inf)
         else:
-            centre, old = function(values), self.replicates
+            centre = function(values)
             moved = np.array([centre - function(values - d) for d in old.deviations])
             # A replicate may leave the function's domain, as a variance under a root can.
-            moved = np.where(np.isfinite(moved), moved, old.deviations @ slopes)
-            result = jackknife(replace(old, deviations=moved))
+            moved = np.where(np.isfinite(moved), moved, tangents)
+            if fine:
+                fine = _refinement_through(fine, blocks, batches, rows, dependent > 0)
+            most = float(np.min(old.most_degrees))
+            result = jackknife(Replicates(moved, old.factors, old.serial, most, fine))
         if self.factor is not None:
-            result = result.plus(self.factor @ slopes, self.factor_degrees)
-        result = result.plus_independent(column_norms(self.independent[:, None] * slopes))
-        withheld = (slopes[np.isnan(self.standard_error)] != 0).any(axis=0)
-        return replace(
-            result,
-            standard_error=np.where(withheld, np.nan, result.standard_error),
-            unseen=self.unseen @ np.abs(slopes),
-            interval=self.interval and self.interval.through(function, values, slopes),
-        )
+            result = result.plus(factor, self.factor_degrees)
+        result = result.plus_unshared(unshared).floored(unseen, withheld > 0)
+        interval = self.interval and self.interval.through(function, values)[0]
+        return result._replace(interval=interval), results
 
     def _widened(self, error: Array, degrees: float) -> "Uncertainty":
         total = np.hypot(self.standard_error, error)
         with np.errstate(divide="ignore", invalid="ignore"):
             share = np.where(total > 0, self.standard_error / total, 1.0) ** 2
             # Welch and Satterthwaite's degrees of freedom for a sum of variances.
-            combined = 1 / (share**2 / self.degrees_of_freedom + (1 - share) ** 2 / degrees)
-        return replace(
-            self, standard_error=total, degrees_of_freedom=combined, skew=self.skew * share**1.5
+            own = np.array([self.degrees_of_freedom, self.design_degrees])
+            combined, design = 1 / (share**2 / own + (1 - share) ** 2 / degrees)
+        return self._replace(
+            standard_error=total,
+            degrees_of_freedom=combined,
+            design_degrees=design,
+            skew=self.skew * share**1.5,
         )
 
 
 def jackknife(replicates: Replicates) -> Uncertainty:
     """The error that delete-one-block replicates imply."""
-    count, width = replicates.deviations.shape
-    largest = np.maximum.reduce(np.abs(replicates.deviations), initial=TINY)
-    # One row an estimate, so that each sum runs along contiguous memory.
-    unit = np.divide(replicates.deviations.T, largest[:, None], order="C")
-    variance = (unit * unit) @ replicates.factors
-    unit -= np.add.reduce(unit, 1, keepdims=True) / count
-    unit /= np.sqrt(np.vecdot(unit, unit) + TINY)[:, None]
-    squares = unit * unit
-    # The variance of a sum of squares follows from the kurtosis; match it to a chi-square's.
-    tail_degrees = 2 / np.maximum(np.vecdot(squares, squares) - 1 / count, EPS)
-    degrees = np.minimum(tail_degrees, min(count - 1, replicates.most_degrees))
-    zeros = np.zeros(width)
-    correlation = np.vecdot(unit[:, 1:], unit[:, :-1]) if replicates.serial else zeros
-    if np.count_nonzero(correlation > _CORRELATED):
-        inflation = _serial_inflation(correlation, count)
-        variance *= inflation
-        degrees = np.minimum(degrees, count / inflation - 1)
-    return Uncertainty(
-        standard_error=largest * np.sqrt(variance),
-        degrees_of_freedom=np.maximum(degrees, 1.0),
-        skew=np.vecdot(squares, unit),
-        lag_correlation=correlation,
-        tail_degrees=tail_degrees,
-        independent=zeros,
-        unseen=zeros,
-        replicates=replicates,
-    )
+    zeros = np.zeros(replicates.deviations.shape[1])
+    return Uncertainty(*measure(replicates), zeros, zeros, replicates)
 
 
 def error_of_mean(blocks: Array, mean: Array) -> Uncertainty:
@@ -220,26 +202,40 @@ def error_of_mean(blocks: Array, mean: Array) -> Uncertainty:
 
 def from_factor(factor: Array, degrees_of_freedom: float) -> Uncertainty:
     """An error with covariance ``factor.T @ factor``, for a symmetric t interval."""
-    zeros = np.zeros(factor.shape[1])
+    error = from_errors(column_norms(factor), degrees_of_freedom)
+    zeros = error.unseen
+    return error._replace(unshared=zeros, factor=factor, factor_degrees=degrees_of_freedom)
+
+
+def from_errors(
+    standard_error: Array, degrees_of_freedom: Array | float, skew: Array | float = 0.0
+) -> Uncertainty:
+    """Errors that are unrelated to each other."""
+    shape = standard_error.shape
+    zeros, degrees = np.broadcast_to(0.0, shape), np.broadcast_to(degrees_of_freedom, shape)
     return Uncertainty(
-        standard_error=column_norms(factor),
-        degrees_of_freedom=zeros + degrees_of_freedom,
-        skew=zeros,
+        standard_error,
+        degrees,
+        np.broadcast_to(skew, shape),
         lag_correlation=zeros,
-        tail_degrees=zeros + np.inf,
-        independent=zeros,
+        tail_degrees=np.broadcast_to(np.inf, shape),
+        design_degrees=degrees,
+        is_independent=np.broadcast_to(False, shape),
+        unshared=np.nan_to_num(standard_error),
         unseen=zeros,
-        factor=factor,
-        factor_degrees=degrees_of_freedom,
     )
 
 
-def _serial_inflation(correlation: Array, count: int) -> Array:
-    """The long-run variance of an AR(1) over its variance, after Kendall's bias correction."""
-    corrected = np.minimum(correlation + (1 + 3 * correlation) / count, _MOST_CORRELATION)
-    return np.where(correlation > _CORRELATED, (1 + corrected) / (1 - corrected), 1.0)
-
-
-def _inflation(uncertainty: Uncertainty) -> Array:
-    assert uncertainty.replicates is not None
-    return _serial_inflation(uncertainty.lag_correlation, len(uncertainty.replicates.factors))
+def _refinement_through(
+    old: Refinement, blocks: Array, batches: Array, rows: Array, is_dependent: Array
+) -> Refinement:
+    """The refinement of new estimates, where ``rows.T @ rows`` is their covariance, if known."""
+    error = correlation = None
+    if len(rows):
+        error = column_norms(rows)
+        if rows.shape[1] <= 4 * len(rows):  # more would take more room than the batches do
+            unit = rows / np.maximum(error, TINY)
+            correlation = unit.T @ unit
+    return Refinement(
+        blocks, batches, old.batch_factors, old.rows, error, correlation, is_dependent
+    )

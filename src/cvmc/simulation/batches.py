@@ -14,7 +14,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows, read_rows
 from cvmc.core.memory import keep_freed_memory
-from cvmc.core.moments.stream import Stream
+from cvmc.core.sums.stream import Stream
 from cvmc.core.rng import stream
 from cvmc.simulation.extreme_calls import Call, GeneratorState, most_extreme, outline_of
 from cvmc.simulation.repetition import REMEDY, Fingerprint

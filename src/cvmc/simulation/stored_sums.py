@@ -10,15 +10,15 @@ from typing import Any
 
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows
-from cvmc.core.moments.basis import Basis, Rotation
-from cvmc.core.moments.batches import Batches
-from cvmc.core.moments.geometry import describe
-from cvmc.core.moments.layout import Consecutive, Dealt
-from cvmc.core.moments.products import Products
-from cvmc.core.moments.sample import RowSample
-from cvmc.core.moments.shape import Shape
-from cvmc.core.moments.stream import Folded, Recipe, Stream, WeightSums
-from cvmc.core.moments.tally import Tally
+from cvmc.core.sums.basis import Basis, Rotation
+from cvmc.core.sums.batches import Batches
+from cvmc.core.sums.geometry import describe
+from cvmc.core.sums.layout import Consecutive, Dealt
+from cvmc.core.sums.products import Products
+from cvmc.core.sums.sample import RowSample
+from cvmc.core.sums.shape import Shape
+from cvmc.core.sums.stream import Folded, Recipe, Stream, WeightSums
+from cvmc.core.sums.tally import Tally
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     Consecutive: ("rows", "capacity"),

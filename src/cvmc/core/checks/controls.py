@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cvmc.core.arrays import Array, column_norms
+from cvmc.core.arrays import Array, column_norms, diagonal
+from cvmc.core.checks.interval import LEAST_GAIN
 from cvmc.core.findings import Finding, listing
 from cvmc.core.fits.regression import Fit, Problem
 
-_LEAST_GAIN = 1.05
+# With fewer rows than this for each, fitting the controls costs a third of their gain or more.
 _ROWS_PER_CONTROL = 3
 
 
@@ -36,39 +37,28 @@ def check_columns(problem: Problem, names: Sequence[str], means: Array) -> list[
     return findings
 
 
-def check_gain(
-    problem: Problem, fit: Fit, gains: Array, residual_squares: Array, names: Sequence[str]
+def check_signs(
+    problem: Problem, fit: Fit, residual_squares: Array, names: Sequence[str]
 ) -> list[Finding]:
-    """Controls that did not help, and fixed coefficients that would help if negated."""
-    is_unhelpful = gains < _LEAST_GAIN
-    if not is_unhelpful.any() or (problem.rank == 0 and fit.name != "fixed"):
-        return []
-    findings = []
-    if fit.name == "fixed":
-        geometry = problem.summary.geometry
-        negated = geometry.residual_products(-fit.coefficients)
-        negated = negated if negated.ndim == 1 else negated.diagonal()
+    """Fixed coefficients that add variance, and would remove some if they were negated."""
+    geometry = problem.summary.geometry
+    total = geometry.squares[problem.controls :]
+    is_reversed = residual_squares * LEAST_GAIN > total
+    if is_reversed.any():
+        negated = diagonal(geometry.residual_products(-fit.coefficients))
         # The difference is 4·Cov(values, adjustment), whose own error is about this over √n.
         noise = (residual_squares + negated) / problem.summary.effective_rows**0.5
-        is_reversed = is_unhelpful & (residual_squares - negated > 3 * noise)
-        if is_reversed.any():
-            message = (
-                f"The coefficients for {listing(names, is_reversed.nonzero()[0])} have the wrong "
-                f"sign: they multiply the variance by {1 / gains[is_reversed].min():.3g}. The "
-                "estimate is mean(values − coefficients·(controls − means)). Negate them, or let "
-                "them be fitted."
-            )
-            findings.append(Finding("wrong-sign", message, doubt=True))
-            is_unhelpful &= ~is_reversed
-    if is_unhelpful.any():
-        remedy = "Refit the coefficients, or find" if fit.name == "fixed" else "Find"
-        message = (
-            f"The controls did not help {listing(names, is_unhelpful.nonzero()[0])}: the variance "
-            f"reduction factor is {gains[is_unhelpful].min():.2g}. The estimate is still valid. "
-            f"{remedy} controls that follow the values more closely."
-        )
-        findings.append(Finding("no-gain", message))
-    return findings
+        is_reversed &= residual_squares - negated > 3 * noise
+    if not is_reversed.any():
+        return []
+    chosen = tuple(names[j] for j in is_reversed.nonzero()[0].tolist())
+    loss = (residual_squares[is_reversed] / total[is_reversed]).max()
+    message = (
+        f"The coefficients for {listing(chosen)} have the wrong sign: they multiply the variance "
+        f"by {loss:.3g}. The estimate is mean(values − coefficients·(controls − means)). Negate "
+        "them, or let them be fitted."
+    )
+    return [Finding("wrong-sign", message, True, chosen)]
 
 
 def _redundant(problem: Problem, names: Sequence[str], means: Array, columns: Array) -> Finding:

@@ -1,54 +1,41 @@
-"""Findings about an error bar, for any estimator that has one."""
+"""The findings that every result gets about its error bar and its gain."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from statistics import NormalDist
 
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.draft import Draft
 from cvmc.core.findings import Finding, listing
-from cvmc.core.uncertainty import Uncertainty
+from cvmc.core.jackknife import CORRELATED
 
 # The chance that independent rows are called too correlated, over all the targets together.
 _FALSE_ALARM = 1e-3
+# A chain is too short to have seen the tails if it is worth fewer independent rows than this, and
+# also this many times fewer than it has, which chance almost never makes it seem.
+_LEAST_EFFECTIVE_ROWS, _LEAST_INFLATION = 100, 3
+# A smaller gain than this is within the noise of its own measurement.
+LEAST_GAIN = 1.05
+SHARED_CODES = ("constant-values", "exact-fit", "few-rows", "correlated-rows", "no-gain")
 
 
-def check_replicates(
-    error: Uncertainty, names: Sequence[str], is_checked: Array | bool = True
-) -> list[Finding]:
-    """Whether the jackknife rests on a few rows, or on blocks that are too short."""
-    if error.replicates is None:
-        return []
-    blocks, targets = error.replicates.deviations.shape
-    findings = []
-    is_thin = is_checked & (error.tail_degrees < least_tail_degrees(blocks, targets))
-    if is_thin.any():
-        findings.append(
-            Finding(
-                "few-rows",
-                f"The error of {listing(names, is_thin.nonzero()[0])} comes mostly from a few rows "
-                f"(about {error.tail_degrees[is_thin].min():.0f} degrees of freedom from {blocks} "
-                "blocks), as with heavy tails or rare events. The interval is widened for that, "
-                "but may still be too narrow. Draw several times as many rows.",
-                doubt=True,
-            )
-        )
-    most = max(-NormalDist().inv_cdf(_FALSE_ALARM / targets) / blocks**0.5, 0.25)
-    is_correlated = is_checked & (error.lag_correlation > most)
-    if is_correlated.any():
-        findings.append(
-            Finding(
-                "correlated-rows",
-                f"The rows of {listing(names, is_correlated.nonzero()[0])} are too correlated for "
-                f"their number: neighbouring blocks have correlation "
-                f"{error.lag_correlation[is_correlated].max():.2f}. The interval is widened for "
-                "that, but is rough. Run at least ten times as long. If the rows are independent "
-                "and were only sorted, set row_order='arbitrary'.",
-                doubt=True,
-            )
-        )
-    return findings
+def check_draft(draft: Draft) -> list[Finding]:
+    """The shared findings, except those that the draft's context skips."""
+    error = draft.floored_error
+    found: list[Finding] = []
+    is_measured: Array | bool = True
+    if error is not draft.error or np.count_nonzero(error.unseen + np.isnan(error.standard_error)):
+        is_withheld, is_floored = np.isnan(error.standard_error), error.is_floored
+        found += _check_vanishing(draft, is_withheld, is_floored)
+        is_measured = ~(is_withheld | is_floored)
+    if error.replicates is not None:
+        found += _check_tails(draft, len(error.replicates.factors), is_measured)
+        if error.replicates.serial and np.count_nonzero(error.is_independent) < len(draft.names):
+            found += _check_correlation(draft, len(error.replicates.factors), is_measured)
+    if draft.adjustment.fit != "none":
+        found += _check_gain(draft)
+    return [finding for finding in found if finding.code not in draft.context.skipped]
 
 
 def least_tail_degrees(blocks: int, targets: int) -> float:
@@ -59,54 +46,99 @@ def least_tail_degrees(blocks: int, targets: int) -> float:
     return float(2 / (8 / blocks + share_among_many**2 - share**2))
 
 
-def guard_vanishing_error(
-    error: Uncertainty,
-    names: Sequence[str],
-    *,
-    is_exact: Array,
-    is_constant: Array,
-    spread: Array,
-    units: float,
-    means: Array | None = None,
-) -> tuple[Uncertainty, list[Finding]]:
-    """Replace an error of zero, which proves little, and say so.
+def _named(draft: Draft, is_chosen: Array) -> tuple[str, tuple[str, ...]]:
+    """The chosen entries as text for a message, and as a finding's `targets`."""
+    names = tuple(draft.names[j] for j in is_chosen.nonzero()[0])
+    return listing(names), names
 
-    `is_exact` marks targets whose residuals vanish, and `is_constant` those among them that do not
-    vary at all. `spread` is each target's standard deviation over `units` independent units.
-    With the plain `means`, targets of zeros and ones are recognised.
-    """
-    if not is_exact.any():
-        return error, []
-    findings = []
-    if is_constant.any():
-        findings.append(
-            Finding(
-                "constant-values",
-                f"{listing(names, is_constant.nonzero()[0])} is the same on every row, so its "
-                "standard error is withheld. If it can differ, as a rare payoff does, that may "
-                f"still happen on up to {min(3 / units, 1):.2g} of draws: draw more, or use "
-                "importance sampling.",
-                doubt=True,
-            )
+
+def _check_vanishing(draft: Draft, is_withheld: Array, is_floored: Array) -> Iterator[Finding]:
+    unit = draft.context.unit
+    if is_withheld.any():
+        text, names = _named(draft, is_withheld)
+        units = float(np.min(draft.scatter.units)) if draft.scatter else draft.n_groups or draft.n
+        cause = "is the same" if draft.scatter else "depends on a value that is the same"
+        message = (
+            f"{text} {cause} on every {unit}, so its standard error is withheld. If it can differ, "
+            f"as a rare payoff does, that may still happen on up to {min(3 / units, 1):.2g} of "
+            "draws: draw more, or use importance sampling."
         )
-    is_fitted = is_exact & ~is_constant
-    if is_fitted.any():
-        findings.append(
-            Finding(
-                "exact-fit",
-                f"The controls fit {listing(names, is_fitted.nonzero()[0])} exactly on these rows. "
-                "If that is an identity, the value is exact. Otherwise a rare row may differ, so "
-                "the interval allows for three such rows; draw more to narrow it.",
-                doubt=True,
-            )
+        yield Finding("constant-values", message, True, names)
+    if is_floored.any():
+        text, names = _named(draft, is_floored)
+        message = (
+            f"The controls fit {text} exactly, or all but exactly, on these {unit}s. If that is an "
+            f"identity, the value is as good as its standard error. Otherwise a rare {unit} may "
+            f"differ, so the interval allows for up to three such {unit}s; draw more to narrow it."
         )
-    if means is not None:
-        # A row on which an indicator differs does so by 1, which is at least twice its spread.
-        share = np.clip(means, 0, 1)
-        spread = np.where(np.isclose(spread, np.sqrt(share * (1 - share)), 1e-9, 0), 1.0, spread)
-    guarded = replace(
-        error,
-        standard_error=np.where(is_constant, np.nan, error.standard_error),
-        unseen=np.where(is_fitted, spread / units, error.unseen),
-    )
-    return guarded, findings
+        yield Finding("exact-fit", message, not draft.context.expects_exact_fit, names)
+
+
+def _check_tails(draft: Draft, blocks: int, is_measured: Array | bool) -> Iterator[Finding]:
+    error, context = draft.floored_error, draft.context
+    is_thin = error.tail_degrees < least_tail_degrees(blocks, len(draft.names))
+    if not np.count_nonzero(is_thin):
+        return
+    is_thin &= is_measured
+    if context.negligible_share and draft.scatter is not None:
+        is_thin &= (
+            np.maximum(*draft.margins(0.95)) > context.negligible_share * draft.scatter.deviation
+        )
+    if is_thin.any():
+        text, names = _named(draft, is_thin)
+        message = (
+            f"The error of {text} comes mostly from a few {context.unit}s (about "
+            f"{error.tail_degrees[is_thin].min():.0f} degrees of freedom from {blocks} blocks), as "
+            "with heavy tails or rare events. The interval is widened for that, but may still be "
+            f"too narrow. Take several times as many {context.unit}s."
+        )
+        yield Finding("few-rows", message, True, names)
+
+
+def _check_correlation(draft: Draft, blocks: int, is_measured: Array | bool) -> Iterator[Finding]:
+    error, unit, scatter = draft.floored_error, draft.context.unit, draft.scatter
+    is_checked = is_measured & ~error.is_independent
+    most = max(-NormalDist().inv_cdf(_FALSE_ALARM / len(draft.names)) / blocks**0.5, CORRELATED)
+    if (is_correlated := is_checked & (error.lag_correlation > most)).any():
+        text, names = _named(draft, is_correlated)
+        message = (
+            f"The {unit}s of {text} are too correlated for their number: neighbouring blocks have "
+            f"correlation {error.lag_correlation[is_correlated].max():.2f}. The interval is "
+            "widened for that, but is rough. Run at least ten times as long."
+        )
+        if draft.context.can_reorder:
+            message += (
+                " If the rows are independent and were only sorted, set row_order='arbitrary'."
+            )
+        yield Finding("correlated-rows", message, True, names)
+    elif scatter is not None:
+        with np.errstate(all="ignore"):
+            worth = (scatter.deviation / (draft.plain or draft).error.standard_error) ** 2
+        least = np.minimum(_LEAST_EFFECTIVE_ROWS, scatter.units / _LEAST_INFLATION)
+        if (is_short := is_checked & (worth < least)).any():
+            text, names = _named(draft, is_short)
+            message = (
+                f"The {unit}s of {text} are so correlated that they are worth about "
+                f"{worth[is_short].min():.0f} independent ones. The interval allows for that, but "
+                "so short a run may not have seen the tails. Run at least ten times as long."
+            )
+            yield Finding("correlated-rows", message, True, names)
+
+
+def _check_gain(draft: Draft) -> Iterator[Finding]:
+    is_unhelped = draft.gains < LEAST_GAIN
+    if not np.count_nonzero(is_unhelped):
+        return
+    explained = {name for f in draft.findings if f.code == "wrong-sign" for name in f.targets}
+    is_unhelped &= [name not in explained for name in draft.names]
+    if is_unhelped.any():
+        text, names = _named(draft, is_unhelped)
+        start = "Refit the coefficients, or find" if draft.adjustment.fit == "fixed" else "Find"
+        remedy = (
+            draft.context.gain_remedy or f"{start} controls that follow the values more closely."
+        )
+        message = (
+            f"The controls did not help {text}: the variance reduction factor is "
+            f"{draft.gains[is_unhelped].min():.2g}. The estimate is still valid. {remedy}"
+        )
+        yield Finding("no-gain", message, False, names)

@@ -1,8 +1,8 @@
 """Test each declared mean against the sample. A wrong one shifts the answer for good."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from cvmc.core.arrays import TINY, Array, column_norms
 from cvmc.core.errors import ControlMeanError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.fits.regression import Problem
-from cvmc.core.moments.shape import Shape
+from cvmc.core.sums.summary import Summary
+from cvmc.core.uncertainty import Uncertainty, jackknife
 
 # Two-sided chances over all the controls together.
 _REFUSE_BELOW = 1e-12
@@ -18,12 +19,12 @@ _WARN_BELOW = 2e-3
 # Mild dependence inflates the rows' t, so a warning also needs the blocks to lean the same way.
 _BLOCKS_AGREE_BELOW = 0.02
 # Blocks that vary this much more than independent rows would are tested in the rows' place.
-_DEPENDENT = 2.0
+_MOST_ROW_INFLATION = 2.0
+# Correlated rows that are worth fewer independent ones than this can only raise a doubt.
 _LEAST_EFFECTIVE_ROWS = 200
 
 
-@dataclass(frozen=True)
-class MeanTest:
+class MeanTest(NamedTuple):
     """For each control: its offset in standard errors, and the least that would be noticed."""
 
     t_statistics: Array
@@ -32,31 +33,30 @@ class MeanTest:
 
 
 def untested(controls: int) -> MeanTest:
-    return MeanTest(np.full(controls, np.nan), np.full(controls, np.nan))
+    unknown = np.full(controls, np.nan)
+    return MeanTest(unknown, unknown)
 
 
 def check_means(
-    problem: Problem, names: Sequence[str], means: Array, shape_of: Callable[[Array], Shape]
+    problem: Problem, error: Uncertainty, names: Sequence[str], means: Array
 ) -> MeanTest:
-    """One t-test a control. `shape_of(columns)` is called only for those that look far off."""
+    """One t-test a control. `error` is that of the columns' plain means, the controls first."""
     summary, k = problem.summary, problem.controls
     scale, varies = summary.geometry.basis.scale[:k], summary.geometry.varies[:k]
     noise = 0.0 if problem.noise is None else column_norms(problem.noise)
-    row_error = np.sqrt(summary.row_variance[:k])
-    block_error = summary.mean_error.standard_error[:k] * scale
+    measured, row_error = error.standard_error[:k] * scale, np.sqrt(summary.row_variance[:k])
+    total = np.where(varies, np.hypot(measured, noise), np.nan)
+    threshold = -NormalDist().inv_cdf(_WARN_BELOW / 2 / k)
+    t_statistics, detectable = problem.gap / total, total * threshold / scale
+    is_far = np.abs(problem.gap) > np.minimum(row_error, total) * (0.8 * threshold)
+    if not np.count_nonzero(is_far):
+        return MeanTest(t_statistics, detectable)
+    suspects = is_far.nonzero()[0]
     # A mean cannot be contradicted by less than the data's own rounding.
     offset = np.maximum(np.abs(problem.gap) - summary.precision[:k] * np.abs(means) * scale, 0)
-    error = np.where(block_error > _DEPENDENT**0.5 * row_error, block_error, row_error)
-    error = np.where(varies, np.hypot(error, noise), np.nan)
-    threshold = -NormalDist().inv_cdf(_WARN_BELOW / 2 / k)
-    t_statistics, detectable = problem.gap / error, threshold * error / scale
-    least_error = np.hypot(np.minimum(row_error, block_error), noise)
-    suspects = (varies & (offset > 0.8 * threshold * least_error)).nonzero()[0]
-    if not suspects.size:
-        return MeanTest(t_statistics, detectable)
     noises = np.broadcast_to(noise, k)[suspects]
     chance, may_refuse, t = _chances(
-        problem, suspects, offset[suspects], noises, shape_of(suspects)
+        summary, suspects, error.select(suspects), offset[suspects], noises
     )
     t_statistics[suspects] = np.copysign(t, problem.gap[suspects])
 
@@ -86,23 +86,26 @@ def check_means(
 
 
 def _chances(
-    problem: Problem, columns: Array, offset: Array, noise: Array, shape: Shape
+    summary: Summary, columns: Array, error: Uncertainty, offset: Array, noise: Array
 ) -> tuple[Array, Array, Array]:
     """The two-sided chance of each offset, whether it may be refused, and its t statistic."""
     from scipy.special import stdtr
 
-    summary = problem.summary
-    row_error = np.sqrt(summary.row_variance[columns])
-    if shape.n >= summary.rows:  # always so with weights, which may vary with the control
-        row_error = np.abs(problem.gap[columns]) / np.maximum(np.abs(shape.t_statistics), TINY**0.5)
-    blocks = summary.mean_error.select(columns)
-    block_error = blocks.standard_error * summary.geometry.basis.scale[columns]
+    blocks = jackknife(summary.replicates_of(summary.mean_deviations[:, columns]))
+    block_error = blocks.standard_error
+    measured = error.standard_error * summary.geometry.basis.scale[columns]
+    row_error = np.where(error.is_independent, measured, np.sqrt(summary.row_variance[columns]))
+    # Blocks show the same excess kurtosis as their rows, and the rows are more.
+    excess = np.maximum(1 / blocks.tail_degrees - 1 / len(summary.factors), 0)
+    row_degrees = np.where(
+        error.is_independent, error.degrees_of_freedom, 1 / (excess + 1 / summary.effective_rows)
+    )
     row_t = offset / np.maximum(np.hypot(row_error, noise), TINY**0.5)
     block_t = offset / np.maximum(np.hypot(block_error, noise), TINY**0.5)
-    row_chance = 2 * stdtr(shape.degrees_of_freedom, -row_t)
+    row_chance = 2 * stdtr(row_degrees, -row_t)
     block_chance = 2 * stdtr(blocks.degrees_of_freedom, -block_t)
     row_chance = np.where(block_chance < _BLOCKS_AGREE_BELOW, row_chance, block_chance)
-    is_dependent = block_error**2 > _DEPENDENT * row_error**2
+    is_dependent = block_error**2 > _MOST_ROW_INFLATION * row_error**2
     has_enough = summary.effective_rows * row_error**2 >= _LEAST_EFFECTIVE_ROWS * block_error**2
     return (
         np.where(is_dependent, block_chance, row_chance),

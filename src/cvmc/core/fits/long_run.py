@@ -9,37 +9,42 @@ from cvmc.core.fits.least_squares import fit_auto
 from cvmc.core.fits.regression import Fit, Problem
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows
-from cvmc.core.moments.batches import Batches
-from cvmc.core.moments.layout import Consecutive, Dealt
-from cvmc.core.moments.summary import summarise_rows
+from cvmc.core.sums.layout import BLOCKS, Consecutive, Dealt
+from cvmc.core.sums.summary import Summary
 
-# The blocks' own regression is tried only with this many blocks for each of its terms.
-_BLOCKS_PER_TERM = 8
+# Fitting k coefficients on N batches inflates the variance by about 1 + k/N.
+BATCHES_PER_CONTROL = 12
+# The default tries the batches' regression only with this many of them for each of its terms.
+_LEAST_BATCHES_PER_TERM = 8
+# It must halve some target's variance, and add no more than the jackknife's noise to any other's.
+_LEAST_GAIN, _MOST_LOSS = 2, 1.25
 
 
-def fit_groups(problem: Problem) -> Fit:
-    """The rows' fit, unless fitting the groups' means at least halves the variance.
+def long_run_if_better(problem: Problem, by_rows: Fit) -> Fit:
+    """The rows' fit, unless fitting the means of batches or groups is clearly better.
 
-    It does when groups cancel part of the noise themselves, as antithetic pairs do: the rows' fit
-    then spends its coefficients on noise that never reaches the estimate.
+    It is when neighbours cancel part of the noise themselves, as antithetic pairs do, or when a
+    control mixes slow and fast noise. The rows' fit then spends its coefficients on noise that
+    never reaches the estimate.
     """
-    summary, by_rows = problem.summary, fit_auto(problem)
-    if not 0 < problem.rank < len(summary.factors) // _BLOCKS_PER_TERM or problem.noise is not None:
+    summary = problem.summary
+    if problem.rank >= len(summary.batches) // _LEAST_BATCHES_PER_TERM or problem.noise is not None:
         return by_rows
-    by_groups = fit_long_run(problem, None)
-    old, new = summary.variance_of(by_rows.deviations), summary.variance_of(by_groups.deviations)
-    return by_groups if (2 * new < old).any() and (new <= 1.25 * old).all() else by_rows
+    by_batches = fit_long_run(problem)
+    old = summary.variance_of(by_rows.deviations)
+    new = (by_batches.batches or summary).variance_of(by_batches.deviations)
+    is_better = (_LEAST_GAIN * new < old).any() and (new <= _MOST_LOSS * old).all()
+    return by_batches if is_better else by_rows
 
 
-def fit_long_run(problem: Problem, batches: Batches | None) -> Fit:
-    """Without `batches` the rows are in groups, and the blocks' own means are regressed."""
+def fit_long_run(problem: Problem) -> Fit:
+    """Regress the means of runs of rows, as long as there can be enough of them; or of groups."""
     summary, k = problem.summary, problem.controls
-    geometry = summary.geometry
-    if batches is None:
-        offsets, weights = summary.block_offsets, summary.shares
-    else:
-        offsets = (batches.means() - geometry.basis.shift) * geometry.basis.scale - geometry.means
-        weights = batches.weights / batches.weights.sum()
+    geometry, sums = summary.geometry, summary.batches
+    if summary.serial:
+        most = max(BLOCKS, 2 << (BATCHES_PER_CONTROL * k - 1).bit_length())
+        sums = np.add.reduceat(sums, np.arange(0, len(sums), Consecutive(len(sums), most).length))
+    offsets, weights = summary.offsets_of(sums), sums[:, 0] / geometry.weight
     # Batch means carry the rows' rounding, which is large beside their own smaller spread. Adding
     # the rows' size back lets the rank decision see that.
     size = np.hypot(geometry.means + geometry.basis.shift * geometry.basis.scale,
@@ -48,7 +53,7 @@ def fit_long_run(problem: Problem, batches: Batches | None) -> Fit:
     rows = Rows(Columns("values", table[:, k:]), Columns("controls", table[:, :k]), weights)
     layout = Consecutive() if summary.serial else Dealt()
     precision = np.maximum(summary.precision, 8 * EPS)
-    batched = summarise_rows(rows, layout, precision, float(1 / (weights @ weights)))
+    batched = Summary.of_rows(rows, layout, precision)
     fit = fit_auto(Problem.of(batched, size[:k] - problem.gap, problem.noise))
     scale = batched.geometry.basis.scale
     return replace(

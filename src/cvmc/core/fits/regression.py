@@ -1,16 +1,15 @@
 """The one regression: values on features of the controls, read off at the known means."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
 from cvmc.core.errors import InputError
-from cvmc.core.moments.blocks import Blocks, deletion_effects
-from cvmc.core.moments.products import Change
-from cvmc.core.moments.summary import Summary
 from cvmc.core.solver import solve_normal
+from cvmc.core.sums.blocks import Blocks, deletion_effects
+from cvmc.core.sums.products import LinearMap
+from cvmc.core.sums.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -82,6 +81,12 @@ class Fit:
     batches: Summary | None = None
 
 
+def fit_fixed(problem: Problem, coefficients: Array, name: str = "fixed") -> Fit:
+    """Coefficients that these rows did not choose."""
+    deviations = problem.residual_deviations(coefficients)
+    return Fit(name, coefficients, deviations, np.zeros(coefficients.shape[1]))
+
+
 @dataclass(frozen=True)
 class Regression:
     """Blocks of linearly independent features, each a combination of the controls.
@@ -104,10 +109,10 @@ class Regression:
         lift = np.vstack([np.zeros_like(rotation.carry[:1]), rotation.carry])
         lift[kept + 1] = 0
         selection = np.eye(len(lift))[:, np.append(0, kept + 1)]
-        blocks = blocks.changed(Change(selection, lift, np.ones(lift.shape[1])))
+        blocks = blocks.mapped(LinearMap(selection, lift, np.ones(lift.shape[1])))
         return cls(problem, blocks, rotation.carry[kept], rotation.mix[:, kept])
 
-    @cached_property
+    @lazy
     def known_point(self) -> Array:
         """The intercept's 1, then the features' values at the declared means."""
         sums = self.blocks.total.xx[0]
@@ -118,7 +123,12 @@ class Regression:
     def solve(self, ridge: Array | None = None) -> "Solution":
         """Least squares, with `ridge` as a penalty on each slope's square."""
         total, noise = self.blocks.total, self.problem.noise
-        normal, right = total.xx, total.xy
+        normal, right, geometry = total.xx, total.xy, self.problem.summary.geometry
+        if ridge is None and noise is None and self.blocks is self.problem.summary.blocks:
+            # The decision of rank has solved these equations already.
+            width, slopes = len(geometry.xx), geometry.slopes
+            intercept = geometry.centre[width:] - geometry.centre[:width] @ slopes
+            return Solution(self, normal, np.concatenate([intercept[None], slopes]))
         if ridge is not None or noise is not None:
             penalty = np.zeros_like(normal)
             if ridge is not None:
@@ -141,7 +151,7 @@ class Solution:
     normal: Array
     terms: Array
 
-    @cached_property
+    @lazy
     def coefficients(self) -> Array:
         coefficients: Array = self.regression.to_controls @ (self.terms[1:] + self.regression.carry)
         return coefficients

@@ -3,9 +3,8 @@
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array
-from cvmc.core.fits.fixed import fit_fixed
-from cvmc.core.fits.regression import Fit, Problem, Regression
-from cvmc.core.moments.products import Change
+from cvmc.core.fits.regression import Fit, Problem, Regression, fit_fixed
+from cvmc.core.sums.products import LinearMap
 
 # Relative to controls of unit norm. The last leaves the plain mean.
 _PENALTIES = np.append(np.logspace(-10, 4, 43), np.inf)
@@ -16,7 +15,7 @@ _LEAST_SINGULAR_VALUE = 1e-8
 
 
 def fit_ridge(problem: Problem) -> Fit:
-    plain = np.zeros((problem.controls, len(problem.summary.geometry.y_mean)))
+    plain = np.zeros((problem.controls, problem.summary.geometry.targets))
     fit = fit_fixed(problem, plain, "ridge")
     if problem.rank == 0:
         return fit
@@ -64,9 +63,9 @@ def _principal_axes(problem: Problem) -> tuple[Regression, Array]:
     rank = np.count_nonzero(singular_values > _LEAST_SINGULAR_VALUE)
     mix = np.zeros((geometry.basis.width + 1, rank + 1))
     mix[kept + 1, 1:] = whitener @ axes[:, :rank]
-    mix[0] = np.append(1, -geometry.x_mean @ mix[1:, 1:])
+    mix[0] = np.append(1, -geometry.centre[: len(geometry.xx)] @ mix[1:, 1:])
     lift = np.vstack([np.zeros_like(rotation.carry[:1]), rotation.carry])
-    blocks = problem.summary.blocks.changed(Change(mix, lift, np.ones(lift.shape[1])))
+    blocks = problem.summary.blocks.mapped(LinearMap(mix, lift, np.ones(lift.shape[1])))
     used = varying[is_used]
     to_controls = np.zeros((k, rank))
     to_controls[used] = directions[:rank].T / singular_values[:rank] / norms[used, None]

@@ -41,11 +41,11 @@ def _indexes(name: str, given: Any) -> Iterator[tuple[str, object, Any]]:
         if given and hasattr(given[0], "equals"):
             for position, entry in enumerate(given):
                 yield from _indexes(f"{name}[{position}]", entry)
-    elif hasattr(getattr(given, "index", None), "equals"):
-        yield name, 0, given.index
     elif hasattr(given, "dims") and hasattr(given, "indexes"):
         for position, dimension in enumerate(given.dims):
             if dimension in given.indexes:
                 yield name, dimension, given.indexes[dimension]
                 if position == 0:
                     yield name, 0, given.indexes[dimension]
+    elif hasattr(getattr(given, "index", None), "equals"):
+        yield name, 0, given.index

@@ -1,5 +1,6 @@
 """Arrays, series and dataframes as named numeric columns, without copying them."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, Array
+from cvmc.core.arrays import EPS, Array, lazy
+from cvmc.core.devices import (
+    DeviceArray,
+    detached,
+    double_precision,
+    is_bfloat16,
+    is_foreign,
+    is_on_device,
+    namespace_of,
+    spacing_of,
+    to_device_of,
+    to_host,
+)
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 
@@ -18,18 +31,22 @@ _SCAN_ROWS = 1 << 16
 
 @dataclass(frozen=True)
 class Columns:
-    """A table of numbers: one matrix, or one vector a column as dataframes store them."""
+    """A table of numbers: one matrix, or one vector a column as dataframes store them.
+
+    `source_spacing` is the precision of numbers that have been copied out of a coarser type.
+    """
 
     role: str
     data: Array | tuple[Array, ...]
     given_names: tuple[str, ...] | None = None
     is_vector: bool = False
+    source_spacing: Array | None = None
 
-    @property
+    @lazy
     def n(self) -> int:
         return len(self.data[0] if isinstance(self.data, tuple) else self.data)
 
-    @property
+    @lazy
     def width(self) -> int:
         return len(self.data) if isinstance(self.data, tuple) else int(self.data.shape[1])
 
@@ -42,10 +59,15 @@ class Columns:
 
     @property
     def precision(self) -> Array:
-        """The relative spacing of the numbers that each column was stored in."""
+        """The relative spacing of the numbers that each column was stored in.
+
+        It is zero for booleans.
+        """
+        if self.source_spacing is not None:
+            return self.source_spacing
         if isinstance(self.data, tuple):
             return np.array([_spacing(column) for column in self.data])
-        return np.full(self.width, _spacing(self.data))
+        return np.array([_spacing(self.data)] * self.width)
 
     def take(self, rows: slice | Array) -> Array:
         """The chosen rows as a float64 matrix: a view if possible, so never write to it."""
@@ -54,6 +76,17 @@ class Columns:
         if isinstance(rows, slice) or not self.data.flags.c_contiguous:
             return np.asarray(self.data[rows], dtype=np.float64)
         return np.asarray(self.data.take(rows, axis=0), dtype=np.float64)
+
+    @property
+    def device_array(self) -> DeviceArray | None:
+        return None
+
+    def tile(self, rows: slice | Array) -> DeviceArray:
+        """As `take`, but wherever the rows are."""
+        return self.take(rows)
+
+    def on_host(self) -> "Columns":
+        return self
 
     def vector(self, column: int) -> Array:
         return self.data[column] if isinstance(self.data, tuple) else self.data[:, column]
@@ -72,13 +105,18 @@ class Columns:
             )
         if self.given_names is None or self.given_names == tuple(names):
             return self
-        by_name = {name: self.vector(j) for j, name in enumerate(self.given_names)}
-        return replace(self, data=tuple(by_name[name] for name in names), given_names=tuple(names))
+        position = {name: j for j, name in enumerate(self.given_names)}
+        host, order = self.on_host(), [position[name] for name in names]
+        vectors = tuple(map(host.vector, order))
+        return Columns(self.role, vectors, tuple(names), self.is_vector, self.precision[order])
 
     def require_finite(self, first_row: int = 0) -> None:
         """Raise `InputError` at the first NaN or infinity, counting rows from `first_row`."""
         for start in range(0, self.n, _SCAN_ROWS):
             tile = self.take(slice(start, start + _SCAN_ROWS))
+            numbers = tile.ravel("K")
+            if math.isfinite(np.vdot(numbers, numbers)):  # far quicker than a test of each
+                continue
             finite = np.isfinite(tile)
             if not finite.all():
                 row, column = np.argwhere(~finite)[0]
@@ -90,10 +128,53 @@ class Columns:
                 )
 
 
-def as_columns(table: Any, role: str) -> Columns:
+@dataclass(frozen=True)
+class DeviceColumns(Columns):
+    """A matrix that stays on its device. Only the rows that `take` is asked for leave it."""
+
+    data: DeviceArray
+
+    @lazy
+    def n(self) -> int:
+        return int(self.data.shape[0])
+
+    @property
+    def device_array(self) -> DeviceArray:
+        return self.data
+
+    def tile(self, rows: slice | Array) -> DeviceArray:
+        xp, chosen = namespace_of(self.data), self._chosen(rows)
+        return xp.astype(chosen, xp.float64, copy=False)
+
+    def take(self, rows: slice | Array) -> Array:
+        return np.asarray(to_host(self._chosen(rows)), np.float64)
+
+    def vector(self, column: int) -> Array:
+        return to_host(self.data[:, column])
+
+    def sliced(self, rows: slice) -> Columns:
+        return replace(self, data=self._chosen(rows))
+
+    def on_host(self) -> Columns:
+        table = to_host(self.data)
+        return Columns(self.role, table, self.given_names, self.is_vector, self.precision)
+
+    def _chosen(self, rows: slice | Array) -> DeviceArray:
+        if isinstance(rows, slice):
+            start, stop, step = rows.indices(self.n)
+            return self.data[start:stop:step, :] if start < stop else self.data[:0, :]
+        with double_precision(self.data):
+            return namespace_of(self.data).take(self.data, to_device_of(self.data, rows), axis=0)
+
+
+def as_columns(table: Any, role: str, *, stay_on_device: bool = False) -> Columns:
     """Read an array, sequence, mapping, series or dataframe. `role` names it in messages."""
     if isinstance(table, Columns):
         return table
+    if type(table) is np.ndarray and table.dtype.kind == "f" and table.ndim in (1, 2):
+        return Columns(role, table[:, None] if table.ndim == 1 else table, None, table.ndim == 1)
+    if is_foreign(table):
+        return _from_foreign(detached(table), role, stay_on_device)
     if isinstance(table, Mapping):
         return _from_vectors(list(table), list(table.values()), role)
     if not isinstance(table, np.ndarray | list | tuple):
@@ -116,7 +197,18 @@ def as_columns(table: Any, role: str) -> Columns:
         raise InputError(
             f"{role} has shape {array.shape}. Give one row a draw: shape (n,) or (n, columns)."
         )
-    return Columns(role, array[:, None] if array.ndim == 1 else array, None, array.ndim == 1)
+    matrix = array[:, None] if array.ndim == 1 else array
+    spacing = np.full(matrix.shape[1], spacing_of(table)) if is_bfloat16(table) else None
+    return Columns(role, matrix, None, array.ndim == 1, spacing)
+
+
+def _from_foreign(array: DeviceArray, role: str, stay_on_device: bool) -> Columns:
+    xp, is_vector = namespace_of(array), array.ndim == 1
+    is_real = array.ndim in (1, 2) and not xp.isdtype(array.dtype, "complex floating")
+    spacing = np.full(array.shape[1] if array.ndim == 2 else 1, spacing_of(array))
+    if is_real and stay_on_device and is_on_device(array):
+        return DeviceColumns(role, array[:, None] if is_vector else array, None, is_vector, spacing)
+    return replace(as_columns(to_host(array), role), source_spacing=spacing)
 
 
 def _from_vectors(labels: Sequence[Any], vectors: Sequence[Any], role: str) -> Columns:
@@ -133,7 +225,11 @@ def _from_vectors(labels: Sequence[Any], vectors: Sequence[Any], role: str) -> C
                 f"{role}: column {name!r} has shape {array.shape}, and column {names[0]!r} has "
                 f"{arrays[0].shape}. Each column must be a vector with one entry a row."
             )
-    return Columns(role, arrays, names)
+    spacings = [
+        spacing_of(vector) if is_bfloat16(vector) else _spacing(array)
+        for vector, array in zip(vectors, arrays)
+    ]
+    return Columns(role, arrays, names, source_spacing=np.array(spacings))
 
 
 def _numeric(entries: Any, role: str, names: Sequence[str] | None) -> Array:
@@ -141,7 +237,7 @@ def _numeric(entries: Any, role: str, names: Sequence[str] | None) -> Array:
     if isinstance(entries, np.ma.MaskedArray) and entries.dtype.kind in "fiub":
         entries = np.ma.filled(entries.astype(np.result_type(entries.dtype, np.float32)), np.nan)
     try:
-        array = np.asarray(entries)
+        array = entries if type(entries) is np.ndarray else to_host(entries)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{role} is not a rectangular table of numbers: {error}") from error
     if array.dtype.kind in "fiub" or array.ndim not in (1, 2):
@@ -166,5 +262,7 @@ def _numeric(entries: Any, role: str, names: Sequence[str] | None) -> Array:
 
 
 def _spacing(array: Array) -> float:
+    if array.dtype.kind == "b":
+        return 0.0
     is_short_float = array.dtype.kind == "f" and array.dtype.itemsize < 8
     return float(np.finfo(array.dtype).eps) if is_short_float else EPS

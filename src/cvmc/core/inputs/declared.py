@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import is_foreign, to_host
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.mean_noise import Source, joint_noise
 from cvmc.core.means import Mean
-from cvmc.core.result import Estimate
 
 
 @dataclass(frozen=True)
@@ -57,20 +58,26 @@ def declare_means(means: Any, controls: Columns) -> DeclaredMeans:
             reasons[j] = entry.reason
             sources += _sources(entry, own, [j], False)
     values, errors_ = _finite(entries, names, "means"), _finite(errors, names, "standard_error")
-    if (errors_ < 0).any():
+    if np.count_nonzero(errors_ < 0):
         raise InputError(
             f"standard_error is negative for {listing(names, np.flatnonzero(errors_ < 0))}."
         )
     return DeclaredMeans(names, values, tuple(reasons), joint_noise(errors_, sources), sources)
 
 
+def pilot_of(coefficients: object) -> Draft | None:
+    """The draft of the pilot run, if `coefficients` is its result or that draft itself."""
+    draft = getattr(coefficients, "draft", coefficients)
+    return draft if isinstance(draft, Draft) else None
+
+
 def declare_coefficients(given: Any, names: Sequence[str], targets: Sequence[str]) -> Array:
     """Fixed coefficients, or a pilot's, as a matrix of controls by targets."""
-    if isinstance(given, Estimate):
-        return _from_pilot(given, names, targets)
+    if pilot := pilot_of(given):
+        return _from_pilot(pilot, names, targets)
     entries = one_per_control(given, names, "coefficients", is_named=True)
     try:
-        rows = [np.broadcast_to(np.asarray(entry, float), len(targets)) for entry in entries]
+        rows = [np.broadcast_to(to_host(entry).astype(float), len(targets)) for entry in entries]
     except (ValueError, TypeError) as error:
         raise InputError(
             f"coefficients must be numbers of shape ({len(names)},) or "
@@ -85,6 +92,9 @@ def declare_coefficients(given: Any, names: Sequence[str], targets: Sequence[str
 
 def one_per_control(given: Any, names: Sequence[str], role: str, is_named: bool) -> list[Any]:
     """Spread a scalar, a sequence or anything keyed by name over the controls."""
+    if isinstance(given, float | int):
+        return [given] * len(names)
+    given = to_host(given) if is_foreign(given) else given
     by_name = _by_name(given, role)
     if by_name is not None:
         missing = [name for name in names if name not in by_name]
@@ -141,10 +151,12 @@ def _control_names(means: Any, controls: Columns) -> tuple[str, ...]:
 
 
 def _finite(entries: Sequence[Any], names: Sequence[str], role: str) -> Array:
+    if set(map(type, entries)) <= {float, int} and all(map(math.isfinite, entries)):
+        return np.array(entries, float)
     numbers = np.empty(len(names))
     for j, entry in enumerate(entries):
         try:
-            numbers[j] = np.nan if isinstance(entry, str) else np.asarray(entry).item()
+            numbers[j] = np.nan if isinstance(entry, str) else to_host(entry).item()
         except (ValueError, TypeError):
             numbers[j] = np.nan
         if not math.isfinite(numbers[j]):
@@ -154,14 +166,14 @@ def _finite(entries: Sequence[Any], names: Sequence[str], role: str) -> Array:
     return numbers
 
 
-def _from_pilot(pilot: Estimate, names: Sequence[str], targets: Sequence[str]) -> Array:
-    matrix = pilot.coefficient_matrix
+def _from_pilot(pilot: Draft, names: Sequence[str], targets: Sequence[str]) -> Array:
+    matrix = pilot.coefficients
     if matrix.shape != (len(names), len(targets)):
         raise InputError(
             f"The pilot has {matrix.shape[0]} controls and {matrix.shape[1]} targets, but this run "
             f"has {len(names)} and {len(targets)}. Run the pilot on the same columns."
         )
-    rows = _positions([control.name for control in pilot.controls], names, "control")
+    rows = _positions([control.name for control in pilot.adjustment.controls], names, "control")
     return matrix[np.ix_(rows, _positions(pilot.names, targets, "value"))]
 
 

@@ -2,20 +2,20 @@
 
 from hashlib import blake2b
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 
 
-def as_labels(labels: Any, role: str = "groups") -> Array:
+def as_labels(labels: object, role: str = "groups") -> Array:
     """One int64 a row. Whole numbers stand for themselves, and other labels for their hash."""
     if isinstance(labels, np.ma.MaskedArray) and np.any(labels.mask):
         raise _missing_label(role, int(np.argmax(labels.mask)))
     try:
-        array = np.asarray(labels)
+        array = to_host(labels)
     except ValueError as error:
         raise InputError(f"{role} is ragged. Give one label a row.") from error
     if array.ndim == 2 and array.shape[1] == 1:

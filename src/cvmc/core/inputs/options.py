@@ -3,13 +3,18 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 
 FitName = Literal["auto", "ols", "ridge", "unbiased", "long-run"]
 RowOrder = Literal["serial", "arbitrary"]
 ErrorName = Literal["jackknife", "textbook"]
+_FITS, _ORDERS, _ERRORS = get_args(FitName), get_args(RowOrder), get_args(ErrorName)
 
 # The jackknife keeps 64 matrices of controls by controls: 2 GB at this limit.
 MOST_CONTROLS = 2_000
@@ -22,15 +27,15 @@ class Options:
     """How to fit and how to measure the error; `cvmc.estimate` describes each."""
 
     fit: FitName = "auto"
-    coefficients: Any = None
+    coefficients: object = None
     row_order: RowOrder = "serial"
     error: ErrorName = "jackknife"
     check_means: bool = True
 
     def __post_init__(self) -> None:
-        require_choice("fit", self.fit, get_args(FitName))
-        require_choice("row_order", self.row_order, get_args(RowOrder))
-        require_choice("error", self.error, get_args(ErrorName))
+        require_choice("fit", self.fit, _FITS)
+        require_choice("row_order", self.row_order, _ORDERS)
+        require_choice("error", self.error, _ERRORS)
         if self.coefficients is not None and self.fit != "auto":
             raise InputError(
                 f"fit={self.fit!r} would fit the coefficients, but coefficients fixes them. "
@@ -44,8 +49,25 @@ def require_choice(name: str, given: object, choices: Collection[str]) -> None:
 
 
 def require_confidence_level(level: float) -> None:
-    if not (isinstance(level, Real) and 0 < level < 1):
+    if not (isinstance(level, float | Real) and 0 < level < 1):
         raise InputError(f"confidence_level is {level!r}. Give a fraction, such as 0.95.")
+
+
+def tolerance_for(values: Array, atol: ArrayLike | None, rtol: ArrayLike | None) -> Array:
+    """The half-width that each value may have: the larger of `atol` and ``rtol·|value|``."""
+    if atol is None and rtol is None:
+        raise InputError("Give a tolerance: atol, rtol or both.")
+    for name, given in (("atol", atol), ("rtol", rtol)):
+        if given is None:
+            continue
+        numbers = np.asarray(given)
+        if numbers.dtype.kind not in "fiu" or not np.all(numbers > 0):
+            raise InputError(f"{name} is {given!r}. Give a positive number.")
+        if numbers.shape not in ((), (1,), values.shape):
+            raise InputError(f"{name} has shape {numbers.shape}. Give one number, or one a target.")
+    relative = np.abs(values) * np.asarray(0.0 if rtol is None else rtol)
+    tolerance: Array = np.maximum(0.0 if atol is None else atol, relative)
+    return tolerance
 
 
 def require_affordable(rows: int, controls: int) -> None:

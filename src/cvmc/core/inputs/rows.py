@@ -1,12 +1,12 @@
 """Values, controls, weights and group labels that belong together, row by row."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
+from cvmc.core.devices import DeviceArray
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.columns import Columns, as_columns
@@ -27,17 +27,29 @@ class Rows:
     labels: Array | None = None
     log_scale: float = 0.0
 
-    @property
+    @lazy
     def n(self) -> int:
         return self.values.n
 
-    @property
+    @lazy
     def width(self) -> int:
         return self.controls.width + self.values.width
 
-    @property
+    @lazy
     def precision(self) -> Array:
         return np.concatenate([self.controls.precision, self.values.precision])
+
+    @property
+    def device_array(self) -> DeviceArray | None:
+        """One of the arrays that are on a device, if any is."""
+        own = self.values.device_array
+        return self.controls.device_array if own is None else own
+
+    def on_host(self) -> "Rows":
+        """The same rows in NumPy arrays."""
+        if self.device_array is None:
+            return self
+        return replace(self, values=self.values.on_host(), controls=self.controls.on_host())
 
     def take(self, rows: slice | Array) -> Array:
         """The chosen rows as a new matrix: controls first, then values."""
@@ -72,15 +84,18 @@ def read_rows(
     first_row: int = 0,
     *,
     log_weights: object = None,
+    stay_on_device: bool = False,
 ) -> Rows:
     """Validate the arguments' types, shapes and weights."""
-    targets = as_columns(values, "values")
+    targets = as_columns(values, "values", stay_on_device=True)
     if targets.width == 0:
         raise InputError("values has no columns.")
     relative, log_scale = read_weights(weights, log_weights, first_row) or (None, 0.0)
     rows = Rows(
         targets,
-        as_columns(np.empty((targets.n, 0)) if controls is None else controls, "controls"),
+        Columns("controls", np.empty((targets.n, 0)))
+        if controls is None
+        else as_columns(controls, "controls", stay_on_device=True),
         relative,
         None if groups is None else as_labels(groups),
         log_scale,
@@ -97,19 +112,8 @@ def read_rows(
                 f"values has {rows.n} rows, but {role} has {length}. "
                 + ("Transpose it: each draw is a row." if transposed else "Each draw is a row.")
             )
+    if not stay_on_device:
+        rows = rows.on_host()
     given = weights if log_weights is None else log_weights
     require_aligned({"values": values, "controls": controls, weights_role: given, "groups": groups})
     return rows
-
-
-def join_rows(chunks: Sequence[Rows]) -> Rows:
-    """The chunks, copied into one."""
-    first, log_scale = chunks[0], max(chunk.log_scale for chunk in chunks)
-    chunks = [chunk.on_scale(log_scale) for chunk in chunks]
-    return Rows(
-        Columns("values", np.concatenate([chunk.values.take(slice(None)) for chunk in chunks])),
-        Columns("controls", np.concatenate([chunk.controls.take(slice(None)) for chunk in chunks])),
-        None if first.weights is None else np.concatenate([chunk.weights for chunk in chunks]),
-        None if first.labels is None else np.concatenate([chunk.labels for chunk in chunks]),
-        log_scale,
-    )

@@ -1,6 +1,6 @@
-"""A bounded, evenly spaced sample of the rows, kept for plots."""
+"""A bounded, evenly spaced sample of the rows, for plots and for a look at the tails."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from cvmc.core.inputs.rows import Rows
 _MOST_ROWS, _LEAST_ROWS, _MOST_NUMBERS = 1024, 32, 1 << 15
 
 
-@dataclass(frozen=True)
-class RowSample:
+class RowSample(NamedTuple):
     """Rows of (controls, values) from among `seen` rows, with their positions and weights."""
 
     seen: int
@@ -19,7 +18,15 @@ class RowSample:
     table: Array
     weights: Array | None
 
-    def __add__(self, other: "RowSample") -> "RowSample":
+    @classmethod
+    def of(cls, rows: Rows, earlier: int = 0) -> "RowSample":
+        """The sample of rows that follow `earlier` others, in step with the sample of those."""
+        stride = _stride(earlier + rows.n, rows.width)
+        chosen = slice(min(-earlier % stride, rows.n), rows.n, stride)
+        weights = None if rows.weights is None else rows.weights[chosen].copy()
+        return cls(rows.n, np.arange(chosen.start, rows.n, stride), rows.take(chosen), weights)
+
+    def joined(self, other: "RowSample") -> "RowSample":
         seen, width = self.seen + other.seen, self.table.shape[1]
         positions = np.concatenate([self.positions, other.positions + self.seen])
         spans = positions // _stride(seen, width)
@@ -29,12 +36,6 @@ class RowSample:
             weights = np.concatenate([self.weights, other.weights])[chosen]
         table = np.concatenate([self.table, other.table]).take(chosen, axis=0)
         return RowSample(seen, positions[chosen], table, weights)
-
-
-def sample_of(rows: Rows) -> RowSample:
-    chosen = slice(None, None, _stride(rows.n, rows.width))
-    weights = None if rows.weights is None else rows.weights[chosen].copy()
-    return RowSample(rows.n, np.arange(0, rows.n, chosen.step), rows.take(chosen), weights)
 
 
 def _stride(seen: int, width: int) -> int:

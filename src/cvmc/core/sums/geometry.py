@@ -1,18 +1,19 @@
 """What the summed products say about rank and rounding, and a better basis when one is needed."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array, diagonal, pair_products, power_of_two_below
-from cvmc.core.moments.basis import Basis, Rotation
-from cvmc.core.moments.products import Products
 from cvmc.core.solver import eliminate, invert_upper
+from cvmc.core.sums.basis import Basis, Rotation
+from cvmc.core.sums.products import Products
 
 # The basis is improved when centring, or regression on other columns, cancels more than this.
 _OFF_CENTRE = 1e-4
-_DEPENDENT = 1e-6
+_COLLINEAR = 1e-6
 # Each improvement recovers at least three of the sixteen digits.
 _MOST_PASSES = 9
 # Columns are rescaled outside these bounds, so that squares and their squares stay finite.
@@ -23,12 +24,15 @@ _STORAGE_ULPS, _ARITHMETIC_ULPS = 2, 64
 _MOST_EXCUSED = 1e-3
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """The centred products of all rows, in the coordinates of `basis`.
 
     Attributes
     ----------
+    centre : array
+        The means of x and then y.
+    xx, xy, yy : arrays
+        Their centred products.
     means, squares : (k + m,) arrays
         The mean and the centred sum of squares of each scaled, unrotated column.
     varies : (k + m,) boolean array
@@ -47,8 +51,7 @@ class Geometry:
 
     basis: Basis
     weight: float
-    x_mean: Array
-    y_mean: Array
+    centre: Array
     xx: Array
     xy: Array
     yy: Array
@@ -64,6 +67,10 @@ class Geometry:
     is_separated: bool
 
     @property
+    def targets(self) -> int:
+        return len(self.yy)
+
+    @property
     def raw_means(self) -> Array:
         """The mean of each column, in its own units."""
         means: Array = self.means / self.basis.scale + self.basis.shift
@@ -74,7 +81,7 @@ class Geometry:
         """Centred products of the values, in scaled units."""
         if self.basis.rotation is None:
             return self.yy
-        return self.residual_products(np.zeros((self.basis.controls, len(self.y_mean))))
+        return self.residual_products(np.zeros((self.basis.controls, self.targets)))
 
     def residual_products(self, coefficients: Array) -> Array:
         """Centred products of (values − controls·coefficients), in scaled units."""
@@ -122,57 +129,62 @@ def fitted_to(basis: Basis, magnitudes: Iterable[Array], heaviest: float) -> Bas
 
 def describe(total: Products, basis: Basis, precision: Array) -> Geometry:
     """Centre the products, and decide rank relative to the input's own precision."""
-    k, weight = basis.controls, max(float(total.xx[0, 0]), TINY)
-    x_mean, y_mean = total.xx[0, 1:] / weight, total.xy[0] / weight
-    xx = total.xx[1:, 1:] - total.xx[1:, :1] * x_mean
-    xy = total.xy[1:] - total.xx[1:, :1] * y_mean
-    yy = total.yy - pair_products(total.xy[:1], y_mean[None], like=total.yy)
-    own = np.maximum(np.concatenate([xx.diagonal(), diagonal(yy)]), 0)
-    means, squares, rotation = basis.unrotated(x_mean, y_mean), own, basis.rotation
+    k, width, rotation = basis.controls, len(total.xy) - 1, basis.rotation
+    weight = max(float(total.xx[0, 0]), TINY)
+    sums = np.concatenate([total.xx[0, 1:], total.xy[0]])
+    centre = sums / weight
+    x_sums, x_mean, y_mean = sums[:width, None], centre[:width], centre[width:]
+    xx, xy = total.xx[1:, 1:] - x_sums * x_mean, total.xy[1:] - x_sums * y_mean
+    yy = total.yy - (sums[width:] if total.yy.ndim == 1 else sums[width:, None]) * y_mean
+    squares = own = np.maximum(np.concatenate([xx.diagonal(), diagonal(yy)]), 0.0)
+    means = basis.unrotated(centre)
     if rotation is not None:
         back = np.hstack([rotation.unmix, rotation.carry])
         squares = np.einsum("ij,ij->j", back, xx @ back)
         squares[k:] += diagonal(yy) + 2 * np.einsum("ij,ij->j", rotation.carry, xy)
         squares = np.maximum(squares, 0)
+    # Each column's standard deviation, and the part of that which could be rounding.
     spread = np.sqrt(squares / weight)
     size = np.hypot(means + basis.shift * basis.scale, spread)
-    noise = _STORAGE_ULPS * precision * size + _ARITHMETIC_ULPS * EPS * spread
-    own_noise = noise
+    own_noise = noise = _STORAGE_ULPS * precision * size + _ARITHMETIC_ULPS * EPS * spread
     if rotation is not None:
         through = noise[:k] @ np.abs(rotation.mix @ rotation.carry)
         excused = np.minimum(through, _MOST_EXCUSED * spread[k:])
         own_noise = np.concatenate([noise[:k] @ np.abs(rotation.mix), noise[k:] + excused])
-    floor, width = weight * own_noise**2, len(xx)
-    uncentred = np.concatenate([total.xx.diagonal()[1:], diagonal(total.yy)])
-    is_live = own > floor
-    kept, whitener = eliminate(xx, np.maximum(_DEPENDENT * own, floor)[:width])
-    explained = whitener.T @ xy[kept]
-    slopes = np.zeros_like(xy)
-    slopes[kept] = whitener @ explained
-    left = own[width:] - (explained * explained).sum(axis=0)
-    inflation = (whitener * whitener).sum(axis=1) * own[kept]
+    floor, least_left = own_noise * own_noise * weight, _COLLINEAR * own
+    uncentred, is_live = own + sums * centre, own > floor
+    kept, whitener = eliminate(xx, np.maximum(least_left, floor)[:width])
+    if len(kept) == width:
+        explained = whitener.T @ xy
+        slopes = whitener @ explained
+    else:
+        explained, slopes = whitener.T @ xy[kept], np.zeros_like(xy)
+        slopes[kept] = whitener @ explained
+    left = own[width:] - np.vecdot(explained.T, explained.T)
+    is_separated = (
+        len(kept) == np.count_nonzero(is_live[:width])
+        and not np.count_nonzero(np.vecdot(whitener, whitener) * least_left[kept] >= 1)
+        and not np.count_nonzero(is_live[width:] & (left < least_left[width:]))
+    )
     return Geometry(
-        basis, weight, x_mean, y_mean, xx, xy, yy, means, squares,
+        basis, weight, centre, xx, xy, yy, means, squares,
         varies=spread > noise,
         kept=kept,
         whitener=whitener,
         slopes=slopes,
-        least_squares=np.maximum(left, 0),
+        least_squares=np.maximum(left, 0.0),
         rounding_squares=floor[width:],
-        is_centred=not ((own < _OFF_CENTRE * uncentred) & (uncentred > floor)).any(),
-        is_separated=bool(
-            len(kept) == np.count_nonzero(is_live[:width])
-            and inflation.max(initial=0) * _DEPENDENT < 1
-            and not (is_live[width:] & (left < _DEPENDENT * own[width:])).any()
-        ),
+        is_centred=not np.count_nonzero((own < _OFF_CENTRE * uncentred) & (uncentred > floor)),
+        is_separated=bool(is_separated),
     )  # fmt: skip
 
 
 def _in_range(total: Products) -> bool:
     squares = np.concatenate([total.xx.diagonal(), diagonal(total.yy)])
-    if not squares.max() < _LARGEST_SQUARE:  # also false for NaN
+    sizes = squares.tolist()
+    if not sum(sizes) < _LARGEST_SQUARE:  # also false for NaN
         return False
-    if squares.min() > _SMALLEST_SQUARE:
+    if min(sizes) > _SMALLEST_SQUARE:
         return True
     # A column may be zero, but a zero sum of squares may also be an underflow.
     sums = np.concatenate([total.xx[0], total.xy[0]])

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
 
-from cvmc.core.arrays import Array, pair_products
-from cvmc.core.moments.products import Change, Products, runs_of
-from cvmc.core.solver import invert_upper
+from cvmc.core.arrays import Array, lazy, pair_products
+from cvmc.core.solver import invert_upper, times_upper
+from cvmc.core.sums.kernel import crossed, runs_of
+from cvmc.core.sums.products import LinearMap, Products
+from cvmc.core.threads import map_over_cores
 
 # Keeps a solve from failing outright on a block that a coefficient depends on entirely.
 _NUDGE = 1e-14
 # A deletion that leaves less than this share of the information in some direction leaves none.
 _EMPTIED = 1e-8
+# Blocks are solved in stacks of this many numbers, which stay in cache.
 _SOLVE_SIZE = 1 << 17
 
 
@@ -25,7 +28,7 @@ class ProductBlocks:
     counts: Array
     products: Products
 
-    @cached_property
+    @lazy
     def total(self) -> Products:
         return self.products.total()
 
@@ -37,8 +40,8 @@ class ProductBlocks:
     def y_sums(self) -> Array:
         return self.products.xy[:, 0]
 
-    def changed(self, change: Change) -> "ProductBlocks":
-        return ProductBlocks(self.counts, self.products.changed(change))
+    def mapped(self, change: LinearMap) -> "ProductBlocks":
+        return ProductBlocks(self.counts, self.products.mapped(change))
 
     def of_block(self, block: int) -> tuple[Array, Array]:
         return self.products.xx[block], self.products.xy[block]
@@ -47,13 +50,20 @@ class ProductBlocks:
         """See `deletion_effects`; this also says which blocks are too influential to solve."""
         xx, size = self.products.xx, len(normal)
         scale = np.sqrt(normal.diagonal())
-        nudged = normal * (1 + _NUDGE * np.eye(size))
+        nudged = normal.copy()
+        nudged.flat[:: size + 1] *= 1 + _NUDGE
         right = np.empty((len(xx), size, 2))
         right[..., 0], right[..., 1] = probes, scale * _generic_vector(size)
         step = max(_SOLVE_SIZE // size**2, 1)
-        for start in range(0, len(xx), step):
+
+        def solve_from(start: int) -> None:
             chosen = slice(start, start + step)
             right[chosen] = np.linalg.solve(nudged - xx[chosen], right[chosen])
+
+        if step >= len(xx):
+            solve_from(0)
+        else:
+            map_over_cores(solve_from, range(0, len(xx), step))
         effects = right[:, None, :, 0] @ (self.products.xy - xx @ solution)
         return effects[:, 0], np.abs(right[..., 1]) @ scale > size / _EMPTIED
 
@@ -67,27 +77,32 @@ class RowBlocks:
     y: Array
     all_pairs: bool
 
-    @cached_property
+    @lazy
     def total(self) -> Products:
         like = np.empty((0, 0) if self.all_pairs else 0)
         return Products(
             self.x.T @ self.x, self.x.T @ self.y, pair_products(self.y, self.y, like=like)
         )
 
-    @cached_property
+    @lazy
     def x_sums(self) -> Array:
-        return np.add.reduceat(self.x * self.x[:, :1], self._starts)
+        return self._sums_of(self.x)
 
-    @cached_property
+    @lazy
     def y_sums(self) -> Array:
-        return np.add.reduceat(self.y * self.x[:, :1], self._starts)
+        return self._sums_of(self.y)
 
-    @cached_property
+    @lazy
     def _starts(self) -> Array:
         starts: Array = np.cumsum(self.counts) - self.counts
         return starts
 
-    def changed(self, change: Change) -> "RowBlocks":
+    def _sums_of(self, table: Array) -> Array:
+        runs = [(slice(r.start, r.start + r.repeats * r.length), r) for r in runs_of(self.counts)]
+        sums = [crossed(self.x[own, :1], table[own], run.repeats)[:, 0] for own, run in runs]
+        return np.concatenate(sums)
+
+    def mapped(self, change: LinearMap) -> "RowBlocks":
         y = self.y * change.stretch + self.x @ change.lift
         return RowBlocks(self.counts, self.x @ change.mix, y, self.all_pairs)
 
@@ -98,7 +113,7 @@ class RowBlocks:
     def deletions(self, normal: Array, solution: Array, probes: Array) -> tuple[Array, Array]:
         """By Woodbury's identity, each deletion is a solve of the block's own size."""
         whitener = invert_upper(np.linalg.cholesky(normal).T)
-        white, residuals = self.x @ whitener, self.y - self.x @ solution
+        white, residuals = times_upper(self.x, whitener), self.y - self.x @ solution
         probes = np.broadcast_to(probes @ whitener, (len(self.counts), len(normal)))
         effects = np.empty((len(self.counts), solution.shape[1]))
         is_emptied = np.empty(len(self.counts), bool)
@@ -132,7 +147,7 @@ def deletion_effects(
     ``matrix @ solution + offset`` for the pair that `reported` returns.
     """
     effects, is_emptied = blocks.deletions(normal, solution, probes)
-    if not is_emptied.any():
+    if not np.count_nonzero(is_emptied):
         return effects
     matrix, offset = reported()
     whitener = invert_upper(np.linalg.cholesky(normal).T)

@@ -1,0 +1,138 @@
+"""Allowances for what the rows cannot show: a rare exception, a far tail, the ends of a range."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cvmc.core.arrays import EPS, TINY, Array, lazy
+from cvmc.core.records import RowTable
+from cvmc.core.uncertainty import Uncertainty
+
+# Residuals this far below the values' spread suggest an identity, as in a file of six digits.
+_NEAR_IDENTITY = 1e-6
+# The allowance for an exception to the identity has faded to nothing at this many times that.
+_FADED = 1000
+# The mean excess is taken over this many of the most extreme fitted values.
+_EXTREMES = 4
+# The unseen part of an exponential tail is under 3 mean excesses over n in 95% of samples, and the
+# mean excess of four values is itself half the truth or less in one sample of seven.
+_MEAN_EXCESSES = 6
+# A straight relation and one that bends beyond the last row give the same sample, so the allowance
+# costs every smooth problem too. It is limited to (this many rows / n)² times the measured margin.
+_TRUSTED_ROWS = 850
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """How single rows vary, for each of m targets and in their own units.
+
+    Attributes
+    ----------
+    mean, deviation : (m,) arrays
+        The plain mean and standard deviation of the values. The second is zero for a constant.
+    residual : (m,) array
+        The standard deviation that the controls leave.
+    rounding : (m,) array
+        The standard deviation that rounding alone could leave.
+    units : float or (m,) array
+        The effective number of independent rows or groups.
+    is_boolean : (m,) boolean array or bool
+        Whether the values are known to be 0 or 1, even where the rows show only one of those.
+    """
+
+    mean: Array
+    deviation: Array
+    residual: Array
+    rounding: Array
+    units: float | Array
+    is_boolean: Array | bool = False
+
+    @lazy
+    def is_proportion(self) -> Array:
+        """Whether each target is 0 or 1 on every row, as a variance of p(1 − p) shows."""
+        inside = np.minimum(np.maximum(self.mean, 0.0), 1.0)
+        is_binary = (
+            np.abs(np.sqrt(inside - inside * inside) - self.deviation) <= 1e-7 * self.deviation
+        )
+        if np.count_nonzero(is_binary):  # a constant could be anything, unless it is a full count
+            is_binary &= (self.deviation > 0) | (np.abs(self.mean - 1) <= 4 * EPS)
+        return np.asarray(is_binary | self.is_boolean)
+
+    def select(self, chosen: slice | Array) -> "Scatter":
+        entries = self.mean, self.deviation, self.residual, self.rounding
+        units, flags = (np.broadcast_to(x, len(self.mean)) for x in (self.units, self.is_boolean))
+        mean, deviation, residual, rounding = (entry[chosen] for entry in entries)
+        return Scatter(mean, deviation, residual, rounding, units[chosen], flags[chosen])
+
+
+def allow_for_exceptions(error: Uncertainty, scatter: Scatter) -> Uncertainty:
+    """Replace an error of nearly zero, which proves little.
+
+    A constant's error is withheld. A fit that looks like an identity may fail on a rare row, so by
+    the rule of three it gets a half-width of three standard deviations over n. That fades in
+    inverse proportion to the residuals, so that no rounding can flip it.
+    """
+    scale = np.maximum(_NEAR_IDENTITY * scatter.deviation, scatter.rounding)
+    if not np.count_nonzero(scatter.residual <= _FADED * scale):
+        return error
+    excess = np.maximum(scatter.residual - scatter.rounding, 0) / np.maximum(scale, TINY)
+    weight = np.maximum(_FADED / (1 + excess) - 1, 0) / (_FADED - 1)
+    # A row on which an indicator differs does so by 1, which is at least twice its spread.
+    step = np.where(scatter.is_proportion, 1.0, scatter.deviation)
+    is_constant = scatter.deviation == 0
+    return error.floored(weight * step * ~is_constant / scatter.units, is_constant)
+
+
+def beyond_the_range(
+    sample: RowTable, coefficients: Array, standard_error: Array, rows: float
+) -> Array | None:
+    """What the fit may owe to tails that no row reached: (2, m) margins at 95%, below and above.
+
+    The estimate extrapolates to the controls' known means, which include those tails. The values
+    may be flat there, as a capped loss is. The mean excess of the most extreme fitted values says
+    how much of the mean lies beyond them; it is next to nothing for a bounded control.
+    """
+    most = 2 * (_TRUSTED_ROWS / rows) ** 2
+    if most < 0.05 or len(sample.controls) <= 2 * (_EXTREMES + 1) or not coefficients.size:
+        return None
+    # Neighbours in a chain repeat the same extreme, so the rows are thinned towards `rows`.
+    spaced = slice(None, None, max(int(len(sample.controls) / max(rows, 8 * _EXTREMES)), 1))
+    spaced = spaced if sample.weights is None else slice(None)
+    fitted = coefficients.T @ (sample.controls[spaced] - sample.controls[0]).T
+    if sample.weights is not None:
+        shares = sample.weights / max(sample.weights.sum(), TINY)
+        fitted = (fitted - (fitted @ shares)[:, None]) * shares * (1 / max(shares @ shares, TINY))
+    fitted.sort()
+    top, bottom = fitted[:, : -_EXTREMES - 2 : -1], fitted[:, : _EXTREMES + 1]
+    excess = np.abs(np.array([top, bottom]) @ _MEAN_EXCESS)
+    return np.asarray(np.minimum(excess * (_MEAN_EXCESSES / rows), most * standard_error))
+
+
+_MEAN_EXCESS = np.append(np.full(_EXTREMES, 1 / _EXTREMES), -1)
+
+
+def binomial_margins(
+    shares: Array, error: Uncertainty, units: float | Array, confidence_level: float
+) -> Array:
+    """Clopper and Pearson's (2, m) margins, at the effective size that the error implies.
+
+    As Korn and Graubard (1998) propose, the size is reduced where few clusters measure the error.
+    """
+    from scipy.special import betaincinv, ndtri, stdtrit
+
+    tail, error = (1 - confidence_level) / 2, error.interval or error
+    with np.errstate(all="ignore"):
+        size = shares * (1 - shares) / error.standard_error**2 + 1
+        steadiness = (ndtri(tail) / stdtrit(error.design_degrees, tail)) ** 2
+        size *= np.where(error.is_independent, 1.0, steadiness)
+        size = np.where((size < 1 / EPS) & (shares > 0) & (shares < 1), size, units)
+        hits = shares * size
+        low = np.where(shares > 0, betaincinv(hits, size - hits + 1, tail), 0.0)
+        high = np.where(shares < 1, betaincinv(hits + 1, size - hits, 1 - tail), 1.0)
+    return np.array([shares - low, high - shares])
+
+
+def at_level(margins: Array, confidence_level: float) -> Array:
+    """An allowance at 95% for an exponential quantity, at another level."""
+    return margins * (math.log1p(-confidence_level) / math.log(0.05))

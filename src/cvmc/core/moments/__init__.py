@@ -1,1 +1,0 @@
-"""The single pass over the rows, and the mergeable summary that it leaves."""

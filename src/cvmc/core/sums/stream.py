@@ -1,0 +1,151 @@
+"""Rows as they arrive: a buffer, and the block sums that it is emptied into."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.inputs.weights import is_self_normalised
+from cvmc.core.sums.block_sums import BlockSums, add_rows
+from cvmc.core.sums.kernel import TILE_SIZE
+from cvmc.core.sums.layout import Layout
+from cvmc.core.sums.summary import rows_worth_keeping
+from cvmc.core.threads import serial_blas
+
+# A chunk with fewer numbers than this costs less to copy than a pass costs to start.
+_BUFFERED_CHUNK = TILE_SIZE
+_BUFFER_SIZE = 2 * TILE_SIZE
+# Fewer numbers than this are stored and sent as rows, which take less room than their sums.
+_KEPT_SIZE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The rows in `sums`, followed by the first `buffered` rows of `buffer`.
+
+    `extended` writes into the buffer, so only the stream that it returns may be used afterwards.
+    A `compacted` stream has no room to write into, and can be shared.
+
+    Attributes
+    ----------
+    layout : Layout
+        The empty layout that the first rows extend.
+    precision : array
+        The coarsest relative spacing that each column has arrived in.
+    normalised_chunks : int
+        How many chunks had weights that were divided by their own maximum, sum or mean.
+    """
+
+    layout: Layout
+    precision: Array
+    sums: BlockSums | None = None
+    buffer: Rows | None = None
+    buffered: int = 0
+    normalised_chunks: int = 0
+
+    @property
+    def n(self) -> int:
+        return self.buffered + (0 if self.sums is None else self.sums.layout.rows)
+
+    @property
+    def waiting(self) -> Rows | None:
+        """The rows that are not summed yet."""
+        return self.buffer.sliced(slice(self.buffered)) if self.buffer and self.buffered else None
+
+    def extended(self, rows: Rows) -> "Stream":
+        """This stream with more rows. It keeps no reference to the caller's arrays."""
+        count = rows.weights is not None and is_self_normalised(rows.weights, rows.log_scale)
+        return self._noting(rows.precision, count)._with(rows)
+
+    def total(self) -> BlockSums:
+        """The sums of all the rows, of which there must be some."""
+        if (waiting := self.waiting) is not None:
+            return self._summed_with(waiting)
+        assert self.sums is not None
+        return self.sums
+
+    def compacted(self) -> "Stream":
+        """The same rows in the least room: as sums, unless they are few."""
+        waiting = self.waiting
+        if waiting is None or not _is_worth_keeping(waiting):
+            return replace(self, sums=self.total() if self.n else None, buffer=None, buffered=0)
+        return replace(self, buffer=_buffer_for(waiting, waiting.n, waiting.log_scale))
+
+    def __add__(self, other: "Stream") -> "Stream":
+        other = other.compacted()
+        joined = self.compacted()._noting(other.precision, other.normalised_chunks)
+        if other.sums is not None:
+            sums = joined.total() + other.sums if joined.n else other.sums
+            joined = replace(joined, sums=sums, buffer=None, buffered=0)
+        return joined if (rows := other.waiting) is None else joined._with(rows).compacted()
+
+    def _noting(self, precision: Array, normalised_chunks: int) -> "Stream":
+        if self.normalised_chunks + normalised_chunks > 1:
+            raise InputError(
+                "The weights of each batch were divided by that batch's own maximum, sum or mean, "
+                "so the batches are on different scales and the estimate would be wrong. Pass the "
+                "logarithms as log_weights, with nothing subtracted; they cannot overflow."
+            )
+        if not normalised_chunks and precision.tobytes() == self.precision.tobytes():
+            return self
+        return replace(
+            self,
+            precision=np.maximum(self.precision, precision),
+            normalised_chunks=self.normalised_chunks + normalised_chunks,
+        )
+
+    def _with(self, rows: Rows) -> "Stream":
+        is_large = rows.n * rows.width >= _BUFFERED_CHUNK or rows.device_array is not None
+        if is_large and not _is_worth_keeping(rows):
+            emptied = self._emptied()
+            return replace(emptied, sums=emptied._summed_with(rows))
+        rows = rows.on_host()
+        rows.require_finite(self.n)
+        most = max(_BUFFER_SIZE // rows.width, rows_worth_keeping(rows.controls.width))
+        stream = self._emptied() if self.buffered + rows.n > most else self
+        buffer, end = stream.buffer, stream.buffered + rows.n
+        if buffer is None or buffer.n < end or buffer.log_scale < rows.log_scale:
+            room = max(min(4 * end, most), end)
+            log_scale = max(rows.log_scale, -math.inf if buffer is None else buffer.log_scale)
+            buffer = _buffer_for(stream.waiting or rows.sliced(slice(0)), room, log_scale)
+        _write(rows, buffer, stream.buffered)
+        return Stream(self.layout, self.precision, stream.sums, buffer, end, self.normalised_chunks)
+
+    def _emptied(self) -> "Stream":
+        return replace(self, sums=self.total(), buffered=0) if self.buffered else self
+
+    @serial_blas()  # once woken, its threads spin on the cores that make the next rows
+    def _summed_with(self, rows: Rows) -> BlockSums:
+        return add_rows(self.sums or self.layout, rows, self.precision)
+
+
+def _is_worth_keeping(rows: Rows) -> bool:
+    most = max(rows_worth_keeping(rows.controls.width), _KEPT_SIZE // rows.width)
+    return rows.n < most and rows.n * rows.values.width <= 4 * TILE_SIZE
+
+
+def _buffer_for(rows: Rows, room: int, log_scale: float) -> Rows:
+    """New arrays of `room` rows that begin with a copy of `rows`."""
+    buffer = Rows(
+        Columns("values", np.empty((room, rows.values.width))),
+        Columns("controls", np.empty((room, rows.controls.width))),
+        None if rows.weights is None else np.empty(room),
+        None if rows.labels is None else np.empty(room, np.int64),
+        log_scale,
+    )
+    _write(rows, buffer, 0)
+    return buffer
+
+
+def _write(rows: Rows, buffer: Rows, start: int) -> None:
+    span, everything = slice(start, start + rows.n), slice(None)
+    buffer.values.take(span)[...] = rows.values.take(everything)
+    buffer.controls.take(span)[...] = rows.controls.take(everything)
+    if buffer.weights is not None:
+        buffer.weights[span] = rows.on_scale(buffer.log_scale).weights
+    if buffer.labels is not None:
+        buffer.labels[span] = rows.labels
