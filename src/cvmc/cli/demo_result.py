@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from cvmc.core.findings import Finding
-from cvmc.core.result import Estimate, strict_json
+from cvmc.core.result import Estimate, finish
+from cvmc.core.tabular import strict_json
 from cvmc.core.text import aligned, as_factor, finding_lines, wrapped
 from cvmc.views import estimate_sections
 from cvmc.views.contents import page_of
@@ -53,7 +54,7 @@ class Demo:
         for case in self.cases:
             row = case.estimate.cells(confidence_level)[1]
             gains = case.estimate.variance_reduction_factor, self.exact_gain(case)
-            table.append([case.name, *row[1:4], as_factor(gains[0]), f"{gains[1]:.4g}x"])
+            table.append([case.name, *row[1:4], as_factor(float(gains[0])), f"{gains[1]:.4g}x"])
         return table
 
     def to_text(self, confidence_level: float = 0.95) -> str:
@@ -86,7 +87,7 @@ class Demo:
 
 @page_of.register
 def _page(demo: Demo, level: float) -> Page:
-    main = replace(demo.main, details=demo.details)
+    main = finish(replace(demo.main.draft, details=demo.details))
     sections = [
         Section("What it shows", demo.lessons),
         *estimate_sections.method(main),

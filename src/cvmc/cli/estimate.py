@@ -23,6 +23,7 @@ from cvmc.core.accumulator import Accumulator
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
+from cvmc.core.result import finish
 from cvmc.tables import read_chunks
 from cvmc.tables.reading import expand_wildcards
 from cvmc.tables.stan import are_diagnostic
@@ -128,4 +129,4 @@ def run(
         total, skipped = feed_on_cluster(empty, files, alike, roles, scheduler)
     result = total.estimate()
     notes = (_UNCONSTRAINED,) * is_unconstrained + empty_row_findings(watched.empty_rows + skipped)
-    output.show(replace(result, findings=result.findings + notes))
+    output.show(finish(result.draft.noting(*notes)))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from unicodedata import normalize
@@ -14,6 +13,7 @@ from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input, require_w
 from cvmc.cli.reading import DEFAULT_READING, Reading, empty_row_findings
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.core.result import finish
 from cvmc.files import WEIGHTS, replacing
 from cvmc.survey import CalibratedDesign, Design
 from cvmc.survey.adjustments import Method
@@ -146,7 +146,7 @@ def run(
     if export_weights is not None:
         kept = [table.labels[name] for name in dict.fromkeys(columns(keep) or [])]
         _export(export_weights, kept, design, weighted)
-    output.show(replace(result, findings=result.findings + empty_row_findings(table.empty_rows)))
+    output.show(finish(result.draft.noting(*empty_row_findings(table.empty_rows))))
 
 
 def _known_totals(totals: Sequence[str], counts: Sequence[str]) -> dict[str, Any]:

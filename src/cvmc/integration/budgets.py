@@ -38,7 +38,7 @@ def due(
     # While events are still rare, a pilot would be blind to them.
     if not is_due or (is_shaky(look.result) | np.isnan(look.result.standard_error)).all():
         return None
-    tolerance = stopping.tolerance(look.result.values) if stopping.has_tolerance else None
+    tolerance = stopping.tolerance(look.result.draft.values) if stopping.has_tolerance else None
     return Search(budget, look.forecast, tolerance, look.n)
 
 

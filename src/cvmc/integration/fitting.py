@@ -51,7 +51,7 @@ class Sample:
             columns = Columns("controls", self.table[:, m:], integrand.declared.names)
         rows = Rows(Columns("values", self.table[:, :m], integrand.names), columns)
         means = controls.means if controls.names else integrand.means
-        return estimate_rows(rows, means, replace(options, check_means=False)).coefficient_matrix
+        return estimate_rows(rows, means, replace(options, check_means=False)).coefficients
 
     def frozen(self, controls: ControlSet, coefficients: Array) -> ControlSet:
         source = f"from a pilot of {len(self.table):,} rows"

@@ -11,7 +11,7 @@ import numpy as np
 
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import Options
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.integration.assessment import assess
 from cvmc.integration.readings import Means, decay_rate, part_errors, square_degrees
 from cvmc.integration.rules import Sobol
@@ -54,7 +54,7 @@ class Look:
 
     @cached_property
     def result(self) -> Estimate:
-        return assess(self.design, self.means, self.errors, self.n, self.options)
+        return finish(assess(self.design, self.means, self.errors, self.n, self.options))
 
     def shortfall(self, stopping: Stopping) -> tuple[float, bool]:
         """The factor by which the variance must still fall, and whether the error is trusted."""
@@ -62,11 +62,11 @@ class Look:
             return 1.0 if stopping.seconds is None else math.inf, True
         if self.errors is not None and (least := self._least_shortfall(stopping)) > _NEAR:
             return least, True
-        result, tolerance = self.result, stopping.tolerance(self.result.values)
+        result, tolerance = self.result, stopping.tolerance(self.result.draft.values)
         with np.errstate(all="ignore"):
             excess = float((stopping.half_width(result) / tolerance).max() ** 2)
         fewest = max(draws_to_trust(self.means.spread, tolerance), stopping.min_n)
-        if result.uncertainty.unseen.any():
+        if result.draft.floored_error.is_floored.any():
             fewest = max(fewest, LEAST_EXACT_DRAWS)
         growth = math.inf if math.isnan(excess) else max(excess, fewest / self.n)
         is_sure = self.tally.committed > 0 or not is_shaky(result).any()
@@ -115,8 +115,7 @@ class Growth:
         if shortfall <= 1 and is_sure:
             look.ending = stopping.concluded(look.result, True, "")
         elif is_estimated and (obstacle := stopping.noise_finding(look.result)):
-            findings = (*look.result.findings, obstacle)
-            look.ending = replace(look.result, converged=False, findings=findings)
+            look.ending = finish(replace(look.result.draft.noting(obstacle), converged=False))
         elif shape == (tally.replicates, tally.size):
             look.ending = stopping.concluded(look.result, False, self._limit(most, look.n))
         else:

@@ -2,10 +2,11 @@
 
 import time
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from cvmc.core.accumulator import Accumulator
+from cvmc.core.accumulator import Accumulator, Coefficients
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.result import Estimate
 from cvmc.integration.integrand import require_finite
@@ -35,7 +36,7 @@ def drive_independent(
     blank = Accumulator(
         controls.means if controls.names else integrand.means,
         fit=options.fit,
-        coefficients=options.coefficients,
+        coefficients=cast("Coefficients | None", options.coefficients),
         check_means=options.check_means and not controls.names,
     )
     if stopping.seconds is not None and settings.checkpoint is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.declared import declare_coefficients
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import stream
 from cvmc.distributions.laws import Law
 from cvmc.integration import budgets, menus
@@ -68,7 +68,7 @@ def integrate(
         "points": design.rule.name,
         "controls": "declared" if integrand.declared.names else design.controls.kind,
     }
-    return replace(result, details=details)
+    return finish(replace(result.draft, details=details))
 
 
 @dataclass

@@ -6,14 +6,14 @@ import numpy as np
 
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import EPS, Array, column_norms
+from cvmc.core.draft import Adjustment, Context, Draft
 from cvmc.core.errors import ControlMeanError
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.records import ControlTable
-from cvmc.core.result import Estimate
-from cvmc.core.uncertainty import error_of_mean, jackknife
+from cvmc.core.uncertainty import error_of_mean
 from cvmc.integration.readings import ROUNDING, Means
 from cvmc.integration.tally import Design
 
@@ -23,45 +23,29 @@ _REFUSED = 8
 _KEPT_FINDINGS = ("doubtful-mean", "wrong-sign", "redundant-control", "many-controls")
 
 
-def adjusted(design: Design, means: Means, n: int, options: Options) -> Estimate:
+def adjusted(design: Design, means: Means, n: int, options: Options) -> Draft:
     """The outputs less their origins, with the jackknife's own error and no guard on it."""
     if design.is_frozen:
         return _frozen(design, means)
-    result = _regressed(design, means, n, options)
-    guarded = result.uncertainty
-    assert guarded.replicates is not None
-    error = jackknife(guarded.replicates)
-    if guarded.factor is not None:
-        error = error.plus(guarded.factor, guarded.factor_degrees)
-    source = result.fitted_on.replace("these rows", "these replicates")
-    return replace(result, uncertainty=error, fitted_on=source)
+    return _regressed(design, means, n, options)
 
 
-def _frozen(design: Design, means: Means) -> Estimate:
+def _frozen(design: Design, means: Means) -> Draft:
     built, (parts, count, k) = design.controls, means.controls.shape
     residuals = means.residuals(built.coefficients).sum(axis=0) / parts
     mean = residuals.sum(axis=0) / count
     error = error_of_mean(residuals, mean)
     if built.coefficients is None:
-        return Estimate(mean, error, design.integrand.names, count)
+        return Draft(mean, error, design.integrand.names, count)
     zeros, untested = np.zeros(k), np.full(k, np.nan)
     is_used = np.asarray(built.coefficients.any(axis=1))
     reasons, seen = [built.reason] * k, means.controls.mean(axis=(0, 1))
-    return Estimate(
-        mean,
-        error,
-        design.integrand.names,
-        count,
-        controls=ControlTable(
-            built.names, zeros, zeros, reasons, seen, untested, untested, is_used
-        ),
-        coefficient_matrix=built.coefficients,
-        fit="fixed",
-        fitted_on=built.fitted_on,
-    )
+    controls = ControlTable(built.names, zeros, zeros, reasons, seen, untested, untested, is_used)
+    adjustment = Adjustment(controls, built.coefficients, "fixed", built.fitted_on)
+    return Draft(mean, error, design.integrand.names, count, adjustment=adjustment)
 
 
-def _regressed(design: Design, means: Means, n: int, options: Options) -> Estimate:
+def _regressed(design: Design, means: Means, n: int, options: Options) -> Draft:
     """Regress between replicates, which finds the coefficients that suit the point set."""
     integrand, declared, built = design.integrand, design.integrand.declared, design.controls
     if built.names:
@@ -85,7 +69,7 @@ def _regressed(design: Design, means: Means, n: int, options: Options) -> Estima
     # The regression cannot test a column that does not vary, unless the points themselves did.
     if not (is_checked and (is_flat & (spread > 0) & (distance > _REFUSED)).any()):
         try:
-            result = estimate_rows(rows, given, options)
+            result = estimate_rows(rows, given, options, context=Context("replicate"))
             kept = tuple(each for each in result.findings if each.code in _KEPT_FINDINGS)
             return replace(result, findings=kept)
         except ControlMeanError:
@@ -93,7 +77,9 @@ def _regressed(design: Design, means: Means, n: int, options: Options) -> Estima
     j = int(np.argmax(distance * (spread > 0)))
     finding = _disagreement(names[j], known[j], gap[j], spread[j], n)
     unused = Options(coefficients=0.0, row_order="arbitrary", check_means=False)
-    return replace(estimate_rows(rows, given, unused), findings=(finding,))
+    return replace(
+        estimate_rows(rows, given, unused, context=Context("replicate")), findings=(finding,)
+    )
 
 
 def _disagreement(name: str, mean: float, gap: Array, spread: float, n: int) -> Finding:

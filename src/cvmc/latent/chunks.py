@@ -7,7 +7,7 @@ import numpy as np
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
-from cvmc.core.uncertainty import Uncertainty, error_of_mean
+from cvmc.core.uncertainty import Uncertainty, error_of_mean, from_errors
 from cvmc.latent.expansions import Expansion
 from cvmc.latent.model import Model
 from cvmc.latent.plans import Plan
@@ -87,8 +87,7 @@ def pooled_error(table: Array, model: Model, draws: int) -> tuple[Uncertainty, t
         jumps = np.where(spread > rounding * draws**0.5, spread, np.ptp(values, axis=0))
         unseen = np.maximum(unseen, is_exact * jumps / draws)
     error, degrees = np.maximum(error, rounding / 2).ravel(), degrees.flatten()
-    zeros = np.broadcast_to(0.0, error.shape)
-    pooled = Uncertainty(error, degrees, skew.flatten(), zeros, degrees, zeros, unseen.ravel())
+    pooled = from_errors(error, degrees, skew.flatten())._replace(unseen=unseen.ravel())
     message = (
         f"{is_exact.sum():,} of the predictions were the same in every replicate, as where the "
         f"decoder is flat or a low polynomial. It may still differ on up to "

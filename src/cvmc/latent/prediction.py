@@ -9,8 +9,7 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import require_confidence_level
-from cvmc.core.result import strict_json
-from cvmc.core.tabular import Tabular
+from cvmc.core.tabular import Tabular, strict_json
 from cvmc.core.text import to_precision
 from cvmc.core.uncertainty import Uncertainty
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cvmc.controls.stein_gradients import count_monomials, gradient_columns
-from cvmc.core.result import Estimate
+from cvmc.core.draft import Draft
 from cvmc.mcmc.aimed import MOST_SCORES, aimed_families, score_family
 from cvmc.mcmc.averaging import Average
 from cvmc.mcmc.chains import Chains
@@ -20,7 +20,7 @@ from cvmc.mcmc.targets import Targets
 _BUDGET, _SIDE_BUDGET, _STRETCHED_BUDGET = 850, 450, 1400
 
 
-def estimate_auto(chains: Chains) -> Estimate:
+def estimate_auto(chains: Chains) -> Draft:
     """The estimate from chains that are already read and checked."""
     targets, folds = Targets.of(chains), Folds.of(chains.shares, chains.memory)
     average, room = Average(targets, folds), min(folds.fitted.n, chains.moves) * 3 // 4

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array
-from cvmc.core.result import Estimate
+from cvmc.core.draft import Adjustment, Draft
 from cvmc.mcmc.crossfit import Family, cross_fit, weighted_variance
 from cvmc.mcmc.folds import Folds
 from cvmc.mcmc.targets import Outcome, Targets
@@ -71,7 +71,7 @@ class Average:
         unexplained = residuals**2 @ folds.shares
         return Outcome(shifts * (1 - dropped), deviations, 0 * shifts, unexplained), shares
 
-    def estimate(self) -> Estimate:
+    def estimate(self) -> Draft:
         """The estimate, whose details give each target's weight on each family."""
         outcome, shares = self.outcome()
         result = self.targets.estimate(outcome, self.folds)
@@ -80,7 +80,11 @@ class Average:
             for name, own in zip(result.names, shares.T.tolist())
         }
         fitted_on = "each fold from the others"
-        return replace(result, fit="ridge", fitted_on=fitted_on, details={"chosen": chosen})
+        return replace(
+            result,
+            adjustment=Adjustment(fit="ridge", fitted_on=fitted_on),
+            details={"chosen": chosen},
+        )
 
 
 def _share_worth_keeping(plain: Array, adjusted: Array) -> Array:

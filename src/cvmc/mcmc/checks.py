@@ -7,7 +7,8 @@ import numpy as np
 from cvmc.core.arrays import EPS, TINY, Array, power_of_two_below
 from cvmc.core.errors import ControlMeanError
 from cvmc.core.findings import Finding, listing
-from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.core.jackknife import Replicates
+from cvmc.core.uncertainty import Uncertainty, jackknife
 from cvmc.mcmc.chains import Chains
 
 _BLOCKS = 64

@@ -1,12 +1,12 @@
 """Posterior expectations from draws and their scores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding, warn_of
-from cvmc.core.result import Estimate
+from cvmc.core.findings import warn_of
+from cvmc.core.result import Estimate, finish
 from cvmc.mcmc.auto import estimate_auto
 from cvmc.mcmc.chains import Chains, read_chains
 from cvmc.mcmc.functional import ControlFunctional
@@ -78,7 +78,7 @@ def estimate(
     >>> round(result.value, 3), round(result.plain.value, 3)
     (0.798, 0.783)
     """
-    result = estimate_quietly(
+    draft = estimate_quietly(
         values,
         draws,
         scores,
@@ -88,6 +88,7 @@ def estimate(
         weights=weights,
         log_weights=log_weights,
     )
+    result = finish(draft)
     warn_of(result.findings)
     return result
 
@@ -104,7 +105,7 @@ def estimate_quietly(
     log_weights: Any = None,
     names: Sequence[str] | None = None,
     coordinate_names: Sequence[str] | None = None,
-) -> Estimate:
+) -> Draft:
     """`estimate`, with findings recorded but not warned of, and labels for values and draws."""
     is_auto = isinstance(method, str) and method == "auto"
     if not (is_auto or isinstance(method, Polynomial | ControlFunctional)):
@@ -116,18 +117,10 @@ def estimate_quietly(
         values, draws, scores, support, weights, log_weights, names, coordinate_names
     )
 
-    def estimator(chains: Chains) -> Estimate:
+    def estimator(chains: Chains) -> Draft:
         if isinstance(method, str):
             return estimate_auto(chains)
         method.require_affordable(chains)
         return method.estimate(chains)
 
-    result = guarded_estimate(chains, evidence, estimator)
-    return replace(result, findings=tuple(map(_for_chains, result.findings)))
-
-
-def _for_chains(finding: Finding) -> Finding:
-    """Near a normal posterior an exact fit is expected; and draws have no `row_order` to set."""
-    sentences = [text for text in finding.message.split(". ") if "row_order" not in text]
-    message = ". ".join(sentences).removesuffix(".") + "."
-    return Finding(finding.code, message, finding.doubt and finding.code != "exact-fit")
+    return guarded_estimate(chains, evidence, estimator)

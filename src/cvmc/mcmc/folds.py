@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from cvmc.core.arrays import Array
-from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.core.jackknife import Replicates
+from cvmc.core.uncertainty import Uncertainty, jackknife
 
 _BLOCKS, _FOLDS, _LEAST_BATCHES = 48, 8, 64
 # More rows than this would barely improve the coefficients, so a longer run is thinned to fit them.

@@ -10,9 +10,9 @@ import numpy as np
 
 from cvmc.controls.stein_gradients import require_order
 from cvmc.core.arrays import EPS, Array
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
-from cvmc.core.result import Estimate
 from cvmc.mcmc.averaging import Average
 from cvmc.mcmc.chains import Chains
 from cvmc.mcmc.crossfit import Family
@@ -103,7 +103,7 @@ class ControlFunctional:
                 f"choose a low-rank approximation with ControlFunctional(rank={_USUAL_RANK})."
             )
 
-    def estimate(self, chains: Chains) -> Estimate:
+    def estimate(self, chains: Chains) -> Draft:
         """The estimate from chains that are already read and checked."""
         distinct = np.sort(np.unique(chains.draws, axis=0, return_index=True)[1])
         polynomials = self._polynomials(chains, len(distinct))

@@ -20,9 +20,9 @@ import numpy as np
 
 from cvmc.controls.stein_inputs import as_rows, require_finite, shape_of
 from cvmc.core.arrays import Array
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
-from cvmc.core.result import Estimate
 from cvmc.mcmc.chains import Chains, without_idle_coordinates
 from cvmc.mcmc.checks import check_chains
 from cvmc.mcmc.discontinuities import Density, find_discontinuity
@@ -62,8 +62,8 @@ class Evidence:
 
 
 def guarded_estimate(
-    chains: Chains, evidence: Evidence, estimator: Callable[[Chains], Estimate]
-) -> Estimate:
+    chains: Chains, evidence: Evidence, estimator: Callable[[Chains], Draft]
+) -> Draft:
     """The estimator's result if the scores pass, and otherwise the plain one, with the findings."""
     heights = _read_log_density(evidence.log_density, chains)
     moving, findings = without_idle_coordinates(chains)
@@ -192,11 +192,12 @@ def _wall(chains: Chains, divergences: int) -> list[Finding]:
     return [Finding("wrong-scores", message, doubt=True)]
 
 
-def _shift(result: Estimate) -> list[Finding]:
+def _shift(result: Draft) -> list[Finding]:
     """Controls remove noise, so they cannot move an estimate by much more than the plain error."""
-    level, shifts = 1 - _SHIFT_CHANCE / len(result.names), result.values - result.plain.values
-    below, above = result.plain.uncertainty.margins(level)
-    own_below, own_above = result.uncertainty.margins(level)
+    plain = result.plain or result
+    level, shifts = 1 - _SHIFT_CHANCE / len(result.names), result.values - plain.values
+    below, above = plain.margins(level)
+    own_below, own_above = result.margins(level)
     is_moved = (shifts > above + own_below) | (-shifts > below + own_above)
     if not is_moved.any():
         return []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cvmc.core.arrays import Array
-from cvmc.core.result import Estimate
+from cvmc.core.draft import Adjustment, Draft
 from cvmc.mcmc.averaging import Average
 from cvmc.mcmc.cubature import cubature
 from cvmc.mcmc.folds import Folds
@@ -19,7 +19,7 @@ _PLAIN_LEVEL, _AGREEMENT = 0.999, 2.5
 
 def interpolated(
     kernel: SteinKernel, polynomials: Array, targets: Targets, rows: Array, check: Average | None
-) -> Estimate:
+) -> Draft:
     """Interpolate at `rows`. With a `check`, use that wherever the interpolation fails."""
     table, folds = targets.table[:, rows].T, Folds.of(np.full(len(rows), 1 / len(rows)))
     if check is not None and check.folds.blocks != folds.blocks:  # too few draws to compare them
@@ -30,7 +30,7 @@ def interpolated(
     # Bias dominates, and Quenouille's estimate of it is B − 1 times the mean deviation.
     bias = (folds.blocks - 1) * deviations.mean(axis=1)
     # Under heavy tails, lone draws weigh as much as the whole bulk, with or without any one block.
-    low, high = targets.plain.uncertainty.margins(_PLAIN_LEVEL)
+    low, high = targets.plain.margins(_PLAIN_LEVEL)
     is_astray = (shifts * targets.scale < -low) | (shifts * targets.scale > high)
     bias = np.where(is_astray & (np.abs(shifts) > np.abs(bias)), shifts, bias)
     outcome = Outcome(shifts, deviations, bias, (fit.residuals**2).mean(axis=0))
@@ -44,4 +44,6 @@ def interpolated(
         outcome = outcome._replace(bias=np.copysign(error, bias)).where(is_kept, other)
         details["interpolated"] = dict(zip(targets.plain.names, is_kept.tolist()))
     result = targets.estimate(outcome, folds)
-    return replace(result, fit="kernel", fitted_on="from these rows", details=details)
+    return replace(
+        result, adjustment=Adjustment(fit="kernel", fitted_on="from these rows"), details=details
+    )

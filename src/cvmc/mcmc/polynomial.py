@@ -16,13 +16,14 @@ from cvmc.controls.stein_gradients import (
 from cvmc.controls.stein_support import Support
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import Array
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.options import FitName, Options, require_affordable, require_choice
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.means import Mean
-from cvmc.core.result import Estimate
 from cvmc.mcmc.chains import Chains
+from cvmc.mcmc.targets import CHAINS
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,15 @@ class Polynomial:
         chosen = chosen_coordinates(self.coordinates, chains.names)
         require_affordable_order(chains.n, len(chosen), self.order)
 
-    def estimate(self, chains: Chains) -> Estimate:
+    def estimate(self, chains: Chains) -> Draft:
         """The estimate from chains that are already read and checked."""
         columns = polynomial_columns(chains, self.order, self.coordinates)
         is_scarce = self.fit in ("ols", "unbiased") and columns.width + 2 > chains.n
         options = Options("auto" if is_scarce else self.fit, check_means=False)
         means = Mean(0.0, reason="Stein's identity")
-        result = estimate_rows(Rows(chains.values, columns, chains.weights), means, options)
+        result = estimate_rows(
+            Rows(chains.values, columns, chains.weights), means, options, context=CHAINS
+        )
         return replace(result, details={"method": repr(self)})
 
 

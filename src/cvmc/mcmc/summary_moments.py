@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from cvmc.core.arrays import Array, power_of_two_below
+from cvmc.core.checks.interval import SHARED_CODES
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
-from cvmc.core.result import Estimate
+from cvmc.core.result import finish
 from cvmc.mcmc.adapters import Posterior
 from cvmc.mcmc.estimation import Method, estimate_quietly
 from cvmc.mcmc.summary_quantities import coordinates, evidence
@@ -50,22 +52,19 @@ def summarise(
         names=[*labels, *(f"sd of {label}" for label in labels)],
         coordinate_names=axes,
     )
-    plain_sd, plain_mcse_sd = _deviations(joint.plain, centre[kept], unit)
+    plain_sd, plain_mcse_sd = _deviations(joint.plain or joint, centre[kept], unit)
     sd, mcse_sd = _deviations(joint, centre[kept], unit)
     is_negative = np.isnan(sd)
     # A model in single precision rounds its own constants, which no number of draws averages out.
     floor = precision / 2 * (np.abs(centre[kept]) + plain_sd)
-    means = _first_targets(joint, count)
-    means = replace(
-        means,
-        uncertainty=means.uncertainty.plus_independent(floor),
-        gains=np.fmin(means.variance_reduction_factor, (means.plain.standard_error / floor) ** 2),
-    )
+    means, plain = joint.select(range(count)), joint.plain or joint
+    gains = np.fmin(means.gains, (plain.standard_error[:count] / floor) ** 2)
+    means = replace(means, error=means.error.plus_unshared(floor), known_gains=gains)
     findings = (
         *_divergences(posterior.diverging),
         *posterior.findings,
         *_set_aside(names, ~is_finite, is_constant, kept[is_negative]),
-        *joint.findings,
+        *finish(joint).findings,
     )
 
     def spread_out(numbers: Array, constant: Array | float = np.nan) -> Array:
@@ -80,13 +79,15 @@ def summarise(
         sd=spread_out(np.where(is_negative, plain_sd, sd), 0.0),
         mcse_mean=spread_out(means.standard_error),
         mcse_sd=spread_out(np.where(is_negative, plain_mcse_sd, np.hypot(mcse_sd, floor))),
-        gain=spread_out(means.variance_reduction_factor),
-        gain_sd=spread_out(np.where(is_negative, 1.0, joint.variance_reduction_factor[count:])),
-        plain_mean=spread_out(means.plain.values, level),
+        gain=spread_out(means.gains),
+        gain_sd=spread_out(np.where(is_negative, 1.0, joint.gains[count:])),
+        plain_mean=spread_out(plain.values[:count], level),
         plain_sd=spread_out(plain_sd, 0.0),
-        plain_mcse=spread_out(means.plain.standard_error),
+        plain_mcse=spread_out(plain.standard_error[:count]),
         plain_mcse_sd=spread_out(plain_mcse_sd),
-        estimate=replace(means, findings=findings),
+        estimate=finish(
+            replace(means, findings=findings, context=means.context._replace(skipped=SHARED_CODES))
+        ),
         estimated=kept,
         sampler=posterior.sampler,
         chains=len(values),
@@ -95,39 +96,18 @@ def summarise(
     )
 
 
-def _deviations(joint: Estimate, centre: Array, unit: Array) -> tuple[Array, Array]:
+def _deviations(joint: Draft, centre: Array, unit: Array) -> tuple[Array, Array]:
     """Standard deviations and their errors, by Var x = E(x − c)² − (E x − c)². NaN if not positive.
 
     The centre c is the plain mean, so the second term and its share of the error are small.
     """
     means, squares = joint.values.reshape(2, -1)
-    mean_errors, square_errors = joint.uncertainty.standard_error.reshape(2, -1)
+    mean_errors, square_errors = joint.standard_error.reshape(2, -1)
     offset = (means - centre) / unit
     variance = squares - offset**2
     root = np.sqrt(np.where(variance > 0, variance, np.nan))
     error = np.hypot(square_errors, 2 * offset * mean_errors / unit) / (2 * root)
     return root * unit, error * unit
-
-
-def _first_targets(result: Estimate, count: int) -> Estimate:
-    first = slice(count)
-
-    def cut(table: Any) -> Any:
-        return None if table is None else replace(table, values=table.values[:, first])
-
-    return replace(
-        result,
-        values=result.values[first],
-        uncertainty=result.uncertainty.select(first),
-        names=result.names[first],
-        unadjusted=result.unadjusted and _first_targets(result.unadjusted, count),
-        gains=result.variance_reduction_factor[first],
-        explained=result.r_squared[first],
-        coefficient_matrix=result.coefficient_matrix[:, first],
-        spread=None,
-        sample=cut(result.sample),
-        trace=cut(result.trace),
-    )
 
 
 def _divergences(diverging: Array | None) -> list[Finding]:

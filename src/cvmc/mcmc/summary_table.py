@@ -9,8 +9,8 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding
-from cvmc.core.result import Estimate, strict_json
-from cvmc.core.tabular import Tabular
+from cvmc.core.result import Estimate
+from cvmc.core.tabular import Tabular, strict_json
 from cvmc.core.text import as_factor, to_precision
 
 _COLUMNS = ("mean", "sd", "mcse_mean", "mcse_sd", "plain_mcse", "gain")

@@ -7,17 +7,19 @@ import numpy as np
 
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import EPS, Array, column_norms
-from cvmc.core.checks.interval import check_replicates, guard_vanishing_error
-from cvmc.core.findings import Finding, listing
+from cvmc.core.draft import Context, Draft
+from cvmc.core.floors import Scatter
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import read_rows
-from cvmc.core.result import Estimate
 from cvmc.mcmc.chains import Chains
 from cvmc.mcmc.folds import Folds
 
-# Residuals with this share of the values' variance are rounding.
-_EXACT = 1e-14
-_LEAST_GAIN = 1.05
+CHAINS = Context(
+    # Near a normal posterior, low polynomials do fit exactly.
+    expects_exact_fit=True,
+    negligible_share=0.01,
+    gain_remedy="Stein controls need a smooth function of the draws, and a chain that has mixed.",
+)
 
 
 class Outcome(NamedTuple):
@@ -50,7 +52,7 @@ class Outcome(NamedTuple):
 class Targets:
     """`table` is the (m, n) values, less their plain means and over their spread, `scale`."""
 
-    plain: Estimate
+    plain: Draft
     table: Array
     scale: Array
     varies: Array
@@ -59,15 +61,17 @@ class Targets:
 
     @classmethod
     def of(cls, chains: Chains) -> "Targets":
-        plain = estimate_rows(read_rows(chains.values, None, chains.weights, None), None, Options())
+        plain = estimate_rows(
+            read_rows(chains.values, None, chains.weights, None), None, Options(), context=CHAINS
+        )
         table = np.subtract(chains.values.take(slice(None)), plain.values, order="F")
         shares = chains.shares
-        varies = ~np.isnan(plain.uncertainty.standard_error)
+        varies = ~np.isnan(plain.standard_error)
         scale = np.where(varies, column_norms(table * np.sqrt(shares)[:, None]), 1.0)
         table *= varies / scale
         return cls(plain, table.T, scale, varies, chains.values.precision, 1 / (shares @ shares))
 
-    def estimate(self, outcome: Outcome, folds: Folds) -> Estimate:
+    def estimate(self, outcome: Outcome, folds: Folds) -> Draft:
         """The result in the values' own units, with its findings."""
         shifts, deviations, bias, unexplained = outcome
         error = folds.error(deviations * self.scale[:, None])
@@ -76,42 +80,26 @@ class Targets:
         plain, names = self.plain, self.plain.names
         values = plain.values + shifts * self.scale
         rounding = 2 * self.precision * np.hypot(plain.values / self.scale, 1)
-        is_exact = unexplained <= np.maximum(_EXACT, rounding**2)
-        shakiness = check_replicates(error, names, ~is_exact)
-        error, vanished = guard_vanishing_error(
-            error.plus_independent(EPS * (np.abs(values) + self.scale * self.varies)),
-            names,
-            is_exact=is_exact,
-            is_constant=~self.varies,
-            spread=self.scale,
-            units=self.effective_rows,
-        )
+        error = error.plus_unshared(EPS * (np.abs(values) + self.scale * self.varies))
         with np.errstate(all="ignore"):
-            gains = (plain.uncertainty.standard_error / error.standard_error) ** 2
+            gains = (plain.standard_error / error.standard_error) ** 2
             # The ratio of the rows' variances is steadier, where the blocks do not contradict it.
-            is_steady = (plain.spread is not None) & (np.abs(np.log2(gains * unexplained)) < 1)
+            is_steady = plain.error.is_independent & (np.abs(np.log2(gains * unexplained)) < 1)
             gains = np.where(is_steady, 1 / unexplained, gains)
-        return Estimate(
+        deviation = self.scale * self.varies
+        residual = deviation * np.sqrt(unexplained)
+        return Draft(
             values,
             error,
             names,
             plain.n,
             is_scalar=plain.is_scalar,
-            unadjusted=plain,
-            gains=gains,
-            explained=np.where(self.varies, 1 - unexplained, np.nan),
-            findings=(*vanished, *shakiness, *_check_gain(gains, names)),
+            plain=plain,
+            known_gains=gains,
+            scatter=Scatter(
+                plain.values, deviation, residual, rounding * deviation, self.effective_rows
+            ),
             sample=plain.sample,
             trace=plain.trace,
+            context=CHAINS,
         )
-
-
-def _check_gain(gains: Array, names: tuple[str, ...]) -> list[Finding]:
-    unhelped = (gains < _LEAST_GAIN).nonzero()[0]
-    if not unhelped.size:
-        return []
-    message = (
-        f"The controls did not help {listing(names, unhelped)}. The estimate is still valid. Stein "
-        "controls need a smooth function of the draws, and a chain that has mixed."
-    )
-    return [Finding("no-gain", message)]

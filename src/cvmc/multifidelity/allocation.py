@@ -11,8 +11,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import as_columns
 from cvmc.core.inputs.options import require_choice
-from cvmc.core.result import strict_json
-from cvmc.core.tabular import Tabular
+from cvmc.core.tabular import Tabular, strict_json
 from cvmc.core.text import as_factor
 from cvmc.multifidelity.blue import Plan, plan_blue
 from cvmc.multifidelity.classical import plan_mfmc, plan_mlmc

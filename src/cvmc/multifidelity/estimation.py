@@ -1,20 +1,22 @@
 """From the runs to an `Estimate`: solve, jackknife, check."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.core.checks.interval import check_replicates, guard_vanishing_error
-from cvmc.core.findings import Finding
+from cvmc.core.draft import Adjustment, Context, Draft
+from cvmc.core.floors import Scatter
+from cvmc.core.jackknife import Replicates
 from cvmc.core.records import ControlTable
-from cvmc.core.result import Estimate
-from cvmc.core.uncertainty import Replicates, Uncertainty, jackknife
+from cvmc.core.uncertainty import jackknife
 from cvmc.multifidelity.checks import check_alike, check_count, check_reach
 from cvmc.multifidelity.ensemble import runs_per_model
 from cvmc.multifidelity.equations import Solution, solve_means
 from cvmc.multifidelity.moments import BLOCKS, Runs
 
 
-def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Estimate:
+def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Draft:
     """The target's mean, with findings recorded but not warned of.
 
     The gain is over `plain_draws` draws of the target alone; by default, over those that it had.
@@ -29,25 +31,27 @@ def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Estimate:
     deviations = (means[0] - means[1:]) * scale[0] * widening
     error = jackknife(Replicates(deviations, np.full(BLOCKS, 1 - 1 / BLOCKS), False, n - 1))
     # Blocks without a draw of the target are not expected to carry as much of the error.
-    is_judged = (error.tail_degrees < min(n, BLOCKS) / 4) & (not equation.is_exact)
-    shakiness = check_count(name[0], n) or check_replicates(error, name, is_judged)
-    error, vanished = _guarded(runs, error, value, equation.is_exact)
+    is_judged = n >= 10 and error.tail_degrees[0] < min(n, BLOCKS) / 4
     gain = variance / (plain_draws or n) / max(solution.variances[0], TINY)
     gain /= widening**2 if unreached else 1
-    draws = runs.draws
-    return Estimate(
+    plain, draws = _plain(runs), runs.draws
+    assert plain.scatter is not None
+    residual = 0.0 if equation.is_exact else (equation.variances[0] * (n - 1) / n) ** 0.5
+    controls = _controls(runs, solution, coefficients != 0)
+    return Draft(
         value,
-        error,
+        error.plus_unshared(EPS * np.abs(value)),
         name,
         n,
         is_scalar=True,
-        unadjusted=_plain(runs),
-        gains=np.array([gain if variance else np.nan]),
-        explained=np.array([1 - equation.variances[0] / variance if variance else np.nan]),
-        controls=_controls(runs, solution, coefficients != 0),
-        coefficient_matrix=(coefficients * scale[0] / scale[1:])[:, None],
-        fit="best linear unbiased",
-        findings=(*check_alike(runs), *unreached, *vanished, *shakiness),
+        plain=plain,
+        known_gains=np.array([gain if variance else np.nan]),
+        scatter=replace(plain.scatter, residual=residual * scale[:1]),
+        adjustment=Adjustment(
+            controls, (coefficients * scale[0] / scale[1:])[:, None], "best linear unbiased"
+        ),
+        findings=(*check_alike(runs), *unreached, *check_count(name[0], n)),
+        context=Context(skipped=("no-gain",) if is_judged else ("no-gain", "few-rows")),
         details={
             "draws": dict(zip(runs.names, runs_per_model(draws, len(runs.names)).tolist())),
             "model_sets": [
@@ -58,7 +62,7 @@ def estimate_runs(runs: Runs, plain_draws: float | None = None) -> Estimate:
     )
 
 
-def _plain(runs: Runs) -> Estimate:
+def _plain(runs: Runs) -> Draft:
     shift, scale = runs.units.shift[:1], runs.units.scale[:1]
     count, mean, square = runs.summary(0)
     blocks = runs.pooled((0,))[:, 0]
@@ -66,23 +70,10 @@ def _plain(runs: Runs) -> Estimate:
     deviations = ((sums - sizes * mean) / (count - sizes))[:, None] * scale
     error = jackknife(Replicates(deviations, 1 - sizes / count, False, count - 1))
     value = mean * scale + shift
-    error, _ = _guarded(runs, error, value, is_exact=square == 0)
-    return Estimate(value, error, runs.names[:1], round(count), is_scalar=True)
-
-
-def _guarded(
-    runs: Runs, error: Uncertainty, value: Array, is_exact: bool
-) -> tuple[Uncertainty, list[Finding]]:
-    count, mean, square = runs.summary(0)
-    return guard_vanishing_error(
-        error.plus_independent(EPS * np.abs(value)),
-        runs.names[:1],
-        is_exact=np.array([is_exact]),
-        is_constant=np.array([square == 0]),
-        spread=(square / count) ** 0.5 * runs.units.scale[:1],
-        units=count,
-        means=mean * runs.units.scale[:1] + runs.units.shift[:1],
-    )
+    deviation = (square / count) ** 0.5 * scale
+    scatter = Scatter(value, deviation, deviation, 0 * deviation, count)
+    error = error.plus_unshared(EPS * np.abs(value))
+    return Draft(value, error, runs.names[:1], round(count), is_scalar=True, scatter=scatter)
 
 
 def _controls(runs: Runs, solution: Solution, is_used: Array) -> ControlTable:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing, warn_of
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import Seed, seed_of
 from cvmc.multifidelity.campaign import Campaign
 from cvmc.multifidelity.ensemble import (
@@ -113,13 +113,13 @@ def simulate(
         runs = campaign.run()
     totals = runs_per_model(campaign.draws, len(names))
     work = totals @ campaign.costs + campaign.overhead * sum(campaign.draws.values())
-    result = estimate_runs(runs, plain_draws=work / (campaign.costs[0] + campaign.overhead))
-    result = replace(
-        result,
-        fitted_on="from all draws; the gain is at equal cost",
-        findings=(*result.findings, *_notes(campaign, runs)),
+    draft = estimate_runs(runs, plain_draws=work / (campaign.costs[0] + campaign.overhead))
+    draft = replace(
+        draft,
+        adjustment=draft.adjustment._replace(fitted_on="from all draws; the gain is at equal cost"),
+        findings=(*draft.findings, *_notes(campaign, runs)),
         details={
-            **result.details,
+            **draft.details,
             "draws": dict(zip(names, totals.tolist())),
             "costs": dict(zip(names, campaign.costs.tolist())),
             "cost": campaign.spent,
@@ -129,6 +129,7 @@ def simulate(
             "seconds": time.perf_counter() - campaign.began,
         },
     )
+    result = finish(draft)
     warn_of(result.findings)
     return result
 

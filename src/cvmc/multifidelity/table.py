@@ -11,7 +11,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import listing, warn_of
 from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.columns import as_columns
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import stream
 from cvmc.multifidelity.ensemble import require_few_models
 from cvmc.multifidelity.estimation import estimate_runs
@@ -91,7 +91,7 @@ def estimate(table: ArrayLike | Mapping[str, ArrayLike], *, target: str | None =
         block = np.array([values[j][rows] for j in models])
         products[models] = units.block_products(models, block, dealt[models[0]])
         dealt[models[0]] += len(rows)
-    result = estimate_runs(Runs(tuple(names), units, products))
+    result = finish(estimate_runs(Runs(tuple(names), units, products)))
     warn_of(result.findings)
     return result
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from cvmc.core.accumulator import Accumulator
 from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, warn_of
 from cvmc.core.inputs.options import Options, require_choice
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import Seed
 from cvmc.core.uncertainty import from_factor
 from cvmc.distributions import standard_normal
@@ -142,10 +143,10 @@ def asian(
         )
         result = _against_plain_paths(result, contract) if paths.shift else result
     if stopping.has_tolerance and result.converged is not False:
-        is_met = stopping.half_width(result) <= stopping.tolerance(result.values)
+        is_met = stopping.half_width(result) <= stopping.tolerance(result.draft.values)
         result = stopping.concluded(result, bool(is_met[0]), "the precision of float64")
     warn_of(result.findings)
-    return replace(result, details={**result.details, "method": method})
+    return finish(result.draft.noting(method=method))
 
 
 def geometric_asian(
@@ -222,7 +223,7 @@ def _exact(price: float, rounding: float, reason: str) -> Estimate:
     """A price whose only error is rounding, with the reason as a finding."""
     finding = Finding("closed-form", f"No paths were drawn, because {reason}.")
     error = from_factor(np.array([[rounding]]), np.inf)
-    return Estimate(np.array([price]), error, (PRICE,), 0, is_scalar=True, findings=(finding,))
+    return finish(Draft(np.array([price]), error, (PRICE,), 0, is_scalar=True, findings=(finding,)))
 
 
 def _conditioned(excess: Conditional, stopping: Stopping, how: dict[str, Any]) -> Estimate:
@@ -242,26 +243,14 @@ def _conditioned(excess: Conditional, stopping: Stopping, how: dict[str, Any]) -
         **how,
     )
     result = integrate(excess, standard_normal(len(excess.loadings) - 1), stopping, settings)
-    sample, trace = (
-        table and replace(table, values=table.values + bound)
-        for table in (result.sample, result.trace)
-    )
-    price = replace(
-        result,
-        values=result.values + bound,
-        uncertainty=result.uncertainty.plus_independent(np.array([excess.rounding])),
-        unadjusted=replace(result.plain, values=result.plain.values + bound),
-        sample=sample,
-        trace=trace,
-    )
-    return _against_plain_paths(price, excess.contract)
+    price = result.draft.shifted(bound)
+    price = replace(price, error=price.error.plus_unshared(np.array([excess.rounding])))
+    return _against_plain_paths(finish(price), excess.contract)
 
 
 def _against_plain_paths(result: Estimate, contract: Contract) -> Estimate:
     """Measure the gain from as many plain paths, not from draws that were already improved."""
     error = from_factor(np.array([[contract.plain_deviation() / result.n**0.5]]), result.n - 1)
-    plain = replace(result.plain, uncertainty=error, spread=None)
-    with np.errstate(all="ignore"):
-        gains = (error.standard_error / result.uncertainty.standard_error) ** 2
-    findings = tuple(finding for finding in result.findings if finding.code != "no-gain")
-    return replace(result, unadjusted=plain, gains=gains, findings=findings)
+    plain = replace(result.plain.draft, error=error)
+    context = result.draft.context._replace(skipped=("no-gain",), knows_tails=True)
+    return finish(replace(result.draft, plain=plain, context=context))

@@ -14,7 +14,6 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows, read_rows
 from cvmc.core.memory import keep_freed_memory
-from cvmc.core.sums.stream import Stream
 from cvmc.core.rng import stream
 from cvmc.simulation.extreme_calls import Call, GeneratorState, most_extreme, outline_of
 from cvmc.simulation.repetition import REMEDY, Fingerprint
@@ -100,14 +99,13 @@ class Drawer:
         """A drawer whose batches take their columns and means from the rows already in `total`."""
         if total.state is None:
             return self
-        blank, (schema, rows) = copy.copy(total), total.state
+        schema = total.state[0]
         if any(source.extra.includes_sample for source in schema.declared.sources):
             raise InputError(
                 "A mean was given with includes_sample=True, but its rows cannot include draws "
                 "that are yet to be made. Leave includes_sample out."
             )
-        blank.state = schema, Stream(schema.recipe, rows.precision)
-        return replace(self, blank=blank)
+        return replace(self, blank=total.emptied())
 
     def _rows_of(self, output: object, size: int, start: int) -> Rows:
         """One call's output, with its columns in the order that the run began with."""

@@ -15,8 +15,8 @@ from typing import Any, Self
 import numpy as np
 
 from cvmc.core.errors import InputError
-from cvmc.core.result import strict_json
 from cvmc.core.rng import Seed, seed_of
+from cvmc.core.tabular import strict_json
 from cvmc.files import replacing
 
 VERSION = 1

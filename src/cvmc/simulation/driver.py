@@ -11,7 +11,7 @@ from cvmc.core.accumulator import Accumulator
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import Seed
 from cvmc.simulation.batches import Drawer, Simulator
 from cvmc.simulation.checkpoint import Checkpoint
@@ -191,7 +191,7 @@ def drive(
             spent = details["pilot_draws"] = run.position.draws
             stopping = replace(stopping, max_n=stopping.max_n and stopping.max_n - spent)
         result = stage("main", blank, stopping).finish()
-    return replace(result, details={**details, "seconds": time.perf_counter() - saved.began})
+    return finish(result.draft.noting(**details, seconds=time.perf_counter() - saved.began))
 
 
 def _pilot_draws(pilot: Any, blank: Accumulator, stopping: Stopping) -> int:

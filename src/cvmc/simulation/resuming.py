@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from cvmc.simulation.checkpoint import Checkpoint
 from cvmc.simulation.executors import map_in_order
 from cvmc.simulation.extreme_calls import Call, worth_replaying
 from cvmc.simulation.schedule import Position
-from cvmc.simulation.stored_sums import record_of, stream_from
+from cvmc.simulation.stored_sums import record_of, stream_from, upgraded
 
 _COUNTS = ("batches", "draws", "leg_end", "batch_size")
 # Another machine may round differently, by more in a long simulation than in a declared number.
@@ -106,13 +107,12 @@ def agree(ours: Array, theirs: Array, tolerance: float = _DRAWN) -> bool:
 def _identity(first: Accumulator) -> dict[str, Any]:
     assert first.state is not None
     (schema, stream), fixed = first.state, first.options.coefficients
-    declared, folded = schema.declared, stream.drained().folded
-    assert folded is not None
+    declared = schema.declared
     noise = np.zeros((1, len(declared.names))) if declared.noise is None else declared.noise
     matrix = np.empty((0, 0))
     if fixed is not None:
         matrix = declare_coefficients(fixed, declared.names, schema.names)
-    sample = folded.sample
+    sample = stream.total().sample
     return {
         "columns": [
             list(schema.names),
@@ -135,13 +135,16 @@ def _same(name: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool
 def _restored(first: Accumulator, sums: Mapping[str, Any], draws: int) -> Accumulator:
     assert first.state is not None
     total, schema = copy.copy(first), first.state[0]
-    total.state = schema, stream_from(sums, schema.recipe)
-    _require_alike(sums, record_of(first.state[1].drained()))
+    sums = upgraded(sums)
+    total.state = schema, stream_from(sums, schema.layout)
+    _require_alike(
+        sums, record_of(replace(first.state[1], sums=first.state[1].total(), buffered=0))
+    )
     if total.n < draws or (total.n > draws and not schema.has_groups):
         raise ValueError(f"it has {total.n} rows for {draws} draws")
     # Sums that are not those of any rows fail here, while the file is still untouched.
     with suppress(ControlMeanError):
-        if not np.isfinite((total + first).estimate(warn=False).values).all():
+        if not np.isfinite((total + first).draft().values).all():
             raise ValueError("its sums are not finite")
     return total
 

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.simulation.batches import Drawer
 from cvmc.simulation.executors import map_in_order
 from cvmc.simulation.extreme_calls import most_extreme
@@ -50,10 +50,9 @@ class Run:
                 if stopping.has_tolerance:
                     goal = self._draws_wanted(result, may_confirm=not limit)
                     if goal <= draws:
-                        return replace(result, converged=True)
+                        return finish(replace(result.draft, converged=True))
                     if obstacle := stopping.noise_finding(result):
-                        findings = (*result.findings, obstacle)
-                        return replace(result, converged=False, findings=findings)
+                        return finish(replace(result.draft.noting(obstacle), converged=False))
                 if limit:
                     return stopping.concluded(result, False, limit)
             goal = min(goal, stopping.most_draws, draws + self._affordable_draws())

@@ -13,8 +13,8 @@ from cvmc.core.checks.interval import least_tail_degrees
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.counts import whole_number as whole_number
-from cvmc.core.inputs.options import require_confidence_level
-from cvmc.core.result import Estimate, tolerance_for
+from cvmc.core.inputs.options import require_confidence_level, tolerance_for
+from cvmc.core.result import Estimate, finish
 
 DEFAULT_MAX_N = 100_000_000
 DEFAULT_MIN_N = 128
@@ -88,14 +88,14 @@ class Stopping:
 
     def half_width(self, result: Estimate) -> Array:
         """The longer side of each interval; NaN where the error is withheld."""
-        widths: Array = np.maximum(*result.uncertainty.margins(self.confidence_level))
-        return widths
+        widths: Array = np.maximum(*result.draft.margins(self.confidence_level))
+        return np.where(np.isnan(result.draft.standard_error), np.nan, widths)
 
     def growth_needed(self, result: Estimate, *, is_trusted: bool = False) -> float:
         """By what factor independent draws should grow; 1 if the tolerance is met, and trusted."""
-        draws, tolerance = result.n_groups or result.n, self.tolerance(result.values)
+        draws, tolerance = result.n_groups or result.n, self.tolerance(result.draft.values)
         forecast = self._forecast(result)
-        if result.mean_noise is not None and result.fit != "fixed":
+        if result.draft.mean_noise is not None and result.fit != "fixed":
             # More draws shrink the coefficient, and with it the noise of the mean.
             forecast = np.where(np.isfinite(forecast), forecast, 2.0)
             forecast = np.minimum(forecast, self._forecast(result.plain))
@@ -113,8 +113,8 @@ class Stopping:
     def confirming_draws(self, result: Estimate) -> int:
         """The length that a run commits to when `result` is the first to meet the tolerance."""
         draws = result.n_groups or result.n
-        spread = result.plain.uncertainty.standard_error * draws**0.5
-        trusted = draws_to_trust(spread, self.tolerance(result.values))
+        spread = result.plain.draft.standard_error * draws**0.5
+        trusted = draws_to_trust(spread, self.tolerance(result.draft.values))
         return math.floor(max(draws * confirming_growth(row_degrees(result)), trusted))
 
     def noise_finding(self, result: Estimate) -> Finding | None:
@@ -122,10 +122,10 @@ class Stopping:
 
         Fitted coefficients shrink as the draws grow, so in the end plain draws would get there.
         """
-        if result.mean_noise is None:
+        if result.draft.mean_noise is None:
             return None
-        floor = result.mean_noise * NormalDist().inv_cdf(0.5 + self.confidence_level / 2)
-        ratios = floor / self.tolerance(np.abs(result.values) + self.half_width(result))
+        floor = result.draft.mean_noise * NormalDist().inv_cdf(0.5 + self.confidence_level / 2)
+        ratios = floor / self.tolerance(np.abs(result.draft.values) + self.half_width(result))
         blocked = np.flatnonzero(ratios > 1)
         if not blocked.size:
             return None
@@ -150,11 +150,11 @@ class Stopping:
         """`result` with `converged` set. If it is False, a finding says why and names `limit`."""
         if not self.has_tolerance:
             return result
-        findings = result.findings
+        draft = replace(result.draft, converged=converged)
         if not converged:
             message = f"The run stopped at {limit}. {self._shortfall(result)}"
-            findings += (Finding("not-converged", message, doubt=True),)
-        return replace(result, converged=converged, findings=findings)
+            draft = draft.noting(Finding("not-converged", message, doubt=True))
+        return finish(draft)
 
     def _forecast(self, result: Estimate) -> Array:
         draws = result.draws_needed(
@@ -164,7 +164,7 @@ class Stopping:
         return growth
 
     def _shortfall(self, result: Estimate) -> str:
-        widths, tolerance = self.half_width(result), self.tolerance(result.values)
+        widths, tolerance = self.half_width(result), self.tolerance(result.draft.values)
         if np.isnan(widths).any():
             return (
                 f"{listing(result.names, np.flatnonzero(np.isnan(widths)))} never varied, so its "
@@ -188,7 +188,7 @@ class Stopping:
 
 def _may_hide_an_event(result: Estimate) -> bool:
     """Whether a fit is exact, or the declared means show that the controls have more to come."""
-    return bool((result.uncertainty.unseen > 0).any()) or any(
+    return bool(result.draft.floored_error.is_floored.any()) or any(
         finding.doubt and finding.code in ("constant-control", "redundant-control")
         for finding in result.findings
     )
@@ -196,13 +196,15 @@ def _may_hide_an_event(result: Estimate) -> bool:
 
 def is_shaky(result: Estimate) -> Array:
     """For each target, whether its error comes from too few rows to stop on."""
-    error = result.uncertainty
+    error = result.draft.floored_error
     if error.replicates is None:
         return np.zeros(len(result.names), bool)
     blocks, targets = error.replicates.deviations.shape
     allowance = least_tail_degrees(blocks, targets) / least_tail_degrees(blocks, 1)
     # The residuals of an exact fit are rounding, so there the values themselves must be common.
-    degrees = np.where(error.unseen > 0, result.plain.uncertainty.tail_degrees, error.tail_degrees)
+    degrees = np.where(
+        error.is_floored, result.plain.draft.floored_error.tail_degrees, error.tail_degrees
+    )
     shaky: Array = degrees < _LEAST_DEGREES * allowance
     return shaky
 
@@ -229,16 +231,16 @@ def confirming_growth(degrees: float) -> float:
 
 def row_degrees(result: Estimate) -> float:
     """The degrees of freedom that the excess kurtosis of the worst target's residuals leaves."""
-    sample = result.sample
+    sample = result.draft.sample
     assert sample is not None
     residuals = sample.values
-    if result.coefficient_matrix.size:
-        residuals = residuals - (sample.controls - sample.controls[0]) @ result.coefficient_matrix
+    if result.draft.coefficients.size:
+        residuals = residuals - (sample.controls - sample.controls[0]) @ result.draft.coefficients
     weights = np.ones(len(residuals)) if sample.weights is None else sample.weights
     weights = weights / max(weights.sum(), TINY)
     residuals = (residuals - weights @ residuals) * weights[:, None]
     shares = (residuals / np.maximum(column_norms(residuals), TINY)) ** 2
-    kurtosis = len(shares) * np.vecdot(shares.T, shares.T)[result.uncertainty.unseen == 0]
+    kurtosis = len(shares) * np.vecdot(shares.T, shares.T)[~result.draft.floored_error.is_floored]
     return float(2 * result.n / max(kurtosis.max(initial=0) - 3, EPS))
 
 

@@ -1,4 +1,4 @@
-"""An accumulator's rows as the record that version 1 of the checkpoint format defines.
+"""An accumulator's rows as the record that the checkpoint format defines.
 
 Every field is named here, so that a change to the core's classes cannot silently change the format.
 Whatever can be computed from the rest is left out.
@@ -8,96 +8,166 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.sums.basis import Basis, Rotation
-from cvmc.core.sums.batches import Batches
+from cvmc.core.sums.block_sums import BlockSums, WeightSums
 from cvmc.core.sums.geometry import describe
-from cvmc.core.sums.layout import Consecutive, Dealt
+from cvmc.core.sums.layout import Consecutive, Dealt, Layout
 from cvmc.core.sums.products import Products
 from cvmc.core.sums.sample import RowSample
-from cvmc.core.sums.shape import Shape
-from cvmc.core.sums.stream import Folded, Recipe, Stream, WeightSums
-from cvmc.core.sums.tally import Tally
-
-_FIELDS: dict[type, tuple[str, ...]] = {
-    Consecutive: ("rows", "capacity"),
-    Dealt: ("rows", "smallest_keys", "ascending", "first_label", "last_label"),
-    Products: ("xx", "xy", "yy"),
-    Basis: ("controls", "shift", "scale", "weight_scale"),
-    Rotation: ("mix", "unmix", "carry"),
-    WeightSums: ("total", "norm"),
-    RowSample: ("seen", "positions", "table", "weights"),
-    Shape: ("n", "unit", "mean", "second", "third", "fourth"),
-    Batches: ("origin", "weights", "sums"),
-}
+from cvmc.core.sums.stream import Stream
 
 
 def record_of(stream: Stream) -> dict[str, Any]:
-    queue, everything = stream.queue, slice(None)
+    """`rows` holds any that are not summed yet, and `sums` all before them."""
+    rows, everything = stream.waiting, slice(None)
     return {
         "precision": stream.precision,
-        "summed": stream.folded and _record_of_folded(stream.folded),
-        "waiting": queue
+        "sums": stream.sums and _record_of_sums(stream.sums),
+        "rows": rows
         and {
-            "values": queue.values.take(everything),
-            "controls": queue.controls.take(everything),
-            "weights": queue.weights,
-            "groups": queue.labels,
-            "log_scale": queue.log_scale,
+            "values": rows.values.take(everything),
+            "controls": rows.controls.take(everything),
+            "weights": rows.weights,
+            "groups": rows.labels,
+            "log_weight_scale": rows.log_scale,
         },
     }
 
 
-def stream_from(record: Mapping[str, Any], recipe: Recipe) -> Stream:
-    waiting, summed = record["waiting"], record["summed"]
-    queue = waiting and Rows(
+def stream_from(record: Mapping[str, Any], layout: Layout) -> Stream:
+    """The rows of a record, for a run whose empty layout is `layout`."""
+    waiting, sums = record["rows"], record["sums"]
+    rows = waiting and Rows(
         Columns("values", waiting["values"]),
         Columns("controls", waiting["controls"]),
         waiting["weights"],
         waiting["groups"],
-        waiting.get("log_scale", 0.0),
+        waiting["log_weight_scale"],
     )
-    folded = summed and _folded_from(summed, recipe)
-    rows = (folded.tally.layout.rows if folded else 0) + (queue.n if queue else 0)
-    return Stream(recipe, record["precision"], rows, folded, queue)
+    precision = record["precision"]
+    return Stream(
+        layout, precision, sums and _sums_from(sums, layout, precision), rows, rows.n if rows else 0
+    )
 
 
-def _record_of_folded(folded: Folded) -> dict[str, Any]:
-    tally, basis = folded.tally, folded.tally.geometry.basis
-    parts = {
-        "layout": tally.layout,
-        "products": tally.products,
-        "basis": basis,
-        "rotation": basis.rotation,
-        "weights": folded.weights,
-        "sample": folded.sample,
-        "moments": folded.shape,
-        "runs": folded.batches,
-        "run_layout": folded.batches and folded.batches.layout,
-    }
-    records = {
-        name: part and {field: getattr(part, field) for field in _FIELDS[type(part)]}
-        for name, part in parts.items()
-    }
+def upgraded(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A record as version 1 of the format wrote it, in today's form. Others pass unchanged.
+
+    Version 1 kept no batches, so its blocks serve as the batches until the run outgrows them.
+    """
+    if "summed" not in record:
+        return record
+    old, waiting = record["summed"], record["waiting"]
+    sums = None
+    if old:
+        layout, products, rotation = old["layout"], old["products"], old["rotation"]
+        is_dealt = "smallest_keys" in layout
+        sums = {
+            "block_rows": old["counts"],
+            "control_products": products["xx"],
+            "cross_products": products["xy"],
+            "value_products": products["yy"],
+            "batch_sums": np.hstack([products["xx"][:, 0], products["xy"][:, 0]]),
+            "least_batch_rows": None if is_dealt else Consecutive(layout["rows"]).length,
+            "units": {
+                "least_hashes": layout["smallest_keys"],
+                "ascending_count": layout["ascending"],
+                "first_label": layout["first_label"],
+                "last_label": layout["last_label"],
+            }
+            if is_dealt
+            else None,
+            "shift": old["basis"]["shift"],
+            "scale": old["basis"]["scale"],
+            "rotation": rotation
+            and {
+                "forward": rotation["mix"],
+                "back": rotation["unmix"],
+                "slopes": rotation["carry"],
+            },
+            "weight_scale": old["basis"]["weight_scale"],
+            "log_weight_scale": 0.0,
+            "weight_sum": old["weights"]["total"],
+            "weight_norm": old["weights"]["norm"],
+            "sample_positions": old["sample"]["positions"],
+            "sample_rows": old["sample"]["table"],
+            "sample_weights": old["sample"]["weights"],
+        }
+    rows = waiting and {**waiting, "log_weight_scale": 0.0}
+    return {"precision": record["precision"], "sums": sums, "rows": rows}
+
+
+def _record_of_sums(sums: BlockSums) -> dict[str, Any]:
+    layout, basis, rotation = sums.layout, sums.geometry.basis, sums.geometry.basis.rotation
     return {
-        **records,
-        "counts": tally.counts,
-        "precision": tally.precision,
-        "log_scale": folded.log_scale,
+        "block_rows": sums.counts,
+        "control_products": sums.products.xx,
+        "cross_products": sums.products.xy,
+        "value_products": sums.products.yy,
+        "batch_sums": sums.batches,
+        "least_batch_rows": layout.least_batch_length if isinstance(layout, Consecutive) else None,
+        "units": {
+            "least_hashes": layout.smallest_keys,
+            "ascending_count": layout.ascending,
+            "first_label": layout.first_label,
+            "last_label": layout.last_label,
+        }
+        if isinstance(layout, Dealt)
+        else None,
+        "shift": basis.shift,
+        "scale": basis.scale,
+        "rotation": rotation
+        and {"forward": rotation.mix, "back": rotation.unmix, "slopes": rotation.carry},
+        "weight_scale": basis.weight_scale,
+        "log_weight_scale": sums.log_scale,
+        "weight_sum": sums.weights.total,
+        "weight_norm": sums.weights.norm,
+        "sample_positions": sums.sample.positions,
+        "sample_rows": sums.sample.table,
+        "sample_weights": sums.sample.weights,
     }
 
 
-def _folded_from(record: Mapping[str, Any], recipe: Recipe) -> Folded:
-    rotation = record["rotation"] and Rotation(**record["rotation"])
-    basis, products = Basis(**record["basis"], rotation=rotation), Products(**record["products"])
-    geometry = describe(products.total(), basis, record["precision"])
-    layout = replace(recipe.layout, **record["layout"])
-    return Folded(
-        Tally(layout, record["counts"], products, geometry, record["precision"]),
-        WeightSums(**record["weights"]),
-        RowSample(**record["sample"]),
-        record["moments"] and Shape(**record["moments"]),
-        record["runs"] and Batches(Consecutive(**record["run_layout"]), **record["runs"]),
-        record.get("log_scale", 0.0),
+def _sums_from(record: Mapping[str, Any], layout: Layout, precision: Any) -> BlockSums:
+    counts, turn, units = record["block_rows"], record["rotation"], record["units"]
+    rows = int(counts.sum())
+    if isinstance(layout, Consecutive):
+        layout = layout._replace(rows=rows, least_batch_length=record["least_batch_rows"])
+    else:
+        layout = replace(
+            layout,
+            rows=rows,
+            smallest_keys=units["least_hashes"],
+            ascending=units["ascending_count"],
+            first_label=units["first_label"],
+            last_label=units["last_label"],
+        )
+    if (len(counts), len(record["batch_sums"])) != (layout.blocks, layout.batches):
+        raise ValueError("its blocks do not match its rows")
+    products = Products(
+        record["control_products"], record["cross_products"], record["value_products"]
+    )
+    basis = Basis(
+        len(record["shift"]) - len(products.yy),
+        record["shift"],
+        record["scale"],
+        turn and Rotation(turn["forward"], turn["back"], turn["slopes"]),
+        record["weight_scale"],
+    )
+    return BlockSums(
+        layout,
+        counts,
+        products,
+        record["batch_sums"],
+        describe(products.total(), basis, precision),
+        precision,
+        WeightSums(record["weight_sum"], record["weight_norm"]),
+        RowSample(
+            rows, record["sample_positions"], record["sample_rows"], record["sample_weights"]
+        ),
+        record["log_weight_scale"],
     )

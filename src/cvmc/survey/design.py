@@ -11,7 +11,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, warn_of
 from cvmc.core.memory import keep_freed_memory
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.survey.adjustments import Bounds, CalibrationFunction, Method
 from cvmc.survey.calibration import Calibration, calibrate, calibrate_by_ratio
 from cvmc.survey.checks import check_totals
@@ -124,7 +124,9 @@ class _WeightedSample:
         """Estimate a statistic in each domain, and warn of its findings."""
         domains = None if by is None else self._frame.levels(by, "by")
         statistic = Statistic.of(kind, columns, divisor, domains, is_scalar)
-        result = estimate_statistic(statistic, self._stages, self._weights, self._calibration)
+        result = finish(
+            estimate_statistic(statistic, self._stages, self._weights, self._calibration)
+        )
         warn_of(result.findings)
         return result
 

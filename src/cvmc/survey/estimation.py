@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from cvmc.core.arrays import EPS, Array
+from cvmc.core.draft import Adjustment, Context, Draft
 from cvmc.core.findings import Finding, listing
-from cvmc.core.result import Estimate
 from cvmc.core.uncertainty import Uncertainty
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.intervals import concentration, design_error
@@ -17,6 +17,7 @@ from cvmc.survey.statistics import Statistic
 
 # An error with fewer degrees of freedom than this, and far fewer than the design's, is in doubt.
 _FEW_DEGREES = 4
+_SURVEYS = Context(skipped=("constant-values", "exact-fit", "few-rows", "no-gain"))
 
 
 def estimate_statistic(
@@ -24,7 +25,7 @@ def estimate_statistic(
     stages: Sequence[Stage],
     design_weights: Array,
     calibration: Calibration | None = None,
-) -> Estimate:
+) -> Draft:
     """The estimate with its findings. Nothing is warned of here."""
     weights = design_weights if calibration is None else calibration.weights
     first, linearisation = stages[0], statistic.linearise(weights)
@@ -36,9 +37,9 @@ def estimate_statistic(
     concentrations = concentration(first, linearisation, weights)
     error = design_error(stages, linearisation, residuals, weights, calibration, concentrations)
     if calibration is not None:
-        error = error.plus_independent(EPS * np.abs(values))
+        error = error.plus_unshared(EPS * np.abs(values))
     error, findings = _checked(error, statistic, stages, weights, concentrations)
-    result = Estimate(
+    result = Draft(
         values,
         error,
         statistic.names,
@@ -46,6 +47,7 @@ def estimate_statistic(
         is_scalar=statistic.is_scalar,
         n_groups=None if first.units is None else first.count,
         findings=tuple(findings),
+        context=_SURVEYS,
         details={"statistic": statistic.kind, "strata": first.parents.count},
     )
     if calibration is None:
@@ -55,10 +57,12 @@ def estimate_statistic(
     per_mean = linearisation.units * (auxiliaries.size or size)
     return replace(
         result,
-        unadjusted=estimate_statistic(statistic, stages, design_weights),
-        controls=auxiliaries.controls(size, np.count_nonzero(calibration.whitener, axis=1) > 0),
-        coefficient_matrix=auxiliaries.on_controls(coefficients) * per_mean,
-        fit=f"{calibration.method} calibration",
+        plain=estimate_statistic(statistic, stages, design_weights),
+        adjustment=Adjustment(
+            auxiliaries.controls(size, np.count_nonzero(calibration.whitener, axis=1) > 0),
+            auxiliaries.on_controls(coefficients) * per_mean,
+            f"{calibration.method} calibration",
+        ),
         findings=(*calibration.findings, *findings),
         details={
             **result.details,
@@ -110,12 +114,7 @@ def _checked(
     if not (is_alone | is_constant).any():
         return error, findings
     is_withheld = is_alone | (is_constant & (unseen == 0))
-
-    def guarded(part: Uncertainty) -> Uncertainty:
-        errors = np.where(is_withheld, np.nan, part.standard_error)
-        return replace(part, standard_error=errors, unseen=np.where(is_constant, unseen, 0.0))
-
-    return replace(guarded(error), interval=guarded(interval)), findings
+    return error.floored(np.where(is_constant, unseen, 0.0), is_withheld), findings
 
 
 def _unvarying(

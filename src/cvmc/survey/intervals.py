@@ -6,12 +6,12 @@ long tail or many auxiliaries leave few degrees of freedom, that is corrected fo
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.core.uncertainty import Replicates, Uncertainty, from_factor, jackknife
+from cvmc.core.jackknife import Replicates
+from cvmc.core.uncertainty import Uncertainty, from_factor, jackknife
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.linearised import Residuals, StageVariance, skewness, stage_variance, tail_degrees
 from cvmc.survey.matrix import Matrix, class_sums
@@ -59,7 +59,7 @@ def design_error(
     if _is_worth_replicating(first, width, 2 * len(units)):
         scores, shares = linearisation.scores, linearisation.shares
         replicates = _jackknife_replicates(first, scores, shares, weights, calibration)
-        interval = jackknife(replace(replicates, deviations=replicates.deviations * units))
+        interval = jackknife(replicates._replace(deviations=replicates.deviations * units))
         # Each stratum's mean takes a degree of freedom: two clusters' replicates mirror each other.
         spare = first.degrees_of_freedom / (first.count - 1)
         interval = _capped(interval, interval.tail_degrees * spare)
@@ -67,9 +67,9 @@ def design_error(
         if len(stages) > 1:
             second = max(stages[1].degrees_of_freedom, 1)
             interval = interval.plus(variances[1].factor * units, second)
-        return replace(error, interval=_capped(interval, np.asarray(degrees)))
+        return error._replace(interval=_capped(interval, np.asarray(degrees)))
     fitted = rank / len(weights)
-    return replace(error, interval=_widened(error, stages, variances, concentrations, fitted))
+    return error._replace(interval=_widened(error, stages, variances, concentrations, fitted))
 
 
 def _widened(
@@ -93,13 +93,13 @@ def _widened(
     kept = np.where(is_thin, np.maximum(1 - concentrations, EPS) * (1 - fitted), 1.0)
     interval = from_factor(error.factor / np.sqrt(kept), error.factor_degrees)
     skew = np.where(is_thin, skewness(powers), 0.0)
-    return _capped(replace(interval, skew=skew), np.where(is_thin, degrees, np.inf))
+    return _capped(interval._replace(skew=skew), np.where(is_thin, degrees, np.inf))
 
 
 def _capped(error: Uncertainty, degrees: Array) -> Uncertainty:
     """`error` with at most these degrees of freedom, and at least one."""
     least = np.maximum(np.minimum(error.degrees_of_freedom, degrees), 1.0)
-    return replace(error, degrees_of_freedom=least)
+    return error._replace(degrees_of_freedom=least)
 
 
 def _is_worth_replicating(stage: Stage, auxiliaries: int, columns: int) -> bool:

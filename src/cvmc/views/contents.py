@@ -3,8 +3,9 @@
 from functools import partial, singledispatch
 from typing import Any
 
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.core.text import as_factor
 from cvmc.gradients import Audit
 from cvmc.latent import Prediction
@@ -103,7 +104,9 @@ def _audit(result: Audit, level: float) -> Page:
 def _prediction(result: Prediction, level: float) -> Page:
     table = result.cells(level, MOST_ROWS)
     names, shown = tuple(row[0] for row in table[1:]), slice(MOST_ROWS)
-    first = Estimate(result.value.ravel()[shown], result.uncertainty.select(shown), names, result.n)
+    first = finish(
+        Draft(result.value.ravel()[shown], result.uncertainty.select(shown), names, result.n)
+    )
     note = (
         f"The first {len(names)} predictions are shown. Their errors are Monte Carlo errors "
         "alone: more draws add no rows, cells or donors."

@@ -76,7 +76,7 @@ def _coefficients(result: Estimate) -> Section:
         text.append("A pilot's coefficients go stale when the settings change.")
     rows = [
         [control.name, *(f"{slope:.5g}" for slope in slopes[: len(names)])]
-        for control, slopes in zip(result.controls, result.coefficient_matrix)
+        for control, slopes in zip(result.controls, result.draft.coefficients)
     ]
     if rows and len(names) < len(result.names):
         text.append(f"These are for the first {len(names)} of {len(result.names):,} targets.")
@@ -151,7 +151,7 @@ def _plots(result: Estimate, level: float) -> Iterator[tuple[str, str, Any]]:
         f"Blocks of rows are added in turn. Each {100 * level:g}% band is scaled from the last.",
         partial(plot.running, confidence_level=level),
     )
-    if result.trace is not None and len(result.names) == 1:
+    if result.draft.trace is not None and len(result.names) == 1:
         yield (
             "Error against draws",
             "The dots are this run. The dashed lines extend it by the square-root law.",

@@ -180,7 +180,7 @@ def _require_independent(runs: Repeats, is_reference: bool) -> None:
 
 def _given(reference: Any) -> Reference:
     if isinstance(reference, Estimate):
-        values, error = reference.values, reference.uncertainty
+        values, error = reference.draft.values, reference.draft.floored_error
     else:
         values = np.ravel(reference)
         error = from_factor(np.zeros((0, len(values))), np.inf)

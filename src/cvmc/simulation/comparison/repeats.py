@@ -103,7 +103,12 @@ class Contestant:
             seconds = time.perf_counter() - began
             gains = np.atleast_1d(output.variance_reduction_factor) if output.controls else None
             return Outcome(
-                seconds, output.values, output.is_scalar, output.names, output.uncertainty, gains
+                seconds,
+                output.draft.values,
+                output.draft.is_scalar,
+                output.names,
+                output.draft.floored_error,
+                gains,
             )
         values = self._numbers(output, draws)  # a lazy array is computed here, on the clock
         return Outcome(time.perf_counter() - began, values.ravel(), values.ndim == 0)

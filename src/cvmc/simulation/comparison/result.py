@@ -10,8 +10,7 @@ import numpy as np
 
 from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.options import require_confidence_level
-from cvmc.core.result import strict_json
-from cvmc.core.tabular import Tabular
+from cvmc.core.tabular import Tabular, strict_json
 from cvmc.core.text import as_factor, to_precision
 from cvmc.simulation.comparison.repeats import Repeats
 from cvmc.simulation.comparison.scores import FALSE_ALARM, Reference, Score, score

@@ -60,7 +60,7 @@ def running(
     ax, entries = canvas.axes_for(ax), []
     for (each, style, dashes, label), (rows, means) in zip(shown, curves):
         stretch = _error_ratio(each, index, rows)
-        below, above = (m[index] * stretch for m in each.uncertainty.margins(confidence_level))
+        below, above = (m[index] * stretch for m in each.draft.margins(confidence_level))
         band = ax.fill_between(
             rows, means - below, means + above, color=style["color"], alpha=0.2, linewidth=0
         )
@@ -140,9 +140,13 @@ def convergence(
 
 def _running_mean(shown: Estimate, whole: Estimate, index: int) -> tuple[Array, Array]:
     """The rows up to each block's end, and the estimate from those blocks."""
-    trace, replicates, is_plain = whole.trace, shown.uncertainty.replicates, shown is whole.plain
+    trace, replicates, is_plain = (
+        whole.draft.trace,
+        shown.draft.floored_error.replicates,
+        shown is whole.plain,
+    )
     if trace is not None and (is_plain or trace.controls.shape[1] == len(whole.controls) > 0):
-        rows, offsets = trace.positions, trace.values[:, index] - shown.values[index]
+        rows, offsets = trace.positions, trace.values[:, index] - shown.draft.values[index]
         if not is_plain:
             offsets = offsets - Line.of(whole, index).terms(trace.controls).sum(axis=1)
         shares = np.diff(rows, prepend=0) / rows[-1] if trace.weights is None else trace.weights
@@ -157,12 +161,12 @@ def _running_mean(shown: Estimate, whole: Estimate, index: int) -> tuple[Array, 
             "plot.intervals."
         )
     drift = sums.cumsum() / shares.cumsum()
-    return rows, shown.values[index] + drift - drift[-1]
+    return rows, shown.draft.values[index] + drift - drift[-1]
 
 
 def _error_ratio(result: Estimate, index: int, rows: Array) -> Array:
     """The error from this many rows over the result's own. An estimated mean's noise stays."""
-    error, noise = result.uncertainty.standard_error[index], result.mean_noise
+    error, noise = result.draft.standard_error[index], result.draft.mean_noise
     fixed = min(noise[index] / error, 1) ** 2 if noise is not None and error > 0 else 0
     ratio: Array = np.sqrt(fixed + (1 - fixed) * result.n / rows)
     return ratio
@@ -176,9 +180,9 @@ def _errors(name: str, runs: Any, target: int | str, reference: float | None) ->
         for run in runs:
             j = position("target", target, run.names)
             # The standard error of an exact fit is rounding, and says nothing of its accuracy.
-            claimed = run.uncertainty.standard_error[j]
-            claimed = claimed if claimed > run.uncertainty.unseen[j] else np.nan
-            found[run.n].append(claimed if reference is None else run.values[j] - reference)
+            claimed = run.draft.standard_error[j]
+            claimed = claimed if claimed > run.draft.floored_error.unseen[j] else np.nan
+            found[run.n].append(claimed if reference is None else run.draft.values[j] - reference)
         runs = {n: column_norms(np.c_[e])[0] / len(e) ** 0.5 for n, e in found.items()}
     try:
         table = np.array(sorted(runs.items()), float).reshape(len(runs), 2)

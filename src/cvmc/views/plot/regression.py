@@ -57,7 +57,7 @@ def mechanism(
     chosen = _chosen_control(line, control)
     x, x_name = _abscissa(line, rows, chosen)
     y, y_name, start_name = rows.values, short(line.name), "plain mean"
-    start_y = float(line.result.plain.values[line.target])
+    start_y = float(line.result.plain.draft.values[line.target])
     if chosen is None:
         slope, start_x, end_x = 1.0, line.value - line.shifts.sum(), line.value
     else:

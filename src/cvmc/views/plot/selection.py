@@ -58,7 +58,7 @@ class Line:
     def of(cls, result: Any, target: int | str) -> "Line":
         estimate = estimate_in(result)
         index, controls = position("target", target, estimate.names), list(estimate.controls)
-        if not controls or len(estimate.coefficient_matrix) != len(controls):
+        if not controls or len(estimate.draft.coefficients) != len(controls):
             raise NothingToPlot(
                 "This result lists no controls with coefficients: it has none, or its method "
                 "averages many fits. Try plot.intervals, plot.running or plot.gains."
@@ -69,7 +69,7 @@ class Line:
             tuple(control.name for control in controls),
             np.array([control.mean for control in controls]),
             np.array([control.sample_mean for control in controls]),
-            estimate.coefficient_matrix[:, index],
+            estimate.draft.coefficients[:, index],
         )
 
     @property
@@ -78,7 +78,7 @@ class Line:
 
     @property
     def value(self) -> float:
-        return float(self.result.values[self.target])
+        return float(self.result.draft.values[self.target])
 
     @property
     def shifts(self) -> Array:
@@ -92,11 +92,11 @@ class Line:
 
     def rows(self) -> RowTable:
         """The kept rows that have any weight, with this target's values and weights of mean 1."""
-        sample = self.result.sample
+        sample = self.result.draft.sample
         if sample is None or sample.controls.shape[1] != len(self.controls):
             raise NothingToPlot(
-                "This result keeps no rows of its values and controls, as with a survey or the "
-                "result of apply. Try plot.intervals or plot.contributions."
+                "This result keeps no rows of its values and controls, as with a survey. "
+                "Try plot.intervals or plot.contributions."
             )
         weights = np.ones(len(sample.values)) if sample.weights is None else sample.weights
         kept = np.flatnonzero(weights > 0)

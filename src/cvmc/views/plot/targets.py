@@ -46,7 +46,7 @@ def intervals(
         np.vstack([each.value, *each.confidence_interval(confidence_level)])[:, :MOST_ROWS]
         for each in (estimate.plain, estimate)
     )
-    unit = estimate.plain.uncertainty.standard_error[:MOST_ROWS]
+    unit = estimate.plain.draft.standard_error[:MOST_ROWS]
     if relative is None:
         relative = has_plain and bool((unit[unit > 0] < np.ptp(adjusted[0]) / 100).any())
     if relative:
