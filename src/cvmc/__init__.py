@@ -11,7 +11,17 @@ from cvmc.core.means import Mean
 from cvmc.core.result import Estimate
 
 if TYPE_CHECKING:
-    from cvmc import controls, gradients, latent, mcmc, multifidelity, points, pricing, survey
+    from cvmc import (
+        controls,
+        gradients,
+        latent,
+        mcmc,
+        multifidelity,
+        points,
+        pricing,
+        statistics,
+        survey,
+    )
     from cvmc.integration import expect
     from cvmc.simulation import compare, simulate
     from cvmc.views import plot, report
@@ -38,6 +48,7 @@ __all__ = [
     "pricing",
     "report",
     "simulate",
+    "statistics",
     "survey",
 ]
 

@@ -48,13 +48,15 @@ def read_weights(weights: object, log_weights: object = None, first_row: int = 0
     return Weights(vector)
 
 
-def is_self_normalised(weights: Array, log_scale: float) -> bool:
-    """Whether continuous weights were divided by their own maximum, sum or mean.
+def is_self_normalised(weights: Array, log_scale: float) -> bool | None:
+    """Whether weights were divided by their own maximum, sum or mean.
 
-    That does no harm to a whole sample, but it puts each chunk of one on a different scale.
+    That does no harm to a whole sample, but it puts each chunk of one on a different scale. The
+    answer is None for weights that take few or round values, which can reach 1 by nature.
     """
-    if len(set(weights[:_PROBED_WEIGHTS].tolist())) <= _PROBED_WEIGHTS // 2:
-        return False
+    probed = weights[:_PROBED_WEIGHTS].tolist()
+    if 2 * len({weight for weight in probed if weight != round(weight, 4)}) < len(probed):
+        return None
     largest, total = float(weights.max()), float(weights.sum())
     if math.log(largest) + log_scale == 0 and np.count_nonzero(weights == largest) == 1:
         return True

@@ -36,8 +36,9 @@ class Stream:
         The empty layout that the first rows extend.
     precision : array
         The coarsest relative spacing that each column has arrived in.
-    normalised_chunks : int
-        How many chunks had weights that were divided by their own maximum, sum or mean.
+    normalised_chunks : float
+        How many chunks had weights that were divided by their own maximum, sum or mean. It is
+        minus infinity once a chunk has shown that this is not the rule.
     """
 
     layout: Layout
@@ -45,7 +46,7 @@ class Stream:
     sums: BlockSums | None = None
     buffer: Rows | None = None
     buffered: int = 0
-    normalised_chunks: int = 0
+    normalised_chunks: float = 0
 
     @property
     def n(self) -> int:
@@ -58,7 +59,8 @@ class Stream:
 
     def extended(self, rows: Rows) -> "Stream":
         """This stream with more rows. It keeps no reference to the caller's arrays."""
-        count = rows.weights is not None and is_self_normalised(rows.weights, rows.log_scale)
+        found = None if rows.weights is None else is_self_normalised(rows.weights, rows.log_scale)
+        count = 0 if found is None else 1 if found else -math.inf
         return self._noting(rows.precision, count)._with(rows)
 
     def total(self) -> BlockSums:
@@ -83,7 +85,7 @@ class Stream:
             joined = replace(joined, sums=sums, buffer=None, buffered=0)
         return joined if (rows := other.waiting) is None else joined._with(rows).compacted()
 
-    def _noting(self, precision: Array, normalised_chunks: int) -> "Stream":
+    def _noting(self, precision: Array, normalised_chunks: float) -> "Stream":
         if self.normalised_chunks + normalised_chunks > 1:
             raise InputError(
                 "The weights of each batch were divided by that batch's own maximum, sum or mean, "
