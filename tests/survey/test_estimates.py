@@ -180,6 +180,30 @@ def test_proportions_are_means_of_indicators(rng):
     assert shares.standard_error[0] == pytest.approx(design.mean("owns").standard_error)
 
 
+@pytest.mark.parametrize("hits", [0, 1, 20, 49, 50])
+def test_a_simple_random_proportion_has_the_clopper_pearson_interval(hits):
+    result = Design({"yes": np.arange(50) < hits}, weights=40).mean("yes")
+    exact = stats.binomtest(hits, 50).proportion_ci()
+    np.testing.assert_allclose(result.confidence_interval(), exact, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_proportions_by_domain_always_have_intervals_inside_the_range(rng, is_calibrated):
+    frame, totals = clustered(rng)
+    frame["answer"] = np.where(frame["z"] > 1.8, "rare", "usual")
+    design = design_of(frame).calibrate(totals) if is_calibrated else design_of(frame)
+    result = design.proportions("answer", by=["stratum", "cluster"])
+    low, high = result.confidence_interval()
+    assert ((low >= 0) & (low <= result.value) & (result.value <= high) & (high <= 1)).all()
+    assert (low < high).all()
+
+
+def test_a_calibrated_share_is_known_exactly(rng):
+    frame, totals = clustered(rng)
+    low, high = design_of(frame).calibrate(totals).proportions("age").confidence_interval()
+    np.testing.assert_allclose(low, high, rtol=1e-9)
+
+
 def test_a_census_has_no_error_and_a_certain_cluster_adds_none(rng):
     y = rng.normal(size=12)
     assert Design({"y": y}, weights=1, population_sizes=12).mean("y").standard_error == 0
@@ -199,7 +223,7 @@ def test_errors_that_the_sample_cannot_measure_are_not_given_as_zero(rng):
     design = Design({"sick": sick, "old": np.arange(200) >= 100, "none": 0 * sick}, weights=10)
     result = design.mean("sick", by="old")
     assert "constant-values" in codes(result)
-    assert result.confidence_interval()[1][0] == pytest.approx(-np.log(0.05) / 100)
+    assert result.confidence_interval()[1][0] == pytest.approx(1 - 0.025 ** (1 / 100))
     assert np.isnan(design.total("none").standard_error)
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, Array
+from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.draft import Adjustment, Context, Draft
 from cvmc.core.findings import Finding, listing
+from cvmc.core.floors import Scatter
 from cvmc.core.uncertainty import Uncertainty
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.intervals import concentration, design_error
@@ -17,7 +18,9 @@ from cvmc.survey.statistics import Statistic
 
 # An error with fewer degrees of freedom than this, and far fewer than the design's, is in doubt.
 _FEW_DEGREES = 4
-_SURVEYS = Context(skipped=("constant-values", "exact-fit", "few-rows", "no-gain"))
+# The effective size that stands for a domain with no sampling error.
+_ENUMERATED = 1 / EPS
+_SURVEYS = Context(skipped=("few-rows", "no-gain"))
 
 
 def estimate_statistic(
@@ -38,7 +41,15 @@ def estimate_statistic(
     error = design_error(stages, linearisation, residuals, weights, calibration, concentrations)
     if calibration is not None:
         error = error.plus_unshared(EPS * np.abs(values))
-    error, findings = _checked(error, statistic, stages, weights, concentrations)
+    error, findings = _checked(error, statistic, first, concentrations)
+    units = 1 / np.maximum(concentrations, 1 / _ENUMERATED)
+    if linearisation.shares is None and first.scales.any():
+        units = np.full(len(values), float(first.count))
+    scatter = _scatter(statistic, values, error, units)
+    if first.units is None:
+        independent = np.ones(len(values), bool)
+        interval = error.interval and error.interval._replace(is_independent=independent)
+        error = error._replace(is_independent=independent, interval=interval)
     result = Draft(
         values,
         error,
@@ -46,6 +57,7 @@ def estimate_statistic(
         len(weights),
         is_scalar=statistic.is_scalar,
         n_groups=None if first.units is None else first.count,
+        scatter=scatter,
         findings=tuple(findings),
         context=_SURVEYS,
         details={"statistic": statistic.kind, "strata": first.parents.count},
@@ -55,9 +67,11 @@ def estimate_statistic(
     auxiliaries = calibration.auxiliaries
     size = float(design_weights.sum())
     per_mean = linearisation.units * (auxiliaries.size or size)
+    plain = estimate_statistic(statistic, stages, design_weights)
     return replace(
         result,
-        plain=estimate_statistic(statistic, stages, design_weights),
+        plain=plain,
+        scatter=_after_calibration(plain, error),
         adjustment=Adjustment(
             auxiliaries.controls(size, np.count_nonzero(calibration.whitener, axis=1) > 0),
             auxiliaries.on_controls(coefficients) * per_mean,
@@ -73,34 +87,21 @@ def estimate_statistic(
 
 
 def _checked(
-    error: Uncertainty,
-    statistic: Statistic,
-    stages: Sequence[Stage],
-    weights: Array,
-    concentrations: Array,
+    error: Uncertainty, statistic: Statistic, stage: Stage, concentrations: Array
 ) -> tuple[Uncertainty, list[Finding]]:
-    """Withhold or widen the errors that the sample cannot measure, and say so."""
+    """Withhold the errors that the sample cannot measure, and name those that it barely can."""
     is_alone = np.abs(concentrations - 1) < EPS**0.5
-    is_constant, unseen = _unvarying(statistic, stages, weights)
-    is_constant &= ~is_alone
-    interval = error.interval or error
     few = min(_FEW_DEGREES, float(error.factor_degrees) / 3)
-    is_thin = (interval.degrees_of_freedom < few) & ~is_alone & ~is_constant
-    unit = "row" if stages[0].units is None else "cluster"
+    is_thin = ((error.interval or error).degrees_of_freedom < few) & ~is_alone
+    unit = "row" if stage.units is None else "cluster"
     messages = {
         "one-cluster": (
             is_alone,
             f"rests on a single {unit}, so its standard error is withheld. Merge the domain with "
             "another.",
         ),
-        "constant-values": (
-            is_constant,
-            "has the same value on every row, which does not show that the population has. Its "
-            f"interval allows for three unseen {unit}s as far off as the sample's range, or is "
-            "withheld if the whole sample is alike.",
-        ),
         "few-clusters": (
-            is_thin,
+            is_thin & ~statistic.is_proportion,
             f"has an error that comes mostly from a few {unit}s, as with a small domain, outliers "
             "or very unequal weights. The interval is widened for that, but may still be too "
             "narrow. Merge small domains, and look at the largest weighted values.",
@@ -111,32 +112,24 @@ def _checked(
         for code, (chosen, text) in messages.items()
         if chosen.any()
     ]
-    if not (is_alone | is_constant).any():
-        return error, findings
-    is_withheld = is_alone | (is_constant & (unseen == 0))
-    return error.floored(np.where(is_constant, unseen, 0.0), is_withheld), findings
+    return error.floored(error.unseen, is_alone) if is_alone.any() else error, findings
 
 
-def _unvarying(
-    statistic: Statistic, stages: Sequence[Stage], weights: Array
-) -> tuple[Array, Array]:
-    """Which estimates have no scores at all, and what one unit unlike the others could add."""
-    domains, is_mean = statistic.domains, statistic.kind in ("mean", "proportion")
-    is_constant = np.array(
-        [
-            domains.sums(column != (domains.expand(column[domains.examples]) if is_mean else 0))
-            == 0
-            for column in statistic.variables.values()
-        ]
-    )
-    if not is_constant.any():
-        return is_constant.ravel(), np.zeros(is_constant.size)
-    # A domain that was enumerated in full has no error, whatever its values.
-    chance = sum(stage.scales[stage.parents.codes][stage.unit_of_rows().codes] for stage in stages)
-    is_constant &= domains.sums(np.asarray(chance)) > 0
-    totals = stages[0].totals(statistic.by_domain(np.ones(len(weights))), weights)
-    unit_weight = (totals * totals).sum(axis=0) / np.maximum(np.abs(totals.sum(axis=0)), EPS)
-    if statistic.denominator is not None:
-        unit_weight /= np.abs(domains.sums(weights * statistic.denominator))
-    ranges = [np.ptp(column) for column in statistic.variables.values()]
-    return is_constant.ravel(), np.outer(ranges, unit_weight).ravel()
+def _scatter(statistic: Statistic, values: Array, error: Uncertainty, units: Array) -> Scatter:
+    """How the independent units vary, from which the core sets its floors."""
+    is_constant = statistic.is_constant(values, error.standard_error) & (units < _ENUMERATED)
+    least = np.maximum(EPS * np.abs(values), TINY)
+    deviation = np.fmax(error.standard_error * np.sqrt(units), least) * ~is_constant
+    # The core would take any constant of 1 for a full count, but here the whole column is known.
+    mean = np.where(statistic.is_proportion, values, np.nan)
+    return Scatter(mean, deviation, deviation, 0 * deviation, units, statistic.is_proportion)
+
+
+def _after_calibration(plain: Draft, error: Uncertainty) -> Scatter | None:
+    """The plain scatter with the residuals' spread. An auxiliary's own total has no exceptions."""
+    if (scatter := plain.scatter) is None:
+        return None
+    left = np.nan_to_num(error.standard_error / np.maximum(plain.error.standard_error, TINY**0.6), nan=1)
+    is_identity = (left < EPS**0.5) & (scatter.deviation > 0)
+    units = np.where(is_identity, _ENUMERATED, scatter.units)
+    return replace(scatter, residual=scatter.deviation * left, units=units)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -57,6 +58,25 @@ class Statistic:
         names = tuple(f"{prefix}{label}" for prefix in prefixes for label in by.labels)
         return cls(kind, variables, denominator, by.rows, names, False)
 
+    @cached_property
+    def is_proportion(self) -> Array:
+        """Whether each estimate is the mean of a column that holds only 0 and 1."""
+        is_mean = self.kind in ("mean", "proportion")
+        flags = [is_mean and _is_binary(column) for column in self.variables.values()]
+        return np.repeat(flags, self.domains.count)
+
+    def is_constant(self, values: Array, errors: Array) -> Array:
+        """Whether every row of its domain agrees with each estimate. A total's are all zero."""
+        is_steady = errors <= EPS**0.5 * np.abs(values)
+        if not is_steady.any():
+            return is_steady
+        domains, divisor = self.domains, 0.0 if self.denominator is None else self.denominator
+        exceptions = [
+            domains.sums(~np.isclose(column, divisor * domains.expand(own), 1e-12, 0))
+            for column, own in zip(self.variables.values(), values.reshape(-1, domains.count))
+        ]
+        return np.concatenate(exceptions) == 0
+
     def by_domain(self, column: Array) -> Block:
         """One column for each domain, which holds `column` on its rows and zero elsewhere."""
         return column[:, None] if self.domains.count == 1 else OneHot(self.domains, column)
@@ -100,6 +120,11 @@ class Statistic:
                 "weighted total of zero. Merge such a domain with another, or estimate totals."
             )
         return sizes
+
+
+def _is_binary(column: Array) -> bool:
+    """Whether the column holds only 0 and 1. Its first rows usually show that it does not."""
+    return all(((part == 0) | (part == 1)).all() for part in (column[:64], column))
 
 
 def require_few_estimates(count: int) -> None:
