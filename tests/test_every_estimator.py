@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import cvmc
 from cvmc import mcmc, multifidelity
-from tests.assertions import assert_near
+from tests.assertions import FALSE_ALARM, assert_near
 
 # Each estimator averages `change(target(x))` for two standard logistic x, from the given seed.
 TRUTH = 1 / 3 + 1 / 12
@@ -134,6 +134,16 @@ def test_the_values_units_carry_through(run, seed, scale, offset):
     assert abs(after.value / scale - offset - before.value) < 1e-3 * before.standard_error
     limits = np.sort(np.array(after.confidence_interval()) / scale - offset)
     assert limits == pytest.approx(before.confidence_interval(), abs=1e-2 * before.standard_error)
+
+
+@every_estimator
+def test_the_reported_error_is_the_true_one(run):
+    """Coverage alone would pass an error that is far too large."""
+    results = [run(same, seed) for seed in range(16)]
+    squares = sum(((result.value - TRUTH) / result.standard_error) ** 2 for result in results)
+    # A kernel's error includes an allowance for its bias, which is cautious by design.
+    caution = 9 if run is ESTIMATORS["functional"] else 1
+    assert stats.chi2.ppf(FALSE_ALARM, 16) / caution < squares < stats.chi2.isf(FALSE_ALARM, 16)
 
 
 @every_estimator

@@ -10,11 +10,19 @@ from pathlib import Path
 import numpy as np
 
 import cvmc
+from benchmarks.harness import heading
+
+NORMAL_WIDTH = 3.92
+
+
+def covers(result, truth):
+    low, high = result.confidence_interval()
+    return np.mean((low <= truth) & (truth <= high))
 
 
 def study(case):
-    """The share of intervals that cover, of runs that warn, and of intervals that do either."""
-    covered, warned = [], []
+    """The cells of one row: coverage with and without controls, the width, and the warnings."""
+    covered, plain, warned, widths, errors = [], [], [], [], []
     for repeat in range(case.repeats):
         rng = np.random.default_rng([zlib.crc32(case.problem.encode()), repeat])
         try:
@@ -24,22 +32,29 @@ def study(case):
             warned.append(True)
             continue
         low, high = result.confidence_interval()
-        covered.append(np.mean((low <= case.truth) & (case.truth <= high)))
+        covered.append(covers(result, case.truth))
+        if getattr(result, "plain", result) is not result:
+            plain.append(covers(result.plain, case.truth))
         warned.append(any(finding.doubt for finding in result.findings))
-    return np.mean(covered), np.mean(warned), np.mean(np.maximum(covered, warned))
+        widths.append(np.ravel(high - low))
+        errors.append(np.ravel(result.value - case.truth))
+    with np.errstate(all="ignore"):
+        ideal = NORMAL_WIDTH * np.sqrt(np.mean(np.square(errors), axis=0))
+        width = np.nanmedian(np.array(widths) / ideal)
+    shown = f"{100 * np.mean(plain):.1f}" if plain else "-"
+    return f"{100 * np.mean(covered):.1f}", shown, f"{width:.3g}", f"{100 * np.mean(warned):.1f}"
 
 
 def main(areas):
     warnings.simplefilter("ignore", cvmc.EstimateWarning)
     modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-    print("| Estimator | Problem | Repeats | Covered | Warned | Covered or warned |")
-    print("|---" * 6 + "|")
     for area in areas or [module.name for module in modules if module.name[0] != "_"]:
-        for case in import_module(f"benchmarks.calibration.{area}").CASES:
-            shares = " | ".join(f"{100 * share:.1f}" for share in study(case))
-            print(
-                f"| {case.estimator} | {case.problem} | {case.repeats:,} | {shares} |", flush=True
-            )
+        module = import_module(f"benchmarks.calibration.{area}")
+        print(f"\n## {module.__doc__.splitlines()[0].rstrip('.')}")
+        heading("Estimator", "Problem", "Repeats", "Covered", "Plain", "Width", "Warned")
+        for case in module.CASES:
+            cells = case.estimator, case.problem, f"{case.repeats:,}", *study(case)
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

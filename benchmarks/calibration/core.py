@@ -5,7 +5,7 @@ from scipy import stats
 
 import cvmc
 from benchmarks.calibration import Case
-from tests.problems import autoregression
+from tests.problems import SOFTPLUS_MEAN, autoregression, softplus
 
 
 def skewed(n):
@@ -70,6 +70,49 @@ def predicted(rng):
     return cvmc.estimate(labels, chances[:50] ** 2, cvmc.Mean.from_draws(chances[50:] ** 2))
 
 
+def straight(correlation):
+    def run(rng):
+        x = rng.standard_normal(4_000)
+        return cvmc.estimate(x + 0.3 * autoregression(rng, 4_000, correlation), x, 0)
+
+    return run
+
+
+def capped(law, cap, noise, n):
+    """The run and its truth."""
+
+    def run(rng):
+        x = law.rvs(n, random_state=rng)
+        return cvmc.estimate(np.minimum(x, cap) + noise * rng.standard_normal(n), x, mean)
+
+    mean = law.mean()
+    return run, law.expect(lambda x: x, ub=cap) + cap * law.sf(cap)
+
+
+def smooth(n):
+    return lambda rng: cvmc.estimate(*softplus(rng, n))
+
+
+def bounded(rng):
+    u = rng.random(1_000)
+    return cvmc.estimate(np.exp(u), np.c_[u, u * u], [1 / 2, 1 / 3])
+
+
+def unequal(sizes):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+
+    def run(rng):
+        x, noise = rng.standard_normal((2, len(groups)))
+        effects = rng.standard_normal(len(sizes))
+        return cvmc.estimate(x + noise + effects[groups], x, 0, groups=groups)
+
+    return run
+
+
+def booleans(chance):
+    return lambda rng: cvmc.estimate(rng.random(50) < chance)
+
+
 GAMMA_POWER = stats.gamma(2).expect(lambda x: x**1.5)
 CASES = [
     Case("estimate", problem, run, truth, 1_000)
@@ -86,5 +129,21 @@ CASES = [
         ("importance weights, n = 200", weighted, np.pi**0.5 / 2),
         ("12 unequal groups", clustered, 0),
         ("50 binary labels, estimated mean", predicted, 0.25),
+        ("independent normal rows, n = 4,000", straight(0), 0),
+        *((f"AR({r}) residuals, n = 4,000", straight(r), 0) for r in (0.1, 0.5, 0.9)),
+        *(
+            (f"lognormal loss capped at 10, n = {n:,}", *capped(stats.lognorm(1), 10, 0.05, n))
+            for n in (100, 200, 300, 1_000)
+        ),
+        ("lognormal loss capped at 25, n = 1,000", *capped(stats.lognorm(1), 25, 0.05, 1_000)),
+        *(
+            (f"exponential loss capped at 5, n = {n}", *capped(stats.expon(), 5, 0.02, n))
+            for n in (100, 300)
+        ),
+        *((f"smooth: softplus, n = {n:,}", smooth(n), SOFTPLUS_MEAN) for n in (100, 1_000)),
+        ("smooth: exp(U) with bounded controls, n = 1,000", bounded, np.e - 1),
+        ("groups of 400, 100, 50, 30, 20, 10, 5, 5", unequal([400, 100, 50, 30, 20, 10, 5, 5]), 0),
+        ("groups of 500 and five of 20", unequal([500] + [20] * 5), 0),
+        *((f"50 booleans of chance {p}", booleans(p), p) for p in (0.02, 0.5, 0.99)),
     ]
 ]
