@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -15,12 +16,18 @@ _NEAR_IDENTITY = 1e-6
 _FADED = 1000
 # The mean excess is taken over this many of the most extreme fitted values.
 _EXTREMES = 4
+_MEAN_EXCESS = np.append(np.full(_EXTREMES, 1 / _EXTREMES), -1)
+_OUTERMOST = np.array([~np.arange(_EXTREMES + 1), np.arange(_EXTREMES + 1)])
 # The unseen part of an exponential tail is under 3 mean excesses over n in 95% of samples, and the
 # mean excess of four values is itself half the truth or less in one sample of seven.
 _MEAN_EXCESSES = 6
-# A straight relation and one that bends beyond the last row give the same sample, so the allowance
-# costs every smooth problem too. It is limited to (this many rows / n)² times the measured margin.
+# Where it is limited, the allowance is at most (this many rows / n)² times the measured margin.
 _TRUSTED_ROWS = 850
+# The limit is lifted between these reaches of the fitted values, in multiples of a normal sample's.
+_NORMAL_REACH, _LONG_REACH = 1.2, 1.6
+# A bend counts as seen as the three outermost residuals pass between these standard deviations,
+# all on one side. Noise passes the first in one sample of seventeen, and the second almost never.
+_FAINT_BEND, _CLEAR_BEND = 0.5, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +91,7 @@ def allow_for_exceptions(error: Uncertainty, scatter: Scatter) -> Uncertainty:
     return error.floored(weight * step * ~is_constant / scatter.units, is_constant)
 
 
+@np.errstate(all="ignore")  # a target without controls has no fitted values to scale by
 def beyond_the_range(
     sample: RowTable, coefficients: Array, standard_error: Array, rows: float
 ) -> Array | None:
@@ -92,24 +100,41 @@ def beyond_the_range(
     The estimate extrapolates to the controls' known means, which include those tails. The values
     may be flat there, as a capped loss is. The mean excess of the most extreme fitted values says
     how much of the mean lies beyond them; it is next to nothing for a bounded control.
+
+    A straight relation and one that bends beyond the last row give the same sample, so the
+    allowance also costs problems that do not need it. It is therefore limited, more tightly as the
+    rows grow, if the tail is as short as a normal one or if the outermost rows already show a bend.
+    The jackknife has then measured what the tail does.
     """
-    most = 2 * (_TRUSTED_ROWS / rows) ** 2
-    if most < 0.05 or len(sample.controls) <= 2 * (_EXTREMES + 1) or not coefficients.size:
+    if len(sample.controls) <= 2 * (_EXTREMES + 1) or not coefficients.size:
         return None
     # Neighbours in a chain repeat the same extreme, so the rows are thinned towards `rows`.
     spaced = slice(None, None, max(int(len(sample.controls) / max(rows, 8 * _EXTREMES)), 1))
     spaced = spaced if sample.weights is None else slice(None)
     fitted = coefficients.T @ (sample.controls[spaced] - sample.controls[0]).T
-    if sample.weights is not None:
+    table, count = np.array([fitted, sample.values[spaced].T - fitted]), fitted.shape[1]
+    if sample.weights is None:
+        table -= np.add.reduce(table, 2, keepdims=True) / count
+    else:
         shares = sample.weights / max(sample.weights.sum(), TINY)
-        fitted = (fitted - (fitted @ shares)[:, None]) * shares * (1 / max(shares @ shares, TINY))
-    fitted.sort()
-    top, bottom = fitted[:, : -_EXTREMES - 2 : -1], fitted[:, : _EXTREMES + 1]
-    excess = np.abs(np.array([top, bottom]) @ _MEAN_EXCESS)
-    return np.asarray(np.minimum(excess * (_MEAN_EXCESSES / rows), most * standard_error))
+        table = (table - (table @ shares)[..., None]) * (shares / max(shares @ shares, TINY))
+    size = np.maximum.reduce(np.abs(table[0]), axis=1, initial=TINY)
+    table /= size[:, None]
+    spread, noise = np.sqrt(np.vecdot(table, table) / count) + _NEAR_IDENTITY
+    # The outermost rows of the upper and the lower tail, as (2, m, 5) fitted values and residuals.
+    outermost = table[0].argsort()[:, _OUTERMOST].swapaxes(0, 1)
+    ends, residuals = table[:, np.arange(len(size))[:, None], outermost]
+    allowance = np.abs(ends @ _MEAN_EXCESS) * size * (_MEAN_EXCESSES / rows)
+    reach = np.abs(ends[..., -1]) / spread / -NormalDist().inv_cdf(_EXTREMES / count)
+    bend = np.minimum.reduce(residuals[..., :3] * np.sign(residuals[..., :1]), axis=2) / noise
+    lifted = _ramp(reach, _NORMAL_REACH, _LONG_REACH) * _ramp(bend, _CLEAR_BEND, _FAINT_BEND)
+    limited = np.minimum(allowance, standard_error * (2 * (_TRUSTED_ROWS / rows) ** 2))
+    return np.asarray(np.fmax(limited, lifted * allowance))
 
 
-_MEAN_EXCESS = np.append(np.full(_EXTREMES, 1 / _EXTREMES), -1)
+def _ramp(numbers: Array, start: float, end: float) -> Array:
+    """0 at `start`, 1 at `end`, and straight between them."""
+    return np.asarray(np.minimum(np.maximum((numbers - start) / (end - start), 0.0), 1.0))
 
 
 def binomial_margins(
