@@ -52,7 +52,7 @@ def interrupt(path, simulator=square, after=1500, error=RuntimeError, **options)
 
 
 def signed(body):
-    return b"cvmc checkpoint 1 sha256:%s\n%s" % (hashlib.sha256(body).hexdigest().encode(), body)
+    return b"cvmc checkpoint 2 sha256:%s\n%s" % (hashlib.sha256(body).hexdigest().encode(), body)
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def test_damage_anywhere_is_refused(path, rng):
         with pytest.raises(cvmc.InputError, match="left as it is"):
             cvmc.simulate(square, 0.5, n=5000, checkpoint=path)
         assert path.read_bytes() == contents
-    path.write_bytes(good.replace(b"checkpoint 1", b"checkpoint 2"))
+    path.write_bytes(good.replace(b"checkpoint 2", b"checkpoint 3"))
     with pytest.raises(cvmc.InputError, match="upgrade"):
         cvmc.simulate(square, 0.5, n=5000, checkpoint=path)
 

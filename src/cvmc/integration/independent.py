@@ -8,12 +8,12 @@ import numpy as np
 
 from cvmc.core.accumulator import Accumulator, Coefficients
 from cvmc.core.inputs.columns import Columns
-from cvmc.core.result import Estimate
+from cvmc.core.result import Estimate, finish
 from cvmc.integration.integrand import require_finite
 from cvmc.integration.rules import Points
 from cvmc.integration.settings import Settings
 from cvmc.integration.tally import Design
-from cvmc.simulation.driver import drive
+from cvmc.simulation.entry import run_simulator
 from cvmc.simulation.progress import Report
 from cvmc.simulation.stopping import Stopping
 
@@ -42,7 +42,7 @@ def drive_independent(
     if stopping.seconds is not None and settings.checkpoint is None:
         left = stopping.seconds - (time.perf_counter() - began)
         stopping = replace(stopping, seconds=max(left, stopping.seconds / 100))
-    return drive(
+    draft = run_simulator(
         simulator,
         blank,
         stopping,
@@ -52,3 +52,4 @@ def drive_independent(
         checkpoint=settings.checkpoint,
         progress=report,
     )
+    return finish(draft)

@@ -18,8 +18,7 @@ from cvmc.integration.rules import Independent, Rule, Sobol
 from cvmc.integration.settings import Settings
 from cvmc.integration.tally import Design, Tally, filled
 from cvmc.integration.witnesses import Witnesses
-from cvmc.simulation.checkpoint import Checkpoint
-from cvmc.simulation.resuming import agree
+from cvmc.simulation.checkpoint import Checkpoint, agree
 from cvmc.simulation.stopping import Stopping
 
 _MOST_REPLAYED_PARTS = 8
@@ -46,7 +45,7 @@ class Journal:
         )
         described = {
             "run": "expect",
-            **vars(stopping),
+            **stopping.settings,
             **{name: getattr(settings, name) for name in chosen},
             "controls": controls if isinstance(controls, str) else type(controls).__name__,
             "fit": settings.options.fit,

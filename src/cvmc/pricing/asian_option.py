@@ -23,7 +23,7 @@ from cvmc.integration import Settings, integrate
 from cvmc.pricing.conditional import Conditional
 from cvmc.pricing.contract import PRICE, Contract, black_formula
 from cvmc.pricing.paths import Paths, log_average
-from cvmc.simulation.driver import drive
+from cvmc.simulation.entry import run_simulator
 from cvmc.simulation.progress import ProgressOption
 from cvmc.simulation.stopping import Stopping
 
@@ -138,8 +138,10 @@ def asian(
             Accumulator(paths.means, check_means=False),
             _CHEAP_PRICES // len(contract.times),
         )
-        result = drive(
-            paths, blank, replace(stopping, min_n=_LEAST_PATHS), cheap_draws=cheap, **how
+        result = finish(
+            run_simulator(
+                paths, blank, replace(stopping, min_n=_LEAST_PATHS), cheap_draws=cheap, **how
+            )
         )
         result = _against_plain_paths(result, contract) if paths.shift else result
     if stopping.has_tolerance and result.converged is not False:

@@ -14,16 +14,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.rng import Seed, seed_of
 from cvmc.core.tabular import strict_json
 from cvmc.files import replacing
+from cvmc.simulation.version_1 import upgraded
 
-VERSION = 1
+VERSION = 2
 _HEADER = re.compile(rb"cvmc checkpoint (\d{1,9}) sha256:([0-9a-f]{64})\n")
 _TYPES = ("<f8", "<i8", "<u8")
 # After each write, the run goes on for this many times as long as the write took.
 _WORK_PER_WRITE = 50
+# Another machine may round a long simulation differently, by this share of a column's size.
+DRIFT = 1e-5
 
 
 class Checkpoint:
@@ -83,9 +87,10 @@ class Checkpoint:
         self._write()
 
     def _resume(self, path: Path, adopts_seed: bool) -> None:
-        body = self._checked_body(path)
+        version, body = self._checked_body(path)
         with self.reading():
             record = json.loads(body, object_hook=_decoded)
+            record = upgraded(record) if version == 1 else record
             saved = {**strict_json(record["settings"]), "rng": seed_of(int(record["seed"]))}
             self.began -= timedelta(seconds=record["seconds"]).total_seconds()
             self.state = dict(record["state"])
@@ -100,22 +105,22 @@ class Checkpoint:
         if changes:
             raise self.refusal(f"comes from other settings: {'; '.join(changes)}")
 
-    def _checked_body(self, path: Path) -> bytes:
+    def _checked_body(self, path: Path) -> tuple[int, bytes]:
         if not path.is_file():
             raise InputError(f"checkpoint is {os.fspath(path)!r}, which is not a regular file.")
         with path.open("rb") as file:
             header = _HEADER.fullmatch(file.readline(128))
             if header is None:
                 raise self.refusal("is damaged, or is some other kind of file")
-            if int(header[1]) != VERSION:
+            if not 1 <= int(header[1]) <= VERSION:
                 raise self.refusal(
-                    f"has format version {int(header[1])}, and this release reads version "
+                    f"has format version {int(header[1])}, and this release reads up to "
                     f"{VERSION}: upgrade cvmc to resume it"
                 )
             body = file.read()
         if hashlib.sha256(body).hexdigest().encode() != header[2]:
             raise self.refusal("is damaged: its checksum does not match")
-        return body
+        return int(header[1]), body
 
     def _write(self) -> None:
         if self.path is None or self._unsaved is None:
@@ -134,6 +139,13 @@ class Checkpoint:
             file.write(body)
         self._unsaved, ended = None, time.perf_counter()
         self._next_write = ended + _WORK_PER_WRITE * (ended - started)
+
+
+def agree(ours: Array, theirs: Array, tolerance: float = DRIFT) -> bool:
+    """Whether two tables of draws differ by no more than rounding."""
+    if ours.shape != theirs.shape:
+        return False
+    return bool((np.abs(ours - theirs) <= tolerance * np.abs(ours).max(axis=0, initial=0)).all())
 
 
 def _encoded(array: Any) -> Any:

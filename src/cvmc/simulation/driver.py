@@ -1,207 +1,273 @@
-"""`simulate`: from a simulator and an accuracy to an estimate."""
+"""The one loop of every run: draw a leg, look at the estimate, and plan the next leg.
 
-import copy
+The driver owns the clock, the stopping rule, the progress bar and the checkpoint. What is drawn,
+and how a run grows, is a `Policy`. The rule is consulted only between legs, so the tasks of one leg
+can run side by side, and no size depends on the executor.
+"""
+
+import math
 import os
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
-from typing import Any
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
-from cvmc.core.accumulator import Accumulator
-from cvmc.core.errors import InputError
-from cvmc.core.findings import warn_of
-from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
-from cvmc.core.result import Estimate, finish
+from cvmc.core.draft import Draft
 from cvmc.core.rng import Seed
-from cvmc.simulation.batches import Drawer, Simulator
 from cvmc.simulation.checkpoint import Checkpoint
-from cvmc.simulation.executors import copies_work, require_executor
-from cvmc.simulation.progress import ProgressOption, reporting
-from cvmc.simulation.resuming import Journal
-from cvmc.simulation.run import Run
-from cvmc.simulation.schedule import Position, Schedule
-from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, whole_number
+from cvmc.simulation.executors import require_executor
+from cvmc.simulation.progress import ProgressOption, Report, reporting
+from cvmc.simulation.stopping import TIME_SHARE, Look, Stopping
 
-# Each stage has random streams of its own, which its place here numbers.
-_STAGES = ("main", "pilot")
+State = TypeVar("State")
+#: JSON values, and arrays of float64, int64 or uint64.
+Record: TypeAlias = Mapping[str, Any]
+
+# A run ends when its remaining time would add less than this share to its draws.
+_LEAST_TIMED_GROWTH = 0.02
 
 
-def simulate(
-    simulator: Simulator,
-    means: Any = None,
-    *,
-    n: int | None = None,
-    atol: Any = None,
-    rtol: Any = None,
-    seconds: float | None = None,
-    max_n: int | None = None,
-    min_n: int = DEFAULT_MIN_N,
-    confidence_level: float = 0.95,
-    pilot: int | None = None,
-    rng: Seed = None,
-    executor: Executor | None = None,
-    batch_size: int | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    progress: ProgressOption = None,
-    fit: FitName = "auto",
-    coefficients: Any = None,
-    row_order: RowOrder = "serial",
-    error: ErrorName = "jackknife",
-    check_means: bool = True,
-) -> Estimate:
-    """Run a simulator to a number of draws, an accuracy or a time budget, in constant memory.
+class Need(NamedTuple):
+    """What the stopping rule asks of the next leg. Counts are of the stage's draws in all.
 
-    Without `seconds`, one seed gives one answer on any executor, interrupted or not. For a function
-    of a known distribution, `expect` finds the controls itself.
-
-    Parameters
+    Attributes
     ----------
-    simulator : callable
-        ``simulator(rng, size)`` returns ``(values, controls)`` for `size` independent draws, one a
-        row, in any form that `estimate` takes; or the values alone; or ``(values, controls,
-        weights, groups)``, where `size` may count the groups. Weights must be on one scale in all
-        calls, so return their logarithms if they could overflow: ``{"values": ..., "controls": ...,
-        "log_weights": ...}``. Take all randomness from `rng`; batches that repeat are refused.
-    means : float, sequence, mapping or Mean, optional
-        The controls' true means.
-    n : int, optional
-        Stop after this many draws, besides the pilot's.
-    atol, rtol : float or one for each target, optional
-        Stop when the longer side of every interval is within ``max(atol, rtol·|value|)``, and rests
-        on enough draws to be trusted.
-    seconds : float, optional
-        Stop after this much time, the pilot's included, unless `n` or the tolerance comes first.
-    max_n : int, optional
-        The most draws, the pilot's included: by default 100 million, or no limit with `seconds`.
-    min_n : int
-        The fewest draws that can meet a tolerance. Raise it to several times 1/p if an event of
-        chance p could hide behind ordinary noise.
-    confidence_level : float
-        The level of the interval that must meet the tolerance.
-    pilot : int, optional
-        Fit the coefficients on this many separate draws and freeze them, for an unbiased estimate.
-    rng : int, Generator or None
-    executor : concurrent.futures.Executor, optional
-        Threads, processes, or ``client.get_executor()`` on Dask. It is left running.
-    batch_size : int, optional
-        A fixed size for every call and task. By default batches start small and grow, to about 16
-        in a run; set this to keep more workers than that busy.
-    checkpoint : path, optional
-        Save the run in this file as it goes, and resume from it if it exists.
-    progress : bool or callable, optional
-        A bar on standard error, or ``progress(done, total)``. By default, long runs at a terminal
-        show a bar.
-    fit, coefficients, row_order, error, check_means
-        As in `estimate`.
-
-    Returns
-    -------
-    Estimate
-        With a tolerance, `converged` says whether it was met, and a finding says why not. `details`
-        holds the ``seed``, the ``seconds`` and any ``pilot_draws``.
-
-    Examples
-    --------
-    >>> import cvmc
-    >>> def square(rng, size):
-    ...     u = rng.random(size)
-    ...     return u**2, u
-    >>> result = cvmc.simulate(square, 0.5, atol=0.001, rng=1)
-    >>> round(result.value, 2), result.converged
-    (0.33, True)
+    goal : float
+        The draws that should meet the tolerance, were the variance to fall as 1/draws. It is
+        infinite if there is no tolerance, or no error to forecast from.
+    most : float
+        The draws that the limits allow, time included. Before a first leg has measured the pace,
+        time sets no limit.
+    is_trusted : bool
+        False if the error rests on too few rows or replicates to stop on.
+    look : Look or None
+        The estimate behind `goal`, if one was made.
     """
-    result = drive(
-        simulator,
-        Accumulator(
-            means,
-            fit=fit,
-            coefficients=coefficients,
-            row_order=row_order,
-            error=error,
-            check_means=check_means,
-        ),
-        Stopping(n, atol, rtol, seconds, max_n, confidence_level, min_n),
-        pilot=pilot,
-        rng=rng,
-        executor=executor,
-        batch_size=batch_size,
-        checkpoint=checkpoint,
-        progress=progress,
-    )
-    warn_of(result.findings)
-    return result
+
+    goal: float
+    most: float
+    is_trusted: bool = True
+    look: Look | None = None
 
 
-def drive(
-    simulator: Simulator,
-    blank: Accumulator,
-    stopping: Stopping,
-    *,
-    pilot: int | None = None,
-    rng: Seed = None,
-    executor: Executor | None = None,
-    batch_size: int | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    progress: ProgressOption = None,
-    cheap_draws: int = 0,
-) -> Estimate:
-    """`simulate` into the empty accumulator `blank`, with findings recorded but not warned of.
+class Policy(ABC, Generic[State]):
+    """How one kind of run draws and grows.
 
-    A caller that knows its simulator gives `cheap_draws`: how many take a few milliseconds.
+    A state is an immutable value: the sums so far, and what remains of the present leg. It must
+    depend on the seed alone, and not on the executor or on where the run was interrupted.
     """
-    if not callable(simulator):
-        raise InputError(
-            f"simulator is {simulator!r:.60}. Give a function of (rng, size); for draws that you "
-            "already have, use cvmc.estimate."
-        )
-    require_executor(executor)
-    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, least=1)
-    pilot = None if pilot is None else _pilot_draws(pilot, blank, stopping)
-    settings = {"run": "simulate", **vars(stopping), "pilot": pilot, "batch_size": batch_size}
-    settings |= {**vars(blank.options), "coefficients": blank.options.coefficients is not None}
-    with Checkpoint(checkpoint, settings, rng) as saved, reporting(progress) as report:
-        journal, schedule, spent = Journal(saved), Schedule(batch_size, cheap_draws), 0
 
-        def stage(name: str, blank: Accumulator, stopping: Stopping) -> Run:
-            def on_batch(position: Position) -> None:
-                journal.note(name, position)
-                report(spent + position.draws, position.goal and spent + position.goal)
+    @abstractmethod
+    def steps(self, state: State, executor: Executor | None) -> Generator[State, None, None]:
+        """Draw the rest of the leg, and yield the state after each task; nothing if it is done."""
 
-            drawer = Drawer(
-                simulator,
-                blank,
-                saved.seed,
-                _STAGES.index(name),
-                batch_size,
-                keeps_extremes=checkpoint is not None,
-                is_copied=copies_work(executor),
-            )
-            position = journal.position(name, drawer, executor, stopping.most_draws)
-            return Run(drawer, stopping, schedule, executor, saved.began, on_batch, position)
+    @abstractmethod
+    def draws(self, state: State) -> float:
+        """The draws made so far."""
 
-        details: dict[str, Any] = {"seed": saved.seed}
-        if pilot is not None:
-            half_the_time = stopping.seconds and stopping.seconds / 2
-            run = stage("pilot", blank, Stopping(pilot, seconds=half_the_time))
-            fitted = (
-                run.position.total.estimate(warn=False) if journal.has("main") else run.finish()
-            )
-            blank = copy.copy(blank)
-            blank.options = replace(blank.options, fit="auto", coefficients=fitted)
-            spent = details["pilot_draws"] = run.position.draws
-            stopping = replace(stopping, max_n=stopping.max_n and stopping.max_n - spent)
-        result = stage("main", blank, stopping).finish()
-    return finish(result.draft.noting(**details, seconds=time.perf_counter() - saved.began))
+    @abstractmethod
+    def look(self, state: State) -> Look:
+        """The estimate from those draws."""
+
+    @abstractmethod
+    def grown(self, state: State, need: Need) -> State | None:
+        """The state with a further leg planned, or None if no leg fits within the limits."""
+
+    @abstractmethod
+    def record(self, state: State) -> Record:
+        """The state as the checkpoint stores it, with every field named here."""
+
+    def earliest_stop(self, state: State, stopping: Stopping) -> float:
+        """A cheap lower bound on `Need.goal`. While it exceeds the draws, no look is taken."""
+        return 0.0
+
+    def can_pause(self, state: State) -> bool:
+        """Whether the run may end here, within a leg, if its time is up."""
+        return False
+
+    def progress(self, state: State) -> tuple[float, float | None]:
+        """The work done, and the forecast of all the work, for the progress bar."""
+        return self.draws(state), None
+
+    def limit(self, state: State) -> str | None:
+        """The policy's own limit, such as "its budget", if that is why it could not grow."""
+        return None
 
 
-def _pilot_draws(pilot: Any, blank: Accumulator, stopping: Stopping) -> int:
-    draws = whole_number("pilot", pilot, least=2)
-    if blank.means is None or blank.options.coefficients is not None:
-        cause = "there are no means" if blank.means is None else "coefficients already fixes them"
-        raise InputError(f"pilot would fit the controls' coefficients, but {cause}. Leave it out.")
-    if stopping.max_n is not None and draws + (stopping.n or 2) > stopping.max_n:
-        raise InputError(
-            f"pilot={draws:,} leaves too few of max_n={stopping.max_n:,} draws for the run itself. "
-            "Raise max_n, or shorten the pilot."
-        )
-    return draws
+class Outcome(NamedTuple, Generic[State]):
+    """A stage's last state, and its estimate with `converged` set."""
+
+    state: State
+    draft: Draft
+
+
+@dataclass(frozen=True)
+class _Pacing:
+    """The driver's own part of a stage's state.
+
+    Once a look has met the tolerance, `committed` is the fewest draws that the stage may end on.
+    """
+
+    committed: int = 0
+    draws_per_second: float = 0.0
+
+
+class Run:
+    """One call of an estimator that draws: its seed, clock and journal, shared by all its stages.
+
+    The journal is the checkpoint's state: the newest record of each stage, by name.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, executor: Executor | None, report: Report) -> None:
+        self.checkpoint, self.executor, self.report = checkpoint, executor, report
+        self._journal: dict[str, tuple[Policy[Any], Any, _Pacing]] = {}
+        with checkpoint.reading():
+            stages = dict(checkpoint.state["stages"]) if checkpoint.state is not None else {}
+            self._saved = {
+                name: (dict(entry["state"]), _pacing_from(entry)) for name, entry in stages.items()
+            }
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls,
+        settings: Record,
+        *,
+        rng: Seed = None,
+        executor: Executor | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: ProgressOption = None,
+        unit: str = "draws",
+    ) -> Iterator["Run"]:
+        """Begin or resume a run. A checkpoint with other `settings` is refused."""
+        require_executor(executor)
+        with Checkpoint(checkpoint, settings, rng) as file, reporting(progress, unit) as report:
+            yield cls(file, executor, report)
+
+    @property
+    def seed(self) -> int:
+        return self.checkpoint.seed
+
+    @property
+    def seconds(self) -> float:
+        """The time taken so far, before any interruptions too."""
+        return time.perf_counter() - self.checkpoint.began
+
+    def saved(self, stage: str) -> Record | None:
+        """What `Policy.record` last gave for `stage` in an earlier call, if it came that far."""
+        return self._saved[stage][0] if stage in self._saved else None
+
+    def forget(self, stage: str) -> None:
+        """Drop a stage from the journal, so that it can begin again."""
+        self._saved.pop(stage, None)
+        self._journal.pop(stage, None)
+
+    def drive(
+        self, stage: str, policy: Policy[State], state: State, stopping: Stopping | None
+    ) -> Outcome[State]:
+        """Draw from `state` until the goal or a limit is reached.
+
+        Without `stopping`, the stage ends only when the policy grows no further.
+        """
+        pacing = self._saved[stage][1] if stage in self._saved else _Pacing()
+        while True:
+            state, pacing = self._finish_leg(stage, policy, state, pacing, stopping)
+            draws = policy.draws(state)
+            need, look = Need(math.inf, self._most_draws(draws, pacing, stopping)), None
+            is_met = False
+            if stopping is not None and stopping.has_tolerance:
+                need = need._replace(goal=policy.earliest_stop(state, stopping))
+                if not draws:
+                    need = need._replace(goal=max(need.goal, stopping.min_n))
+                elif need.goal <= draws:
+                    look, is_committed = policy.look(state), pacing.committed > 0
+                    growth = stopping.growth_needed(look, is_committed=is_committed)
+                    if (is_met := growth <= 1) and not is_committed:
+                        committed = math.floor(draws * stopping.confirming_growth(look))
+                        pacing = replace(pacing, committed=committed)
+                    goal = max(draws * growth, pacing.committed)
+                    if goal <= draws:
+                        return Outcome(state, replace(look.draft, converged=True))
+                    if obstacle := stopping.noise_finding(look.result):
+                        return Outcome(state, replace(look.draft.noting(obstacle), converged=False))
+                    need = Need(goal, need.most, is_committed or look.is_trusted, look)
+            grown = policy.grown(state, need) if need.most > draws else None
+            if grown is not None:
+                state = grown
+                continue
+            look = look or policy.look(state)
+            if stopping is None or not stopping.has_tolerance:
+                return Outcome(state, look.draft)
+            # A limit may cut the confirming draws short, and the tolerance is met all the same.
+            is_met = is_met or stopping.growth_needed(look, is_committed=pacing.committed > 0) <= 1
+            limit = policy.limit(state) or _limit(stopping, draws, need.most)
+            return Outcome(state, stopping.ended(look, is_met, limit))
+
+    def _finish_leg(
+        self,
+        stage: str,
+        policy: Policy[State],
+        state: State,
+        pacing: _Pacing,
+        stopping: Stopping | None,
+    ) -> tuple[State, _Pacing]:
+        before, began = policy.draws(state), time.perf_counter()
+        deadline = math.inf if stopping is None else stopping.seconds or math.inf
+        with closing(policy.steps(state, self.executor)) as steps:
+            while not (self.seconds >= deadline and policy.can_pause(state)):
+                if (later := next(steps, None)) is None:
+                    break
+                state = later
+                if (drawn := policy.draws(state) - before) > 0:
+                    pace = drawn / max(time.perf_counter() - began, 1e-9)
+                    pacing = _Pacing(pacing.committed, pace)
+                self._note(stage, policy, state, pacing)
+                self.report(*policy.progress(state))
+        return state, pacing
+
+    def _most_draws(self, draws: float, pacing: _Pacing, stopping: Stopping | None) -> float:
+        if stopping is None:
+            return math.inf
+        if stopping.seconds is None or not pacing.draws_per_second:
+            return stopping.most_draws
+        affordable = (stopping.seconds - self.seconds) * pacing.draws_per_second
+        if affordable < max(_LEAST_TIMED_GROWTH * draws, 2):
+            return draws
+        return min(stopping.most_draws, draws + max(TIME_SHARE * affordable, 2))
+
+    def _note(self, stage: str, policy: Policy[State], state: State, pacing: _Pacing) -> None:
+        if self.checkpoint.path is not None:
+            self._journal[stage] = policy, state, pacing
+            self.checkpoint.keep(self._record)
+
+    def _record(self) -> Record:
+        stages = self._saved | {
+            name: (policy.record(state), pacing)
+            for name, (policy, state, pacing) in self._journal.items()
+        }
+        return {
+            "stages": {
+                name: {
+                    "committed_draws": pacing.committed,
+                    "draws_per_second": pacing.draws_per_second,
+                    "state": record,
+                }
+                for name, (record, pacing) in stages.items()
+            }
+        }
+
+
+def _pacing_from(entry: Record) -> _Pacing:
+    committed = entry["committed_draws"]
+    if not (isinstance(committed, int) and 0 <= committed < 2**62):
+        raise ValueError(f"{committed!r} is not a count")
+    return _Pacing(committed, float(entry["draws_per_second"]))
+
+
+def _limit(stopping: Stopping, draws: float, most: float) -> str:
+    is_timed = most < stopping.most_draws
+    name = f"of {stopping.seconds:g} seconds" if is_timed else "(max_n)"
+    return f"its limit {name}, after {draws:,.0f} draws"

@@ -11,13 +11,13 @@ import numpy as np
 
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.rows import Rows
+from cvmc.simulation.checkpoint import DRIFT
 
 _MOST_KEPT = 32
 # Past the first two calls, replaying takes at most this share of the draws that it vouches for.
 _REPLAYED_SHARE = 0.25
-# Another machine may round a long simulation differently, by this share of a column's range or by
-# this many units in its last place.
-_DRIFT, _LAST_PLACES = 1e-5, 100
+# Another machine may round a column with a large offset differently, by this many last places.
+_LAST_PLACES = 100
 
 
 class GeneratorState(NamedTuple):
@@ -50,11 +50,19 @@ class Call(NamedTuple):
     outline: Array
 
     def record(self) -> dict[str, Any]:
-        return {**self._asdict(), "state": self.state._asdict()}
+        return {
+            "batch": self.batch,
+            "size": self.size,
+            "bit_generator": self.state.bits,
+            "spawned": self.state.children,
+            "targets": self.targets,
+            "least_mean_greatest": self.outline,
+        }
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Call":
-        state, outline = GeneratorState(**record["state"]), np.asarray(record["outline"], float)
+        state = GeneratorState(record["bit_generator"], record["spawned"])
+        outline = np.asarray(record["least_mean_greatest"], float)
         call = cls(int(record["batch"]), int(record["size"]), state, record["targets"], outline)
         state.generator(0, call.batch)
         if not (call.size > 0 and outline.ndim == 2 and 0 < call.targets <= outline.shape[1]):
@@ -67,7 +75,7 @@ class Call(NamedTuple):
         if ours.shape != self.outline.shape:
             return False
         rounding = _LAST_PLACES * rows.precision.max() * np.abs(self.outline).max(axis=0)
-        return bool((np.abs(ours - self.outline) <= _DRIFT * (greatest - least) + rounding).all())
+        return bool((np.abs(ours - self.outline) <= DRIFT * (greatest - least) + rounding).all())
 
 
 def outline_of(rows: Rows) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array, column_norms
 from cvmc.core.checks.interval import least_tail_degrees
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.counts import whole_number as whole_number
@@ -30,6 +31,42 @@ _MARGIN = 1.06
 _SETTLED_DEGREES, _MOST_CONFIRMING = 400, 3
 # Under a time budget, draws are planned to use this share of the time that is left.
 TIME_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Look:
+    """An estimate part of the way through a run, with what the stopping rule needs to know of it.
+
+    Attributes
+    ----------
+    draws : float
+        The independent draws, or points, behind it.
+    spread : (m,) array
+        The standard deviation of single values, without controls.
+    degrees : float
+        How well single draws fix the variance: 2·draws over the residuals' excess kurtosis.
+    """
+
+    result: Estimate
+    draws: float
+    spread: Array
+    degrees: float = math.inf
+
+    @classmethod
+    def at_rows(cls, result: Estimate) -> "Look":
+        """A look at independent rows or groups."""
+        draws, plain = result.n_groups or result.n, result.draft.plain or result.draft
+        return cls(result, draws, plain.standard_error * draws**0.5, row_degrees(result))
+
+    @property
+    def draft(self) -> Draft:
+        return self.result.draft
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether every error rests on enough rows to stop on."""
+        is_doubted = any(finding.code == "few-rows" for finding in self.result.findings)
+        return not (is_doubted or is_shaky(self.result).any())
 
 
 @dataclass(frozen=True)
@@ -69,6 +106,12 @@ class Stopping:
             raise InputError(f"n={self.n:,} is more than max_n={self.max_n:,}. Give only n.")
 
     @property
+    def settings(self) -> dict[str, object]:
+        """What a checkpoint must agree on. `min_n` may change, since it only delays the stop."""
+        names = "n", "atol", "rtol", "seconds", "max_n", "confidence_level"
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def has_tolerance(self) -> bool:
         return self.atol is not None or self.rtol is not None
 
@@ -91,9 +134,9 @@ class Stopping:
         widths: Array = np.maximum(*result.draft.margins(self.confidence_level))
         return np.where(np.isnan(result.draft.standard_error), np.nan, widths)
 
-    def growth_needed(self, result: Estimate, *, is_trusted: bool = False) -> float:
+    def growth_needed(self, look: Look, *, is_committed: bool = False) -> float:
         """By what factor independent draws should grow; 1 if the tolerance is met, and trusted."""
-        draws, tolerance = result.n_groups or result.n, self.tolerance(result.draft.values)
+        result, tolerance = look.result, self.tolerance(look.draft.values)
         forecast = self._forecast(result)
         if result.draft.mean_noise is not None and result.fit != "fixed":
             # More draws shrink the coefficient, and with it the noise of the mean.
@@ -102,20 +145,17 @@ class Stopping:
         with np.errstate(all="ignore"):
             excess = (self.half_width(result) / tolerance) ** 2
         # The forecast is the steadier guide; the interval itself must fit as well.
-        growth = np.maximum(forecast, np.minimum(excess, 1.25))
-        if not is_trusted:
-            is_doubted = any(finding.code == "few-rows" for finding in result.findings)
-            growth = np.where(is_shaky(result) | is_doubted, np.maximum(growth, 1.5), growth)
+        growth = np.where(excess <= 1, excess, np.maximum(forecast, np.minimum(excess, 1.25)))
+        if not (is_committed or look.is_trusted):
+            growth = np.maximum(growth, 1.5)
         least = LEAST_EXACT_DRAWS if _may_hide_an_event(result) else 0
         most = float(np.where(np.isnan(growth), np.inf, growth).max())
-        return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / draws)
+        return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / look.draws)
 
-    def confirming_draws(self, result: Estimate) -> int:
-        """The length that a run commits to when `result` is the first to meet the tolerance."""
-        draws = result.n_groups or result.n
-        spread = result.plain.draft.standard_error * draws**0.5
-        trusted = draws_to_trust(spread, self.tolerance(result.draft.values))
-        return math.floor(max(draws * confirming_growth(row_degrees(result)), trusted))
+    def confirming_growth(self, look: Look) -> float:
+        """By what factor a run commits to grow when `look` is the first to meet the tolerance."""
+        trusted = draws_to_trust(look.spread, self.tolerance(look.draft.values))
+        return max(confirming_growth(look.degrees), trusted / look.draws)
 
     def noise_finding(self, result: Estimate) -> Finding | None:
         """A finding if the noise of estimated means puts the tolerance out of reach.
@@ -146,15 +186,20 @@ class Stopping:
         )
         return Finding("unreachable-tolerance", message, doubt=True)
 
+    def ended(self, look: Look, converged: bool, limit: str) -> Draft:
+        """The draft with `converged` set. If it is False, a finding says why and names `limit`."""
+        draft = replace(look.draft, converged=converged)
+        if converged:
+            return draft
+        message = f"The run stopped at {limit}. {self._shortfall(look)}"
+        return draft.noting(Finding("not-converged", message, doubt=True))
+
     def concluded(self, result: Estimate, converged: bool, limit: str) -> Estimate:
-        """`result` with `converged` set. If it is False, a finding says why and names `limit`."""
+        """`ended`, for a result that the driver did not make."""
         if not self.has_tolerance:
             return result
-        draft = replace(result.draft, converged=converged)
-        if not converged:
-            message = f"The run stopped at {limit}. {self._shortfall(result)}"
-            draft = draft.noting(Finding("not-converged", message, doubt=True))
-        return finish(draft)
+        look = Look(result, result.n, result.draft.standard_error)
+        return finish(self.ended(look, converged, limit))
 
     def _forecast(self, result: Estimate) -> Array:
         draws = result.draws_needed(
@@ -163,7 +208,8 @@ class Stopping:
         growth: Array = np.atleast_1d(draws) / result.n
         return growth
 
-    def _shortfall(self, result: Estimate) -> str:
+    def _shortfall(self, look: Look) -> str:
+        result = look.result
         widths, tolerance = self.half_width(result), self.tolerance(result.draft.values)
         if np.isnan(widths).any():
             return (
@@ -177,7 +223,7 @@ class Stopping:
                 "from the fit to be trusted. Allow more draws."
             )
         worst = int(np.argmax(widths - tolerance > 0))
-        draws = max(self._forecast(result).max(), self.growth_needed(result)) * result.n
+        draws = max(self._forecast(result).max(), self.growth_needed(look)) * look.draws
         return (
             f"The half-width of {result.names[worst]!r} is {widths[worst]:.2g}, and its tolerance "
             f"is {tolerance[worst]:.2g}. "

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.sums.basis import Basis, Rotation
@@ -52,53 +50,6 @@ def stream_from(record: Mapping[str, Any], layout: Layout) -> Stream:
     return Stream(
         layout, precision, sums and _sums_from(sums, layout, precision), rows, rows.n if rows else 0
     )
-
-
-def upgraded(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A record as version 1 of the format wrote it, in today's form. Others pass unchanged.
-
-    Version 1 kept no batches, so its blocks serve as the batches until the run outgrows them.
-    """
-    if "summed" not in record:
-        return record
-    old, waiting = record["summed"], record["waiting"]
-    sums = None
-    if old:
-        layout, products, rotation = old["layout"], old["products"], old["rotation"]
-        is_dealt = "smallest_keys" in layout
-        sums = {
-            "block_rows": old["counts"],
-            "control_products": products["xx"],
-            "cross_products": products["xy"],
-            "value_products": products["yy"],
-            "batch_sums": np.hstack([products["xx"][:, 0], products["xy"][:, 0]]),
-            "least_batch_rows": None if is_dealt else Consecutive(layout["rows"]).length,
-            "units": {
-                "least_hashes": layout["smallest_keys"],
-                "ascending_count": layout["ascending"],
-                "first_label": layout["first_label"],
-                "last_label": layout["last_label"],
-            }
-            if is_dealt
-            else None,
-            "shift": old["basis"]["shift"],
-            "scale": old["basis"]["scale"],
-            "rotation": rotation
-            and {
-                "forward": rotation["mix"],
-                "back": rotation["unmix"],
-                "slopes": rotation["carry"],
-            },
-            "weight_scale": old["basis"]["weight_scale"],
-            "log_weight_scale": 0.0,
-            "weight_sum": old["weights"]["total"],
-            "weight_norm": old["weights"]["norm"],
-            "sample_positions": old["sample"]["positions"],
-            "sample_rows": old["sample"]["table"],
-            "sample_weights": old["sample"]["weights"],
-        }
-    rows = waiting and {**waiting, "log_weight_scale": 0.0}
-    return {"precision": record["precision"], "sums": sums, "rows": rows}
 
 
 def _record_of_sums(sums: BlockSums) -> dict[str, Any]:

@@ -1,0 +1,202 @@
+"""`simulate`: from a simulator and an accuracy to an estimate."""
+
+import copy
+import os
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+from cvmc.core.accumulator import Accumulator
+from cvmc.core.draft import Draft
+from cvmc.core.errors import InputError
+from cvmc.core.findings import warn_of
+from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
+from cvmc.core.result import Estimate, finish
+from cvmc.core.rng import Seed
+from cvmc.simulation.batches import Drawer, Simulator
+from cvmc.simulation.driver import Outcome, Run
+from cvmc.simulation.executors import copies_work
+from cvmc.simulation.independent import IndependentDraws
+from cvmc.simulation.position import Position, resumed
+from cvmc.simulation.progress import ProgressOption
+from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, whole_number
+
+# Each stage has random streams of its own, which its place here numbers.
+_STAGES = ("main", "pilot")
+
+
+def simulate(
+    simulator: Simulator,
+    means: Any = None,
+    *,
+    n: int | None = None,
+    atol: Any = None,
+    rtol: Any = None,
+    seconds: float | None = None,
+    max_n: int | None = None,
+    min_n: int = DEFAULT_MIN_N,
+    confidence_level: float = 0.95,
+    pilot: int | None = None,
+    rng: Seed = None,
+    executor: Executor | None = None,
+    batch_size: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: ProgressOption = None,
+    fit: FitName = "auto",
+    coefficients: Any = None,
+    row_order: RowOrder = "serial",
+    error: ErrorName = "jackknife",
+    check_means: bool = True,
+) -> Estimate:
+    """Run a simulator to a number of draws, an accuracy or a time budget, in constant memory.
+
+    Without `seconds`, one seed gives one answer on any executor, interrupted or not. For a function
+    of a known distribution, `expect` finds the controls itself.
+
+    Parameters
+    ----------
+    simulator : callable
+        ``simulator(rng, size)`` returns ``(values, controls)`` for `size` independent draws, one a
+        row, in any form that `estimate` takes; or the values alone; or ``(values, controls,
+        weights, groups)``, where `size` may count the groups. Weights must be on one scale in all
+        calls, so return their logarithms if they could overflow: ``{"values": ..., "controls": ...,
+        "log_weights": ...}``. Take all randomness from `rng`; batches that repeat are refused.
+    means : float, sequence, mapping or Mean, optional
+        The controls' true means.
+    n : int, optional
+        Stop after this many draws, besides the pilot's.
+    atol, rtol : float or one for each target, optional
+        Stop when the longer side of every interval is within ``max(atol, rtol·|value|)``, and rests
+        on enough draws to be trusted.
+    seconds : float, optional
+        Stop after this much time, the pilot's included, unless `n` or the tolerance comes first.
+    max_n : int, optional
+        The most draws, the pilot's included: by default 100 million, or no limit with `seconds`.
+    min_n : int
+        The fewest draws that can meet a tolerance. Raise it to several times 1/p if an event of
+        chance p could hide behind ordinary noise.
+    confidence_level : float
+        The level of the interval that must meet the tolerance.
+    pilot : int, optional
+        Fit the coefficients on this many separate draws and freeze them, for an unbiased estimate.
+    rng : int, Generator or None
+    executor : concurrent.futures.Executor, optional
+        Threads, processes, or ``client.get_executor()`` on Dask. It is left running.
+    batch_size : int, optional
+        A fixed size for every call and task. By default batches start small and grow, to about 16
+        in a run; set this to keep more workers than that busy.
+    checkpoint : path, optional
+        Save the run in this file as it goes, and resume from it if it exists.
+    progress : bool or callable, optional
+        A bar on standard error, or ``progress(done, total)``. By default, long runs at a terminal
+        show a bar.
+    fit, coefficients, row_order, error, check_means
+        As in `estimate`.
+
+    Returns
+    -------
+    Estimate
+        With a tolerance, `converged` says whether it was met, and a finding says why not. `details`
+        holds the ``seed``, the ``seconds`` and any ``pilot_draws``.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> def square(rng, size):
+    ...     u = rng.random(size)
+    ...     return u**2, u
+    >>> result = cvmc.simulate(square, 0.5, atol=0.001, rng=1)
+    >>> round(result.value, 2), result.converged
+    (0.33, True)
+    """
+    draft = run_simulator(
+        simulator,
+        Accumulator(
+            means,
+            fit=fit,
+            coefficients=coefficients,
+            row_order=row_order,
+            error=error,
+            check_means=check_means,
+        ),
+        Stopping(n, atol, rtol, seconds, max_n, confidence_level, min_n),
+        pilot=pilot,
+        rng=rng,
+        executor=executor,
+        batch_size=batch_size,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
+    result = finish(draft)
+    warn_of(result.findings)
+    return result
+
+
+def run_simulator(
+    simulator: Simulator,
+    blank: Accumulator,
+    stopping: Stopping,
+    *,
+    pilot: int | None = None,
+    rng: Seed = None,
+    executor: Executor | None = None,
+    batch_size: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: ProgressOption = None,
+    cheap_draws: int = 0,
+) -> Draft:
+    """The draft of `simulate`, with its rows summed into the empty accumulator `blank`.
+
+    A caller that knows its simulator gives `cheap_draws`: how many take a few milliseconds.
+    """
+    if not callable(simulator):
+        raise InputError(
+            f"simulator is {simulator!r:.60}. Give a function of (rng, size); for draws that you "
+            "already have, use cvmc.estimate."
+        )
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size, least=1)
+    pilot = None if pilot is None else _pilot_draws(pilot, blank, stopping)
+    settings = {"run": "simulate", **stopping.settings, "pilot": pilot, "batch_size": batch_size}
+    settings |= {**vars(blank.options), "coefficients": blank.options.coefficients is not None}
+    with Run.open(
+        settings, rng=rng, executor=executor, checkpoint=checkpoint, progress=progress
+    ) as run:
+        spent = 0
+
+        def stage(name: str, blank: Accumulator, stopping: Stopping) -> Outcome[Position]:
+            drawer = Drawer(
+                simulator,
+                blank,
+                run.seed,
+                _STAGES.index(name),
+                batch_size,
+                keeps_extremes=checkpoint is not None,
+                is_copied=copies_work(executor),
+            )
+            position = resumed(run, name, drawer, stopping.most_draws)
+            policy = IndependentDraws(drawer, stopping, cheap_draws, spent)
+            return run.drive(name, policy, position, stopping)
+
+        details: dict[str, Any] = {"seed": run.seed}
+        if pilot is not None:
+            half_the_time = stopping.seconds and stopping.seconds / 2
+            position, fitted = stage("pilot", blank, Stopping(pilot, seconds=half_the_time))
+            blank = copy.copy(blank)
+            blank.options = replace(blank.options, fit="auto", coefficients=fitted)
+            spent = details["pilot_draws"] = position.draws
+            stopping = replace(stopping, max_n=stopping.max_n and stopping.max_n - spent)
+        draft = stage("main", blank, stopping).draft
+    return draft.noting(**details, seconds=run.seconds)
+
+
+def _pilot_draws(pilot: Any, blank: Accumulator, stopping: Stopping) -> int:
+    draws = whole_number("pilot", pilot, least=2)
+    if blank.means is None or blank.options.coefficients is not None:
+        cause = "there are no means" if blank.means is None else "coefficients already fixes them"
+        raise InputError(f"pilot would fit the controls' coefficients, but {cause}. Leave it out.")
+    if stopping.max_n is not None and draws + (stopping.n or 2) > stopping.max_n:
+        raise InputError(
+            f"pilot={draws:,} leaves too few of max_n={stopping.max_n:,} draws for the run itself. "
+            "Raise max_n, or shorten the pilot."
+        )
+    return draws

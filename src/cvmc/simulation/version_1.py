@@ -1,0 +1,69 @@
+"""Checkpoints of format version 1, which release 0.1.0 wrote, in the form of version 2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.sums.layout import Consecutive
+
+
+def upgraded(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A whole file's contents. Every draw is kept."""
+    settings = {name: entry for name, entry in record["settings"].items() if name != "min_n"}
+    state = record["state"]
+    if settings["run"] == "simulate":
+        state = {"stages": {name: _stage(stage) for name, stage in state["stages"].items()}}
+    return {**record, "settings": settings, "state": state}
+
+
+def _stage(old: Mapping[str, Any]) -> Mapping[str, Any]:
+    kept = "batches", "draws", "leg_end", "batch_size", "goal", "first_batch"
+    state = {name: old[name] for name in kept}
+    return {
+        "committed_draws": old["committed"],
+        "draws_per_second": old["draws_per_second"],
+        "state": {**state, "extreme_calls": [], "sums": _sums(old["sums"])},
+    }
+
+
+def _sums(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 1 kept no batches, so its blocks serve as the batches until the run outgrows them."""
+    old, waiting = record["summed"], record["waiting"]
+    sums = None
+    if old:
+        layout, products, rotation = old["layout"], old["products"], old["rotation"]
+        is_dealt = "smallest_keys" in layout
+        sums = {
+            "block_rows": old["counts"],
+            "control_products": products["xx"],
+            "cross_products": products["xy"],
+            "value_products": products["yy"],
+            "batch_sums": np.hstack([products["xx"][:, 0], products["xy"][:, 0]]),
+            "least_batch_rows": None if is_dealt else Consecutive(layout["rows"]).length,
+            "units": {
+                "least_hashes": layout["smallest_keys"],
+                "ascending_count": layout["ascending"],
+                "first_label": layout["first_label"],
+                "last_label": layout["last_label"],
+            }
+            if is_dealt
+            else None,
+            "shift": old["basis"]["shift"],
+            "scale": old["basis"]["scale"],
+            "rotation": rotation
+            and {
+                "forward": rotation["mix"],
+                "back": rotation["unmix"],
+                "slopes": rotation["carry"],
+            },
+            "weight_scale": old["basis"]["weight_scale"],
+            "log_weight_scale": 0.0,
+            "weight_sum": old["weights"]["total"],
+            "weight_norm": old["weights"]["norm"],
+            "sample_positions": old["sample"]["positions"],
+            "sample_rows": old["sample"]["table"],
+            "sample_weights": old["sample"]["weights"],
+        }
+    rows = waiting and {**waiting, "log_weight_scale": 0.0}
+    return {"precision": record["precision"], "sums": sums, "rows": rows}
