@@ -1,8 +1,8 @@
-"""Orthonormal polynomials of one variable, and their products over independent variables."""
+"""The one polynomial basis: orthonormal polynomials, and their products over the coordinates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import combinations_with_replacement, groupby
 from math import comb
 
@@ -85,6 +85,7 @@ class Recurrence:
         return cls(*np.reshape(found, (-1, 3)).T)
 
 
+@cache
 def hermite() -> Recurrence:
     """For the standard normal."""
     return _classical(0.0, np.sqrt(_CLASSICAL_DEGREES))
@@ -102,7 +103,7 @@ def _classical(centre: float, b: Array) -> Recurrence:
     return Recurrence(bare.a, b, fourths @ weights)
 
 
-def count_terms(dimension: int, order: int, interactions: bool) -> int:
+def count_terms(dimension: int, order: int, interactions: bool = True) -> int:
     """The length of `list_terms` when no coordinate's own order is lower."""
     return comb(dimension + order, order) - 1 if interactions else dimension * order
 
@@ -113,11 +114,65 @@ def list_terms(own_orders: Sequence[int], order: int, interactions: bool) -> lis
     terms: list[Term] = []
     for degree in range(1, order + 1):
         if interactions:
-            choices = combinations_with_replacement(usable, degree)
-            terms += [tuple((j, len(list(run))) for j, run in groupby(each)) for each in choices]
+            terms += terms_of_degree(usable, degree)
         else:
             terms += [((j, degree),) for j in usable]
     return [term for term in terms if all(degree <= own_orders[j] for j, degree in term)]
+
+
+def terms_of_degree(coordinates: Iterable[int], degree: int) -> list[Term]:
+    """The products of these coordinates whose total degree is `degree`; () is the constant."""
+    return list(_terms_of_degree(tuple(sorted(coordinates)), degree))
+
+
+@lru_cache(maxsize=64)
+def _terms_of_degree(coordinates: tuple[int, ...], degree: int) -> tuple[Term, ...]:
+    return tuple(map(term_of, combinations_with_replacement(coordinates, degree)))
+
+
+def terms_up_to(dimension: int, degree: int) -> list[Term]:
+    """All the products up to a total degree, lowest first, starting with the constant."""
+    return [term for g in range(degree + 1) for term in terms_of_degree(range(dimension), g)]
+
+
+def term_of(factors: Iterable[int]) -> Term:
+    """The product of these coordinates, which may repeat."""
+    return tuple((j, len(list(run))) for j, run in groupby(sorted(factors)))
+
+
+def hermite_derivative(term: Term, axis: int) -> tuple[float, Term]:
+    """A Hermite product's derivative, as a multiple of another product: P[k]' = √k·P[k−1]."""
+    for place, (j, degree) in enumerate(term):
+        if j == axis:
+            lower = ((j, degree - 1),) if degree > 1 else ()
+            return degree**0.5, term[:place] + lower + term[place + 1 :]
+    return 0.0, ()
+
+
+class HermiteProducts:
+    """Products of Hermite polynomials in the rows of a (dimension, n) array, each computed once."""
+
+    def __init__(self, z: Array) -> None:
+        self.z = z
+        self._known: dict[Term, Array] = {(): np.ones(z.shape[1])}
+
+    def value(self, term: Term) -> Array:
+        if term not in self._known:
+            if len(term) > 1:
+                self._known[term] = self.value(term[:-1]) * self.value(term[-1:])
+            else:
+                j, degree = term[0]
+                for k, power in enumerate(hermite().at(self.z[j], degree), 1):
+                    self._known.setdefault(((j, k),), power)
+        return self._known[term]
+
+    def derivative(self, term: Term, axis: int) -> Array:
+        multiple, lower = hermite_derivative(term, axis)
+        return multiple * self.value(lower)
+
+    def table(self, terms: Sequence[Term]) -> Array:
+        """One row a term."""
+        return np.array([self.value(term) for term in terms])
 
 
 def products(factors: Sequence[Sequence[Array]], terms: Sequence[Term], size: int) -> Array:

@@ -1,15 +1,13 @@
 """Stein controls from the gradients of polynomials (Mira, Solgi and Imparato, 2013)."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations_with_replacement
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from cvmc.controls.orthogonal import count_terms, terms_up_to
 from cvmc.controls.stein_inputs import read_scored_draws
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -62,7 +60,7 @@ def stein_polynomials(
     require_order("order", order, least=1)
     sample = read_scored_draws(draws, scores, support)
     chosen = chosen_coordinates(coordinates, sample.names)
-    n, count = len(sample.draws), count_monomials(len(chosen), order)
+    n, count = len(sample.draws), count_terms(len(chosen), order)
     if n * count > _MOST_ENTRIES:
         raise InputError(
             f"order={order} in {len(chosen):,} coordinates makes {count:,} columns of {n:,} rows, "
@@ -81,7 +79,7 @@ def gradient_columns(draws: Array, scores: Array, taper: Array | None, order: in
     """L·P = Σ (b_j·∂_j²P + s_j·∂_jP) for each monomial P, where b is `taper` or 1."""
     x, s = np.ascontiguousarray(draws.T), np.ascontiguousarray(scores.T)
     d, n = x.shape
-    columns = np.empty((count_monomials(d, order), n))
+    columns = np.empty((count_terms(d, order), n))
     columns[:d] = s
     # Each monomial's last coordinate j, its values, and its derivative in x_j.
     parents: list[tuple[int, Array, Any]] = [(j, x[j], 1.0) for j in range(d)]
@@ -102,20 +100,12 @@ def gradient_columns(draws: Array, scores: Array, taper: Array | None, order: in
     return columns.T
 
 
-def count_monomials(dimension: int, order: int) -> int:
-    """How many monomials have degree 1 to `order`."""
-    return math.comb(dimension + order, order) - 1
-
-
 @lru_cache(maxsize=4)
 def monomial_names(names: tuple[str, ...], order: int) -> tuple[str, ...]:
     """Labels for `gradient_columns`, such as ``stein(a^2*b)``."""
     return tuple(
-        "stein({})".format(
-            "*".join(name if p == 1 else f"{name}^{p}" for name, p in Counter(factors).items())
-        )
-        for degree in range(1, order + 1)
-        for factors in combinations_with_replacement(names, degree)
+        "stein({})".format("*".join(names[j] if p == 1 else f"{names[j]}^{p}" for j, p in term))
+        for term in terms_up_to(len(names), order)[1:]
     )
 
 

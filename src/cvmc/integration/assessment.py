@@ -69,7 +69,7 @@ def _guarded(
 
 def _has_ties(design: Design, coefficients: Array) -> Array:
     integrand, m = design.integrand, len(design.integrand.names)
-    controls = np.hstack([integrand.first_table[:, m:], design.controls.rows(integrand.first).T])
+    controls = np.hstack([integrand.first_table[:, m:], design.controls.columns(integrand.first).T])
     residuals = integrand.first_table[:, :m] - controls @ coefficients.reshape(-1, m)
     gaps = np.diff(np.sort(residuals, axis=0), axis=0)
     return np.asarray(gaps.min(axis=0) <= 1e-10 * integrand.unit[:m])

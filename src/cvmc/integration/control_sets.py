@@ -1,51 +1,17 @@
 """Zero-mean columns that a law gives for free."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import numpy as np
 
+from cvmc.controls.family import NO_CONTROLS, ControlSet, Points
 from cvmc.controls.orthogonal import Recurrence, Term, count_terms, list_terms, products
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import MOST_CONTROLS
-from cvmc.core.means import Mean
 from cvmc.distributions.laws import Law
 from cvmc.distributions.marginals import Marginal, uniform
-from cvmc.integration.rules import Points
 
 # Heavier controls leave heavier residuals, whose intervals cover badly. Hermite's fourth has 639.
 MOST_KURTOSIS = 1000
-
-
-@dataclass(frozen=True, eq=False)
-class ControlSet:
-    """`rows(points)` gives (controls, points), each with mean zero, for `cost` operations a point.
-
-    `coefficients` is (controls, outputs) once they are settled, as `fitted_on` describes.
-    `draws` counts the evaluations of the function that went into the set. `jumps` is, for each
-    output, the size of any step that the controls cancel everywhere but on a thin sliver, and
-    `tails` is what they leave in the tails; see `exposure`.
-    """
-
-    kind: str
-    names: tuple[str, ...]
-    reason: str
-    rows: Callable[[Points], Array]
-    cost: float
-    coefficients: Array | None = None
-    fitted_on: str = "given"
-    needs_uniforms: bool = False
-    draws: int = 0
-    jumps: Array | float = 0.0
-    tails: Array | None = None
-
-    @property
-    def means(self) -> Mean:
-        return Mean(0.0, reason=self.reason)
-
-
-NO_CONTROLS = ControlSet("none", (), "", lambda points: np.empty((0, points.z.shape[1])), 0)
 
 
 def polynomial_set(

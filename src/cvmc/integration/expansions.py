@@ -8,14 +8,13 @@ import numpy as np
 
 from cvmc.backends import Backend
 from cvmc.controls import taylor
+from cvmc.controls.family import ControlSet, Points
 from cvmc.controls.requests import Taylor
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
 from cvmc.core.inputs.options import MOST_CONTROLS
-from cvmc.integration.control_sets import ControlSet
 from cvmc.integration.integrand import Integrand, NotFiniteError
-from cvmc.integration.rules import Points
 
 # A Hessian takes d(d + 1)/2 lines of d numbers each: 500 MB at this limit.
 MOST_HESSIAN_DIMENSIONS = 500

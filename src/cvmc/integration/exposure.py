@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr
 
+from cvmc.controls.family import ControlSet, Points
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.integration.control_sets import ControlSet
 from cvmc.integration.fitting import Sample
 from cvmc.integration.integrand import Integrand
-from cvmc.integration.rules import Points
 
 _STEP = 0.25
 # Normal scores along the direction, from the centre outward, with the chance of passing each.
@@ -56,8 +55,8 @@ class TailProbe:
         residuals, bulk = self.values, sample.table
         with np.errstate(all="ignore"):
             if controls.coefficients is not None:
-                residuals = residuals - controls.rows(self.points).T @ controls.coefficients
-                bulk = bulk - controls.rows(sample.points).T @ controls.coefficients
+                residuals = residuals - controls.columns(self.points).T @ controls.coefficients
+                bulk = bulk - controls.columns(sample.points).T @ controls.coefficients
             residuals = residuals - bulk.mean(axis=0)
         sizes = np.nan_to_num(np.abs(residuals), posinf=0).reshape(len(_SCORES), 2 * _REPEATS, -1)
         masses = sizes.sum(axis=1) / _REPEATS * _SHARES[:, None]

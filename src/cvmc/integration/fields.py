@@ -24,18 +24,15 @@ def stein_function(law: Law, field: SteinField) -> Callable[[Array], Array]:
         )
     factor = law.scale if law.scale.ndim == 2 else np.diag(law.scale)
     inverse = np.linalg.inv(factor)
-    ends = np.array([marginal.support for marginal in law.marginals]).T[..., None]
-    ranges = np.array([np.ptp(f.quantile(np.array([0.25, 0.75]))) for f in law.marginals])[:, None]
 
     def control(x: Array) -> Array:
         z = inverse @ (x.reshape(len(x), -1) - law.loc).T
-        # A density may be singular at a bound, so steps shrink towards it.
-        steps = _STEP * np.minimum(ranges, np.abs(z - ends).min(axis=0))
+        steps = difference_steps(law, z)
         h = np.asarray(field.h(x))
         if field.score is not None:
             scores = field.score(x)
         else:
-            scores = (_standard_scores(law, z, steps).T @ inverse).reshape(x.shape)
+            scores = (standard_scores(law, z, steps).T @ inverse).reshape(x.shape)
         if field.divergence is not None:
             return stein(h, field.divergence(x), scores)
         stein(h, 0.0, scores)  # refuses a field of the wrong shape
@@ -44,7 +41,16 @@ def stein_function(law: Law, field: SteinField) -> Callable[[Array], Array]:
     return control
 
 
-def _standard_scores(law: Law, z: Array, steps: Array) -> Array:
+def difference_steps(law: Law, z: Array) -> Array:
+    """A step for each entry of `z`. A density may be singular at a bound, so they shrink there."""
+    ends = np.array([marginal.support for marginal in law.marginals]).T[..., None]
+    ranges = np.array([np.ptp(f.quantile(np.array([0.25, 0.75]))) for f in law.marginals])[:, None]
+    steps: Array = _STEP * np.minimum(ranges, np.abs(z - ends).min(axis=0))
+    return steps
+
+
+def standard_scores(law: Law, z: Array, steps: Array) -> Array:
+    """The gradient of the log density of z."""
     if law.is_normal:
         return -z
     return np.array(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cvmc.controls.family import ControlSet, Points
 from cvmc.controls.requests import Taylor
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import TINY, Array, column_norms
@@ -12,10 +13,10 @@ from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.rng import stream
-from cvmc.integration.control_sets import MOST_KURTOSIS, ControlSet, richest_polynomials
+from cvmc.integration.control_sets import MOST_KURTOSIS, richest_polynomials
 from cvmc.integration.expansions import taylor_set
 from cvmc.integration.integrand import Integrand, NotFiniteError, require_finite
-from cvmc.integration.rules import Points, independent_points
+from cvmc.integration.rules import independent_points
 from cvmc.integration.surrogates import index_set, product_set
 
 MOST_COLUMNS = 70
@@ -46,7 +47,7 @@ class Sample:
         """For `controls`, or for the declared ones if it is empty."""
         integrand, m = self.integrand, len(self.integrand.names)
         if controls.names:
-            columns = Columns("controls", controls.rows(self.points).T, controls.names)
+            columns = Columns("controls", controls.columns(self.points).T, controls.names)
         else:
             columns = Columns("controls", self.table[:, m:], integrand.declared.names)
         rows = Rows(Columns("values", self.table[:, :m], integrand.names), columns)
@@ -67,7 +68,7 @@ class Sample:
             except NotFiniteError:  # the function has no such expansion
                 continue
             self.spent += controls.draws
-            columns = controls.rows(self.points).T
+            columns = controls.columns(self.points).T
             if not (controls.names and np.isfinite(columns).all()):
                 continue
             columns = columns - columns.mean(axis=0)

@@ -6,11 +6,11 @@ from typing import cast
 
 import numpy as np
 
+from cvmc.controls.family import Points
 from cvmc.core.accumulator import Accumulator, Coefficients
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.result import Estimate, finish
 from cvmc.integration.integrand import require_finite
-from cvmc.integration.rules import Points
 from cvmc.integration.settings import Settings
 from cvmc.integration.tally import Design
 from cvmc.simulation.entry import run_simulator
@@ -25,7 +25,7 @@ def drive_independent(
 
     def simulator(rng: np.random.Generator, size: int) -> tuple[Columns, Columns]:
         z = integrand.law.sample(rng, size)
-        built = Columns("controls", controls.rows(Points(z)).T, controls.names)
+        built = Columns("controls", controls.columns(Points(z)).T, controls.names)
         values, declared = integrand.columns(z.copy())
         require_finite(values.take(slice(None)), integrand.law, z)
         return values, built if controls.names else declared

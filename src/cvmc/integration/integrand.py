@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from cvmc.backends import backend_of
+from cvmc.controls.family import Points
 from cvmc.core.arrays import TINY, Array, power_of_two_below
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.inputs.declared import DeclaredMeans, declare_means
 from cvmc.distributions.laws import Law
-from cvmc.integration.rules import Points, independent_points
+from cvmc.integration.rules import independent_points
 
 _FIRST_DRAWS = 15
 

@@ -41,7 +41,7 @@ def integrate(
     with journal.saved as saved, reporting(settings.progress) as report:
         first = stream(saved.seed, _FIRST_STREAM)
         integrand = Integrand.of(function, law, means, settings.cost, first)
-        controls = menus.control_set_for(settings.controls, integrand, f)
+        controls = menus.control_set_for(settings.controls, integrand, f, first)
         key = saved.seed, _RUN_STREAM, 0
         base = Design(
             integrand, rules[0], controls, key, settings.batch_size, saved.path is not None

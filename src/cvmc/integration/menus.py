@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
+import numpy as np
+
+from cvmc.controls.family import NO_CONTROLS, ControlSet, Family
 from cvmc.controls.requests import Polynomials, SteinField, Taylor
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.means import Mean
 from cvmc.distributions.laws import Law
-from cvmc.integration.control_sets import NO_CONTROLS, ControlSet, polynomial_set
+from cvmc.integration.control_sets import polynomial_set
 from cvmc.integration.expansions import on_framework, taylor_set
+from cvmc.integration.families import family_set
 from cvmc.integration.fields import stein_function
 from cvmc.integration.integrand import Integrand
 from cvmc.integration.rules import Independent, Rule, Sobol, Spherical
@@ -80,7 +84,7 @@ def read_controls(controls: Any, means: Any) -> Any:
     if isinstance(controls, str):
         require_choice("controls", controls, ["auto", *_NAMED_CONTROLS])
         controls = _NAMED_CONTROLS.get(controls, "auto" if means is None else None)
-    is_request = isinstance(controls, Polynomials | Taylor | SteinField | str)
+    is_request = isinstance(controls, Polynomials | Taylor | SteinField | Family | str)
     if not (is_request or controls is None or callable(controls)) or isinstance(controls, type):
         raise InputError(
             f"controls is {controls!r:.60}. Give 'auto', None, cvmc.controls.Polynomials(), "
@@ -111,7 +115,11 @@ def function_for(
     return both, means
 
 
-def control_set_for(controls: Any, integrand: Integrand, f: Callable[[Any], Any]) -> ControlSet:
+def control_set_for(
+    controls: Any, integrand: Integrand, f: Callable[[Any], Any], rng: np.random.Generator
+) -> ControlSet:
+    if isinstance(controls, Family):
+        return family_set(controls, integrand, rng)
     if isinstance(controls, Polynomials):
         return polynomial_set(integrand.law, controls.order, controls.interactions)
     return taylor_set(integrand, controls, f) if isinstance(controls, Taylor) else NO_CONTROLS

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cvmc.controls.family import NO_CONTROLS, ControlSet
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.options import Options
 from cvmc.core.rng import stream
-from cvmc.integration.control_sets import NO_CONTROLS, ControlSet
 from cvmc.integration.exposure import TailProbe
 from cvmc.integration.fitting import Sample
 from cvmc.integration.growth import REPLICATES
@@ -115,7 +115,7 @@ class Pilot:
         union = replace(
             NO_CONTROLS,
             names=tuple(name for each in usable for name in each.names),
-            rows=lambda points: np.concatenate([each.rows(points) for each in usable]),
+            columns=lambda points: np.concatenate([each.columns(points) for each in usable]),
         )
         design = replace(base, rule=rule, controls=union, key=(*base.key, 0, 1, number))
         units = min(max(self.search.budget // (4 * _TRIAL_REPLICATES), 8), 1024) // design.unit

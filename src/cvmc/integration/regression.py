@@ -49,7 +49,11 @@ def _regressed(design: Design, means: Means, n: int, options: Options) -> Draft:
     """Regress between replicates, which finds the coefficients that suit the point set."""
     integrand, declared, built = design.integrand, design.integrand.declared, design.controls
     if built.names:
-        names, given, spread = built.names, built.means, np.ptp(built.rows(integrand.first), axis=1)
+        names, given, spread = (
+            built.names,
+            built.means,
+            np.ptp(built.columns(integrand.first), axis=1),
+        )
     else:
         names, given, spread = declared.names, integrand.means, means.control_spread
     known, gaps = design.control_means, means.controls.mean(axis=0)

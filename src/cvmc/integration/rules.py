@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from cvmc.controls.family import Points
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.rng import stream
 from cvmc.distributions.laws import Law
@@ -13,14 +14,6 @@ from cvmc.points.sobol import ScrambledSobol, random_shifts, shifted, span, word
 from cvmc.points.spherical import spherical_radial
 
 _TABLE_LOOKUP = 25
-
-
-class Points(NamedTuple):
-    """Standard coordinates (dimension, points), the uniforms behind them, and weights of mean 1."""
-
-    z: Array
-    u: Array | None = None
-    weights: Array | None = None
 
 
 class Extent(NamedTuple):

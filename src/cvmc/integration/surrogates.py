@@ -8,13 +8,13 @@ from math import factorial
 
 import numpy as np
 
+from cvmc.controls.family import ControlSet, Points
 from cvmc.controls.requests import Taylor
 from cvmc.core.arrays import TINY, Array, column_norms
 from cvmc.distributions.laws import Law
-from cvmc.integration.control_sets import MOST_KURTOSIS, ControlSet
+from cvmc.integration.control_sets import MOST_KURTOSIS
 from cvmc.integration.expansions import derivatives
 from cvmc.integration.integrand import Integrand
-from cvmc.integration.rules import Points
 
 _INDEX_ORDER = 6
 # Up to this tilt in one standardised coordinate, the classical Gauss rules are exact to rounding.

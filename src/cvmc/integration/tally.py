@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cvmc.controls.family import ControlSet
 from cvmc.core.arrays import Array
-from cvmc.integration.control_sets import ControlSet
 from cvmc.integration.exposure import unseen_error
 from cvmc.integration.integrand import Integrand, NotFiniteError, require_finite
 from cvmc.integration.rules import Extent, Rule, Sobol
@@ -182,7 +182,7 @@ class _Work:
         shape = (design.unit, len(blocks), self.block)
         weights = None if points.weights is None else points.weights.reshape(shape)
         if design.controls.names:
-            built = design.controls.rows(points).T.reshape(*shape, -1)
+            built = design.controls.columns(points).T.reshape(*shape, -1)
             sums[:, own : -own - 1] = _block_sums(built, weights)
         table = integrand.table(points.z if witnesses is None else points.z.copy())
         if witnesses is not None:

@@ -5,14 +5,16 @@ coordinate alone, however the others are correlated with it, and its control is 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cvmc.controls.crossfit import CrossFit, cross_fit
+from cvmc.controls.family import ControlSet, Points, stein_set
+from cvmc.controls.folds import Folds
+from cvmc.controls.orthogonal import HermiteProducts, terms_up_to
 from cvmc.core.arrays import Array
-from cvmc.mcmc.crossfit import Adjustment, Family, cross_fit
-from cvmc.mcmc.fields import Hermite, count_fields, polynomials_to
-from cvmc.mcmc.folds import Folds
+from cvmc.mcmc.fields import count_fields
 from cvmc.mcmc.frames import CLIP, Frame
 from cvmc.mcmc.screening import group_by_coordinates
 
@@ -48,18 +50,20 @@ class _Aim:
     outward: Array
     fold_of_row: Array
 
-    def family(self) -> Family:
+    def controls(self, coordinates: tuple[int, ...]) -> ControlSet:
         degree, radial_degree = _DEGREES[len(self.u) - 1]
         widths = [2 * count_fields(len(self.u), g) for g in (0, degree - 1, degree)]
         widths.append(widths[-1] + 2 * count_fields(len(self.u), radial_degree) + len(self.outward))
-        return Family("aimed fields", self.columns, widths, _PENALTIES)
+        built = stein_set(f"fields aimed at {list(coordinates)}", self.columns, widths)
+        return replace(built, kind="aimed fields", penalties=_PENALTIES)
 
-    def columns(self, rows: slice | Array) -> Array:
-        hermite, scores = Hermite(self.u[:, rows]), self.scores[:, rows]
+    def columns(self, points: Points) -> Array:
+        rows = points.rows
+        hermite, scores = HermiteProducts(self.u[:, rows]), self.scores[:, rows]
         mixing = self.mixing[:, :, self.fold_of_row[rows]]
-        plain, radial = (polynomials_to(len(self.u), g) for g in _DEGREES[len(self.u) - 1])
+        plain, radial = (terms_up_to(len(self.u), g) for g in _DEGREES[len(self.u) - 1])
         blocks = [
-            scores * hermite.value(p) + sum(mixing[j] * hermite.derivative(p, j) for j in set(p))
+            scores * hermite.value(p) + sum(mixing[j] * hermite.derivative(p, j) for j, _ in p)
             for p in plain
         ]
         radius, slopes = self.radius[rows], self.radial[:, rows]
@@ -67,12 +71,13 @@ class _Aim:
         return np.concatenate([*blocks, self.outward[:, rows]])
 
 
-def score_family(scores: Array) -> Family:
+def score_set(scores: Array) -> ControlSet:
     """The (d, n) scores themselves, as many as are affordable."""
-    return Family("scores", lambda rows: scores[:MOST_SCORES, rows], [len(scores[:MOST_SCORES])])
+    kept = scores[:MOST_SCORES]
+    return stein_set("scores", lambda points: kept[:, points.rows], [len(kept)])
 
 
-def aimed_families(frame: Frame, targets: Array, folds: Folds) -> Iterator[tuple[Array, Family]]:
+def aimed_sets(frame: Frame, targets: Array, folds: Folds) -> Iterator[tuple[Array, ControlSet]]:
     """Groups of targets that depend on the same few coordinates, and the controls of each."""
     sample = frame.sample
     groups = group_by_coordinates(frame.u[:, sample], targets[:, sample], len(_DEGREES))
@@ -81,7 +86,9 @@ def aimed_families(frame: Frame, targets: Array, folds: Folds) -> Iterator[tuple
         return
     ordered = list(dict.fromkeys([*aims, *range(len(frame.u))]))[: max(MOST_SCORES, len(aims))]
     u, scores, thinned = frame.u[ordered], frame.scores[ordered], folds.fitted_rows
-    fit = cross_fit(score_family(scores[:, thinned]), u[:, thinned], folds.fitted)
+    fit = cross_fit(
+        score_set(scores[:, thinned]), Points(u[:, thinned]), u[:, thinned], folds.fitted
+    )
     k = fit.coefficients.shape[2]
     radius, slopes, outward = _radius(u[:k], scores[:k], fit, folds)
     aimed_scores, aimed_slopes = (
@@ -103,10 +110,10 @@ def aimed_families(frame: Frame, targets: Array, folds: Folds) -> Iterator[tuple
             outward,
             folds.fold_of_row,
         )
-        yield np.array(members), aim.family()
+        yield np.array(members), aim.controls(coordinates)
 
 
-def _radius(u: Array, scores: Array, fit: Adjustment, folds: Folds) -> tuple[Array, Array, Array]:
+def _radius(u: Array, scores: Array, fit: CrossFit, folds: Folds) -> tuple[Array, Array, Array]:
     """Half the squared distance from the centre, its gradient, and the two outward controls.
 
     The errors of d centres and scales add up, to many standard errors once the radius explains most

@@ -1,18 +1,17 @@
 """The default: several families of vector fields, cross-fitted and averaged for each target."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from cvmc.controls.stein_gradients import count_monomials, gradient_columns
+from cvmc.controls.family import ControlSet, Points, stein_set
+from cvmc.controls.orthogonal import count_terms
+from cvmc.controls.stein_gradients import gradient_columns
+from cvmc.core.arrays import Array
 from cvmc.core.draft import Draft
-from cvmc.mcmc.aimed import MOST_SCORES, aimed_families, score_family
-from cvmc.mcmc.averaging import Average
+from cvmc.mcmc.aimed import MOST_SCORES, aimed_sets, score_set
 from cvmc.mcmc.chains import Chains
-from cvmc.mcmc.crossfit import Family
-from cvmc.mcmc.fields import count_fields, field_family
-from cvmc.mcmc.folds import Folds
+from cvmc.mcmc.fields import count_fields, field_set
 from cvmc.mcmc.frames import Frame, tapered_frame, unbounded_frame
 from cvmc.mcmc.targets import Targets
 
@@ -22,41 +21,40 @@ _BUDGET, _SIDE_BUDGET, _STRETCHED_BUDGET = 850, 450, 1400
 
 def estimate_auto(chains: Chains) -> Draft:
     """The estimate from chains that are already read and checked."""
-    targets, folds = Targets.of(chains), Folds.of(chains.shares, chains.memory)
-    average, room = Average(targets, folds), min(folds.fitted.n, chains.moves) * 3 // 4
+    targets = Targets.of(chains)
     with np.errstate(all="ignore"):
         frame = unbounded_frame(chains)
-        for family in _shared_families(chains, frame, room):
-            average.add(family)
+        average = targets.average(chains, Points(frame.u))
+        room = min(average.folds.fitted.n, chains.moves) * 3 // 4
+        for controls in _shared_sets(chains, frame, room):
+            average.add(controls)
         if count_fields(len(frame.u), 2) > min(_STRETCHED_BUDGET, room // 2):
             for batch in average.batches():
-                for members, family in aimed_families(frame, targets.table[batch], folds):
-                    average.add(family, batch[members])
-    result = average.estimate()
-    return replace(result, details={"method": "auto", **result.details})
+                for members, controls in aimed_sets(frame, targets.table[batch], average.folds):
+                    average.add(controls, batch[members])
+    return targets.averaged(average, method="auto")
 
 
-def _shared_families(chains: Chains, frame: Frame, room: int) -> Iterator[Family]:
-    """The families that serve all targets, in at most `room` columns unless the scores are more."""
+def _shared_sets(chains: Chains, frame: Frame, room: int) -> Iterator[ControlSet]:
+    """The sets that serve all targets, in at most `room` columns unless the scores are more."""
     white, d = frame.whitened(), len(frame.u)
     if d > MOST_SCORES:
-        yield score_family(frame.scores)
+        yield score_set(frame.scores)
         return
     stretched = min(_STRETCHED_BUDGET, room)
     complete = [count_fields(d, g) for g in (1, 2) if count_fields(d, g) <= stretched]
-    yield field_family("polynomial fields", white, max([min(_BUDGET, room), *complete]))
+    yield field_set("polynomial fields", white, max([min(_BUDGET, room), *complete]))
     # Gradients of order p are among the fields of degree p − 1, but are far fewer.
-    orders = [p for p in (2, 3) if count_monomials(d, p) <= stretched < count_fields(d, p - 1) * 2]
+    orders = [p for p in (2, 3) if count_terms(d, p) <= stretched < count_fields(d, p - 1) * 2]
     if orders and count_fields(d, orders[-1] - 1) > min(stretched, room // 2):
-        yield Family(
-            "polynomial gradients",
-            lambda rows: (
-                gradient_columns(white.u.T[rows], white.scores.T[rows], None, orders[-1]).T
-            ),
-            [count_monomials(d, order) for order in orders],
-        )
+
+        def gradients(points: Points) -> Array:
+            u, scores = white.u.T[points.rows], white.scores.T[points.rows]
+            return gradient_columns(u, scores, None, orders[-1]).T
+
+        yield stein_set("polynomial gradients", gradients, [count_terms(d, p) for p in orders])
     side = min(_SIDE_BUDGET, room)
     if 2 * d <= side:
-        yield field_family("bounded fields", white.squashed(), side)
+        yield field_set("bounded fields", white.squashed(), side)
     if chains.support.is_bounded.any():
-        yield field_family("tapered fields", tapered_frame(chains), side)
+        yield field_set("tapered fields", tapered_frame(chains), side)

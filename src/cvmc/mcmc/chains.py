@@ -49,7 +49,7 @@ class Chains(ScoredDraws):
         return 1 + int(np.count_nonzero((self.draws[1:] != self.draws[:-1]).any(axis=1)))
 
     @cached_property
-    def memory(self) -> float:
+    def correlation_length(self) -> float:
         """Half the coordinates' median autocorrelation time, were each an autoregression."""
         rows = np.arange(0, self.n - 1, max(self.n // 2048, 1))
         now, later = self.draws[rows], self.draws[rows + 1]

@@ -22,7 +22,7 @@ def cut_coordinate(chains: Chains, chance: float) -> tuple[int, float] | None:
     In a tail that falls at the rate λ, each of k independent draws is within D of the tail's start
     with chance 1 − exp(−λD). A chain's separate visits to the tail stand in for those draws.
     """
-    count = min(_TAIL_DRAWS * max(round(chains.memory), 1), chains.n // 16)
+    count = min(_TAIL_DRAWS * max(round(chains.correlation_length), 1), chains.n // 16)
     if count < _LEAST_TAIL_DRAWS or chains.weights is not None:
         return None
     frame = unbounded_frame(chains)
@@ -49,7 +49,7 @@ def _log_chances(u: Array, scores: Array, count: int, chains: Chains) -> Array:
     """For each row of `u`, the log chance that its lowest `count` values reach no further."""
     tail = np.sort(np.argpartition(u, count, axis=1)[:, :count], axis=1)
     places, slopes = (np.take_along_axis(table, tail, axis=1) for table in (u, scores))
-    visits = 1 + (np.diff(tail, axis=1) > 4 * chains.memory).sum(axis=1)
+    visits = 1 + (np.diff(tail, axis=1) > 4 * chains.correlation_length).sum(axis=1)
     rate = slopes.mean(axis=1) + 3 * slopes.std(axis=1) / np.sqrt(visits)
     # Where a density falls to zero, its scores are far steeper in the last gaps than on average.
     # The mass beyond a point is about the density there over the score.

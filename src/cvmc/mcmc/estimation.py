@@ -1,19 +1,27 @@
 """Posterior expectations from draws and their scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
+from cvmc.controls.crossfit import cross_trained
+from cvmc.controls.family import Family, Inputs, Points
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.result import Estimate, finish
+from cvmc.core.statistic import Statistic, anchor
 from cvmc.mcmc.auto import estimate_auto
 from cvmc.mcmc.chains import Chains, read_chains
+from cvmc.mcmc.frames import unbounded_frame
 from cvmc.mcmc.functional import ControlFunctional
 from cvmc.mcmc.guards import Evidence, guarded_estimate
 from cvmc.mcmc.polynomial import Polynomial
+from cvmc.mcmc.targets import Targets
 
-Method: TypeAlias = Literal["auto"] | Polynomial | ControlFunctional
+Method: TypeAlias = Literal["auto"] | Polynomial | ControlFunctional | Family
 
 
 def estimate(
@@ -23,6 +31,7 @@ def estimate(
     *,
     support: Any,
     log_density: Any = None,
+    statistic: Statistic | None = None,
     method: Method = "auto",
     weights: Any = None,
     log_weights: Any = None,
@@ -48,7 +57,9 @@ def estimate(
         The log density at each draw, up to a constant and in the same coordinates, or a function
         that gives it for one (d,) draw. The scores are tested against it, which finds jumps and
         scores of another density. If they fail, the result is the plain estimate, with a warning.
-    method : "auto", Polynomial or ControlFunctional
+    statistic : Statistic, optional
+        What to estimate in place of the mean, from `cvmc.statistics`.
+    method : "auto", Polynomial, ControlFunctional or cvmc.controls.Family
         ``"auto"`` fits several families of vector fields, judges them on held-out runs of draws,
         and averages them for each target; ``details["chosen"]`` has the weights. In high dimension
         it aims a few controls at the coordinates that each target depends on.
@@ -68,6 +79,17 @@ def estimate(
     InputError
         For NaN, mismatched shapes, draws outside `support`, or a method too large to fit.
 
+    Notes
+    -----
+    With a smooth density that vanishes at the edge of its support, ``div h + h·score`` has mean
+    zero for any vector field h of moderate growth. The error is a jackknife over runs of
+    consecutive draws, sharpened by the variance of single draws where they show no dependence.
+
+    References
+    ----------
+    Mira, Solgi and Imparato (2013), Zero variance Markov chain Monte Carlo for Bayesian estimators.
+    South, Oates, Mira and Drovandi (2023), Regularized zero-variance control variates.
+
     Examples
     --------
     The half-normal has mean √(2/π) = 0.7979.
@@ -84,6 +106,7 @@ def estimate(
         scores,
         Evidence(log_density),
         support=support,
+        statistic=statistic,
         method=method,
         weights=weights,
         log_weights=log_weights,
@@ -100,6 +123,7 @@ def estimate_quietly(
     evidence: Evidence,
     *,
     support: Any,
+    statistic: Statistic | None = None,
     method: Method = "auto",
     weights: Any = None,
     log_weights: Any = None,
@@ -108,19 +132,36 @@ def estimate_quietly(
 ) -> Draft:
     """`estimate`, with findings recorded but not warned of, and labels for values and draws."""
     is_auto = isinstance(method, str) and method == "auto"
-    if not (is_auto or isinstance(method, Polynomial | ControlFunctional)):
+    if not (is_auto or isinstance(method, Polynomial | ControlFunctional | Family)):
         raise InputError(
-            f"method is {method!r}. Give 'auto', cvmc.mcmc.Polynomial(...) or "
-            "cvmc.mcmc.ControlFunctional(...)."
+            f"method is {method!r}. Give 'auto', cvmc.mcmc.Polynomial(...), "
+            "cvmc.mcmc.ControlFunctional(...) or an instance of your own cvmc.controls.Family."
         )
     chains = read_chains(
         values, draws, scores, support, weights, log_weights, names, coordinate_names
     )
+    equation = anchor(statistic, chains.values, chains.weights)
+    chains = replace(chains, values=equation.columns(chains.values))
+    means = guarded_estimate(chains, evidence, lambda usable: estimate_columns(usable, method))
+    return equation.solve(means)
 
-    def estimator(chains: Chains) -> Draft:
-        if isinstance(method, str):
-            return estimate_auto(chains)
-        method.require_affordable(chains)
-        return method.estimate(chains)
 
-    return guarded_estimate(chains, evidence, estimator)
+def estimate_columns(chains: Chains, method: Method) -> Draft:
+    """The adjusted means of the columns of ``chains.values``, with no test of the scores."""
+    if isinstance(method, str):
+        return estimate_auto(chains)
+    if isinstance(method, Family):
+        return _estimate_with_family(chains, method)
+    method.require_affordable(chains)
+    return method.estimate(chains)
+
+
+def _estimate_with_family(chains: Chains, family: Family) -> Draft:
+    targets = Targets.of(chains)
+    with np.errstate(all="ignore"):
+        frame = unbounded_frame(chains)
+    average = targets.average(chains, Points(frame.u))
+    inputs = Inputs(len(frame.u), lambda points: (points.z, frame.scores[:, points.rows]))
+    values = chains.values.take(slice(None)).T
+    average.add(cross_trained(family, inputs, average.points, values, average.folds))
+    return targets.averaged(average, method=repr(family))

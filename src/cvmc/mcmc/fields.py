@@ -1,47 +1,26 @@
-"""Families of vector fields, each a Hermite polynomial along one axis."""
+"""Sets of vector fields, each a Hermite polynomial along one axis."""
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import combinations_with_replacement
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from cvmc.controls.family import ControlSet, Points, stein_set
+from cvmc.controls.orthogonal import HermiteProducts, Term, count_terms, terms_of_degree
 from cvmc.core.arrays import Array
-from cvmc.mcmc.crossfit import Family
 from cvmc.mcmc.frames import Frame
 
-# A polynomial as its coordinates in order, with repeats: (0, 0, 2) is He₂(u₀)·He₁(u₂).
-Factors: TypeAlias = tuple[int, ...]
-Field: TypeAlias = tuple[int, Factors]
+# The axis that a field points along, and its polynomial.
+Field: TypeAlias = tuple[int, Term]
 
+# A hierarchy has a location and a scale that every other coordinate depends on.
 _MOST_HUBS = 2
+# Past this degree, an incomplete set of fields adds little.
 _MOST_PARTIAL_DEGREE = 3
 
 
-class Hermite:
-    """Products of Hermite polynomials in the rows of `u`, each computed once."""
-
-    def __init__(self, u: Array) -> None:
-        self.u = u
-        self.known: dict[Factors, Any] = {(): 1.0}
-
-    def value(self, factors: Factors) -> Any:
-        if factors not in self.known:
-            *rest, last = factors
-            product = self.u[last] * self.value(tuple(rest))
-            self.known[factors] = product - self.derivative(tuple(rest), last)
-        return self.known[factors]
-
-    def derivative(self, factors: Factors, axis: int) -> Any:
-        if axis not in factors:
-            return 0.0
-        place = factors.index(axis)
-        return factors.count(axis) * self.value(factors[:place] + factors[place + 1 :])
-
-
-def field_family(name: str, frame: Frame, budget: int) -> Family:
+def field_set(kind: str, frame: Frame, budget: int) -> ControlSet:
     """As many fields as `budget` allows, degree by degree.
 
     Where all the fields of a degree are too many, it takes those that pair each coordinate with
@@ -64,31 +43,27 @@ def field_family(name: str, frame: Frame, budget: int) -> Family:
             break
         fields |= added
         widths.append(len(fields))
-    return Family(name, partial(_columns, frame, list(fields)), widths)
+    return stein_set(kind, partial(_columns, frame, list(fields)), widths)
 
 
 def count_fields(dimension: int, degree: int) -> int:
     """How many fields there are up to `degree`."""
-    return dimension * math.comb(dimension + degree, degree)
-
-
-def polynomials_to(dimension: int, degree: int) -> list[Factors]:
-    """The polynomials up to `degree`, lowest first."""
-    axes = range(dimension)
-    return [f for g in range(degree + 1) for f in combinations_with_replacement(axes, g)]
+    return dimension * (count_terms(dimension, degree) + 1)
 
 
 def _fields(axes: Iterable[int], degree: int) -> list[Field]:
     ordered = sorted(axes)
-    return [(i, f) for f in combinations_with_replacement(ordered, degree) for i in ordered]
+    return [(axis, term) for term in terms_of_degree(ordered, degree) for axis in ordered]
 
 
-def _columns(frame: Frame, fields: Sequence[Field], rows: slice | Array) -> Array:
-    hermite, scores = Hermite(frame.u[:, rows]), np.ascontiguousarray(frame.scores[:, rows])
+def _columns(frame: Frame, fields: Sequence[Field], points: Points) -> Array:
+    rows = points.rows
+    hermite, scores = HermiteProducts(frame.u[:, rows]), np.ascontiguousarray(frame.scores[:, rows])
     slopes = None if frame.slopes is None else frame.slopes[:, rows]
     columns = np.empty((len(fields), scores.shape[1]))
-    for column, (axis, factors) in zip(columns, fields):
-        np.multiply(scores[axis], hermite.value(factors), out=column)
-        if axis in factors:
-            column += hermite.derivative(factors, axis) * (1.0 if slopes is None else slopes[axis])
+    for column, (axis, term) in zip(columns, fields):
+        np.multiply(scores[axis], hermite.value(term), out=column)
+        if axis in dict(term):
+            derivative = hermite.derivative(term, axis)
+            column += derivative if slopes is None else derivative * slopes[axis]
     return columns

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
+from cvmc.controls.averaging import Average
+from cvmc.controls.family import Points, stein_set
+from cvmc.controls.folds import Folds
 from cvmc.controls.stein_gradients import require_order
 from cvmc.core.arrays import EPS, Array
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.options import require_choice
-from cvmc.mcmc.averaging import Average
 from cvmc.mcmc.chains import Chains
-from cvmc.mcmc.crossfit import Family
 from cvmc.mcmc.cubature import cubature
-from cvmc.mcmc.folds import Folds
 from cvmc.mcmc.frames import unbounded_frame
 from cvmc.mcmc.interpolation import interpolated
 from cvmc.mcmc.kernels import KernelName, SteinKernel
@@ -113,14 +113,14 @@ class ControlFunctional:
             centres = _spaced(distinct, self.rank or min(_USUAL_RANK, len(distinct) // 2))
             low_rank = partial(_low_rank, kernel, polynomials, targets, centres, chains)
             if self.rank or len(distinct) > _MOST_EXACT_DRAWS:
-                result = replace(low_rank().estimate(), details={"rank": len(centres)})
+                result = targets.averaged(low_rank(), rank=len(centres))
             else:
                 check = low_rank() if self.length_scale is None else None
                 result = interpolated(kernel, polynomials(distinct), targets, distinct, check)
         details = {"method": repr(self), **length_scale, **result.details}
         return replace(result, details={**details, "distinct_draws": len(distinct)})
 
-    def _polynomials(self, chains: Chains, distinct: int) -> Callable[[Any], Array]:
+    def _polynomials(self, chains: Chains, distinct: int) -> Callable[[slice | Array], Array]:
         if not self.polynomial_order:
             return chains.draws[:, :0].__getitem__
         columns = polynomial_columns(chains, self.polynomial_order)
@@ -132,7 +132,11 @@ class ControlFunctional:
         return columns.take
 
     def _kernel(
-        self, chains: Chains, targets: Targets, polynomials: Callable[[Any], Array], distinct: Array
+        self,
+        chains: Chains,
+        targets: Targets,
+        polynomials: Callable[[slice | Array], Array],
+        distinct: Array,
     ) -> tuple[SteinKernel, dict[str, float]]:
         def scaled(draws: Array, scores: Array, length: float) -> SteinKernel:
             return SteinKernel(self.kernel, self.stein_order, draws / length, scores * length)
@@ -161,7 +165,7 @@ class ControlFunctional:
 
 def _low_rank(
     kernel: SteinKernel,
-    polynomials: Callable[[Any], Array],
+    polynomials: Callable[[slice | Array], Array],
     targets: Targets,
     centres: Array,
     chains: Chains,
@@ -169,16 +173,16 @@ def _low_rank(
     k, positions = polynomials(centres[:1]).shape[1], np.arange(chains.n)
     step = max(_TILE_SIZE // len(centres), 64)
 
-    def columns(rows: slice | Array) -> Array:
-        chosen = positions[rows]
+    def columns(points: Points) -> Array:
+        chosen = positions[points.rows]
         table = np.empty((len(chosen), k + len(centres)))
-        table[:, :k] = polynomials(rows)
+        table[:, :k] = polynomials(points.rows)
         for start in range(0, len(chosen), step):
             table[start : start + step, k:] = kernel.between(chosen[start : start + step], centres)
         return table.T
 
-    average = Average(targets, Folds.of(chains.shares, chains.memory))
-    average.add(Family("kernel", columns, [k, k + len(centres)] if k else [len(centres)]))
+    average = targets.average(chains, Points(kernel.draws.T))
+    average.add(stein_set("kernel", columns, [k, k + len(centres)] if k else [len(centres)]))
     return average
 
 

@@ -6,9 +6,10 @@ from typing import get_args
 
 import numpy as np
 
+from cvmc.controls.family import STEIN
+from cvmc.controls.orthogonal import count_terms
 from cvmc.controls.stein_gradients import (
     chosen_coordinates,
-    count_monomials,
     gradient_columns,
     monomial_names,
     require_order,
@@ -72,7 +73,7 @@ class Polynomial:
         columns = polynomial_columns(chains, self.order, self.coordinates)
         is_scarce = self.fit in ("ols", "unbiased") and columns.width + 2 > chains.n
         options = Options("auto" if is_scarce else self.fit, check_means=False)
-        means = Mean(0.0, reason="Stein's identity")
+        means = Mean(0.0, reason=STEIN)
         result = estimate_rows(
             Rows(chains.values, columns, chains.weights), means, options, context=CHAINS
         )
@@ -129,7 +130,7 @@ def polynomial_columns(
 
 def require_affordable_order(n: int, dimension: int, order: int) -> None:
     try:
-        require_affordable(n, count_monomials(dimension, order))
+        require_affordable(n, count_terms(dimension, order))
     except InputError as error:
         raise InputError(
             f"Order {order} in {dimension:,} coordinates is too large: "

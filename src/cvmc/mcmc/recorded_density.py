@@ -14,16 +14,22 @@ r and g small, and so the tests sharp.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import comb
 from typing import TypeAlias
 
 import numpy as np
 
+from cvmc.controls.orthogonal import (
+    HermiteProducts,
+    Term,
+    count_terms,
+    hermite_derivative,
+    term_of,
+    terms_up_to,
+)
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.solver import solve_normal
 from cvmc.mcmc.chains import Chains
 from cvmc.mcmc.checks import off_zero
-from cvmc.mcmc.fields import Factors, Hermite, polynomials_to
 from cvmc.mcmc.frames import CLIP, Frame, unbounded_frame
 
 _MOST_ROWS, _MOST_FITTED_ROWS, LEAST_ROWS = 16_384, 1_024, 64
@@ -38,7 +44,7 @@ LEAST_JUMP = 2e-3
 _ROUNDING = 1e-5
 
 # (draws, the most terms that they can fit) -> the terms of a polynomial
-_Basis: TypeAlias = Callable[[Frame, int], list[Factors]]
+_Basis: TypeAlias = Callable[[Frame, int], list[Term]]
 
 
 @dataclass(frozen=True)
@@ -112,20 +118,20 @@ def _remainder(
     return _Remainder(own, left - np.median(left), own.scores - gradient, rounding[judged])
 
 
-def _complete_terms(frame: Frame, most: int) -> list[Factors]:
+def _complete_terms(frame: Frame, most: int) -> list[Term]:
     """All polynomials of the highest degree that fits, and powers of one coordinate up to four.
 
     There are none if a quadratic does not fit.
     """
     d, most = len(frame.u), min(most, _MOST_TERMS)
-    degrees = [g for g in range(2, _MOST_DEGREE + 1) if comb(d + g, g) - 1 <= most]
+    degrees = [g for g in range(2, _MOST_DEGREE + 1) if count_terms(d, g) <= most]
     if not degrees:
         return []
-    powers = [(j,) * power for j in range(d) for power in (3, 4)]
-    return _as_many_as_fit([polynomials_to(d, degrees[-1])[1:], powers], most)
+    powers = [((j, power),) for j in range(d) for power in (3, 4)]
+    return _as_many_as_fit([terms_up_to(d, degrees[-1])[1:], powers], most)
 
 
-def _hierarchy_terms(frame: Frame, most: int) -> list[Factors]:
+def _hierarchy_terms(frame: Frame, most: int) -> list[Term]:
     """A normal density for each coordinate, whose shape varies with two that they all share.
 
     The two are the least normal coordinate, such as a scale, and the one whose score is most tied
@@ -135,20 +141,20 @@ def _hierarchy_terms(frame: Frame, most: int) -> list[Factors]:
     ties = np.nan_to_num(np.abs(np.corrcoef(np.sign(frame.scores)))).sum(axis=1)
     location = int(np.where(np.arange(d) == scale, -1, ties).argmax())
 
-    def varying(power: int) -> list[Factors]:
+    def varying(power: int) -> list[Term]:
         pairs = [pair for j in range(d) for pair in ((j,), (j, j), (j, location))]
-        return [tuple(sorted((*pair, *(scale,) * power))) for pair in pairs]
+        return [term_of((*pair, *(scale,) * power)) for pair in pairs]
 
-    powers = [(j,) * power for j in range(d) for power in (3, 4)]
+    powers = [((j, power),) for j in range(d) for power in (3, 4)]
     kinds = [*map(varying, (0, 1, 2)), powers, varying(3), varying(4)]
-    if comb(d + 2, 2) <= _MOST_TERMS:
-        kinds.append(polynomials_to(d, 2)[1:])
+    if count_terms(d, 2) < _MOST_TERMS:
+        kinds.append(terms_up_to(d, 2)[1:])
     return _as_many_as_fit(kinds, min(most, _MOST_HIERARCHY_TERMS))
 
 
-def _as_many_as_fit(kinds: list[list[Factors]], most: int) -> list[Factors]:
+def _as_many_as_fit(kinds: list[list[Term]], most: int) -> list[Term]:
     """The terms of each kind in turn, passing over any kind that would make more than `most`."""
-    terms: dict[Factors, None] = {}
+    terms: dict[Term, None] = {}
     for kind in kinds:
         if len(wider := terms | dict.fromkeys(kind)) <= most:
             terms = wider
@@ -158,38 +164,32 @@ def _as_many_as_fit(kinds: list[list[Factors]], most: int) -> list[Factors]:
 
 
 def _polynomial_fit(
-    u: Array, scores: Array, terms: list[Factors], points: Array
+    u: Array, scores: Array, terms: list[Term], points: Array
 ) -> tuple[Array, Array]:
     """The polynomial whose gradient is nearest the scores, and that gradient, at `points`."""
     # A Hermite polynomial's derivative along an axis is a multiple of one of lower degree.
-    lower: dict[Factors, int] = {}
+    lower: dict[Term, int] = {}
     by_axis = defaultdict(list)
     for position, term in enumerate(terms):
-        for axis in set(term):
-            place = term.index(axis)
-            row = lower.setdefault(term[:place] + term[place + 1 :], len(lower))
-            by_axis[axis].append((position, row, term.count(axis)))
-    derivatives = {axis: np.array(entries).T for axis, entries in by_axis.items()}
-    basis = _table(Hermite(u), list(lower))
+        for axis, _ in term:
+            multiple, derivative = hermite_derivative(term, axis)
+            by_axis[axis].append((position, lower.setdefault(derivative, len(lower)), multiple))
+    derivatives = {axis: [*map(np.array, zip(*entries))] for axis, entries in by_axis.items()}
+    basis = HermiteProducts(u).table(list(lower))
     gram, products = basis @ basis.T, basis @ scores.T
     normal, right = np.zeros((len(terms), len(terms))), np.zeros(len(terms))
-    for axis, (positions, rows, powers) in derivatives.items():
-        normal[np.ix_(positions, positions)] += gram[np.ix_(rows, rows)] * np.outer(powers, powers)
-        right[positions] += products[rows, axis] * powers
+    for axis, (positions, rows, multiples) in derivatives.items():
+        normal[np.ix_(positions, positions)] += gram[np.ix_(rows, rows)] * np.outer(
+            multiples, multiples
+        )
+        right[positions] += products[rows, axis] * multiples
     normal[np.diag_indices_from(normal)] *= 1 + 1e-10
     coefficients = solve_normal(normal + TINY * np.eye(len(terms)), right)
     slopes = np.zeros((len(u), len(lower)))
-    for axis, (positions, rows, powers) in derivatives.items():
-        slopes[axis, rows] = coefficients[positions] * powers
-    hermite = Hermite(np.ascontiguousarray(points))
-    return coefficients @ _table(hermite, terms), slopes @ _table(hermite, list(lower))
-
-
-def _table(hermite: Hermite, terms: list[Factors]) -> Array:
-    table = np.empty((len(terms), hermite.u.shape[1]))
-    for row, term in zip(table, terms):
-        row[:] = hermite.value(term)
-    return table
+    for axis, (positions, rows, multiples) in derivatives.items():
+        slopes[axis, rows] = coefficients[positions] * multiples
+    hermite = HermiteProducts(np.ascontiguousarray(points))
+    return coefficients @ hermite.table(terms), slopes @ hermite.table(list(lower))
 
 
 def _quadratic_fit(u: Array, scores: Array, points: Array) -> tuple[Array, Array]:

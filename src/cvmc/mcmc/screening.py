@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
+from cvmc.controls.orthogonal import HermiteProducts, terms_up_to
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.solver import solve_normal
-from cvmc.mcmc.fields import Hermite, polynomials_to
 
 # A target is explained once a cubic in its coordinates leaves this share of its variance.
 _EXPLAINED = 1e-3
@@ -41,7 +41,7 @@ def group_by_coordinates(u: Array, targets: Array, most: int) -> dict[tuple[int,
 
 
 def _less_cubic(values: Array, u: Array) -> Array:
-    basis = np.array(np.broadcast_arrays(*map(Hermite(u).value, polynomials_to(len(u), 3))))
+    basis = HermiteProducts(u).table(terms_up_to(len(u), 3))
     residuals: Array = (
         values - solve_normal(basis @ basis.T, basis @ values, tolerance=1e-10) @ basis
     )

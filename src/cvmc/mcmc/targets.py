@@ -1,51 +1,28 @@
-"""The values in standard units, and the way back from their adjustment to an `Estimate`."""
+"""The values in standard units, and the way back from their adjustment to a `Draft`."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cvmc.controls.averaging import Average
+from cvmc.controls.family import Points
+from cvmc.controls.folds import Folds
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import EPS, Array, column_norms
-from cvmc.core.draft import Context, Draft
+from cvmc.core.draft import Adjustment, Context, Draft
 from cvmc.core.floors import Scatter
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import read_rows
+from cvmc.core.uncertainty import Uncertainty
 from cvmc.mcmc.chains import Chains
-from cvmc.mcmc.folds import Folds
 
 CHAINS = Context(
+    unit="draw",
     # Near a normal posterior, low polynomials do fit exactly.
     expects_exact_fit=True,
     negligible_share=0.01,
     gain_remedy="Stein controls need a smooth function of the draws, and a chain that has mixed.",
 )
-
-
-class Outcome(NamedTuple):
-    """What a method makes of m standardised targets.
-
-    Attributes
-    ----------
-    shifts : (m,) array
-        The estimates, less the plain means.
-    deviations : (m, blocks) array
-        What deleting each block does to them.
-    bias, unexplained : (m,) arrays
-        An allowance to add to the error, and the residuals' variance.
-    """
-
-    shifts: Array
-    deviations: Array
-    bias: Array
-    unexplained: Array
-
-    def standard_error(self, folds: Folds) -> Array:
-        return np.asarray(np.hypot(folds.error(self.deviations).standard_error, self.bias))
-
-    def where(self, is_kept: Array, other: "Outcome") -> "Outcome":
-        """This one for the targets that are kept, and `other` for the rest."""
-        return Outcome(*(np.where(is_kept, a.T, b.T).T for a, b in zip(self, other)))
 
 
 @dataclass(frozen=True)
@@ -71,12 +48,26 @@ class Targets:
         table *= varies / scale
         return cls(plain, table.T, scale, varies, chains.values.precision, 1 / (shares @ shares))
 
-    def estimate(self, outcome: Outcome, folds: Folds) -> Draft:
-        """The result in the values' own units, with its findings."""
-        shifts, deviations, bias, unexplained = outcome
-        error = folds.error(deviations * self.scale[:, None])
-        if bias.any():
-            error = error.plus((bias * self.scale)[None])
+    def average(self, chains: Chains, points: Points) -> Average:
+        """An average of no controls yet, on folds of consecutive draws."""
+        return Average(points, self.table, Folds.of(chains.shares, chains.correlation_length))
+
+    def averaged(self, average: Average, **details: object) -> Draft:
+        """The result of an average, whose details give each target's weight on each kind of set."""
+        adjusted, shares = average.adjusted()
+        # Residuals can hide a slow drift that the values show plainly.
+        is_dependent = ~self.plain.error.is_independent
+        deviations, residuals = (part * self.scale[:, None] for part in adjusted[1:])
+        error = average.folds.error(deviations, residuals, is_dependent)
+        fitted_on = "each fold of draws from the other folds"
+        return replace(
+            self.draft(adjusted.shifts, error, adjusted.residuals**2 @ average.folds.shares),
+            adjustment=Adjustment(average.control_table(shares), fit="ridge", fitted_on=fitted_on),
+            details={**details, "chosen": average.weights_by_kind(self.plain.names, shares)},
+        )
+
+    def draft(self, shifts: Array, error: Uncertainty, unexplained: Array) -> Draft:
+        """The result, from the standardised shifts and residual variances, and the final error."""
         plain, names = self.plain, self.plain.names
         values = plain.values + shifts * self.scale
         rounding = 2 * self.precision * np.hypot(plain.values / self.scale, 1)

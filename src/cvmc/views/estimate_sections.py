@@ -41,7 +41,7 @@ def method(result: Estimate, more: Mapping[str, Any] | None = None) -> list[Sect
 
 
 def _controls(result: Estimate) -> Section:
-    if not result.controls:
+    if not result.controls or "chosen" in result.details:
         own = "The method makes its own controls, so no means were declared."
         return Section("Controls", ["None." if result.plain is result else own])
     is_doubted = any(finding.code == "doubtful-mean" for finding in result.findings)
@@ -157,7 +157,7 @@ def _plots(result: Estimate, level: float) -> Iterator[tuple[str, str, Any]]:
             "The dots are this run. The dashed lines extend it by the square-root law.",
             plot.convergence,
         )
-    if len(result.controls) > 1:
+    if len(result.draft.coefficients) > 1:
         yield "Moves", "How far each control moved the estimate.", plot.contributions
         yield (
             "Variance removed",

@@ -6,11 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from cvmc.core.arrays import Array
-from cvmc.core.jackknife import Replicates
+from cvmc.core.arrays import Array, column_norms
+from cvmc.core.jackknife import Refinement, Replicates
 from cvmc.core.uncertainty import Uncertainty, jackknife
 
-_BLOCKS, _FOLDS, _LEAST_BATCHES = 48, 8, 64
+# As many blocks as the core's jackknife has on average. Each fit sees seven eighths of the rows.
+_BLOCKS, _FOLDS = 48, 8
+# Fewer batch means than this are too noisy to rank candidates.
+_LEAST_BATCHES = 64
+# The shorter runs whose variance is compared with the blocks', to test for dependence.
+_FINE_BATCHES = 480
 # More rows than this would barely improve the coefficients, so a longer run is thinned to fit them.
 _MOST_FITTED_ROWS = 20_000
 
@@ -19,20 +24,20 @@ _MOST_FITTED_ROWS = 20_000
 class Folds:
     """Rows with `shares` of the weight, of which block b runs from `edges[b]` to `edges[b + 1]`.
 
-    `memory` is about how many neighbouring rows are correlated.
+    `correlation_length` is about how many neighbouring rows are correlated.
     """
 
     shares: Array
     edges: Array
-    memory: float = 1.0
+    correlation_length: float = 1.0
 
     @classmethod
-    def of(cls, shares: Array, memory: float = 1.0) -> "Folds":
-        # Each block holds as many rows that have any weight as each other.
+    def of(cls, shares: Array, correlation_length: float = 1.0, blocks: int = _BLOCKS) -> "Folds":
+        """Blocks that each hold the same number of rows with any weight."""
         live = shares.nonzero()[0]
-        blocks = min(_BLOCKS, len(live))
+        blocks = min(blocks, len(live))
         starts = live[np.arange(1, blocks) * len(live) // blocks]
-        return cls(shares, np.r_[0, starts, len(shares)], memory)
+        return cls(shares, np.r_[0, starts, len(shares)], correlation_length)
 
     @property
     def n(self) -> int:
@@ -65,7 +70,7 @@ class Folds:
         """The same blocks, within `fitted_rows`."""
         shares, positions = self.shares[self.fitted_rows], np.arange(self.n)[self.fitted_rows]
         edges = np.searchsorted(positions, self.edges)
-        return Folds(shares / shares.sum(), edges, self.memory * len(shares) / self.n)
+        return Folds(shares / shares.sum(), edges, self.correlation_length * len(shares) / self.n)
 
     @cached_property
     def effective_rows(self) -> float:
@@ -78,7 +83,7 @@ class Folds:
 
     def long_run_variances(self, centred: Array) -> Array:
         """By batch means. Controls that suit single rows can still add noise that is slow."""
-        length = min(round(self.memory), self.n // _LEAST_BATCHES)
+        length = min(round(self.correlation_length), self.n // _LEAST_BATCHES)
         if length < 2:
             return np.asarray(centred**2 @ self.shares)
         starts = np.arange(0, self.n, length)
@@ -101,6 +106,25 @@ class Folds:
         deviations: Array = self.block_sums(self.shares, centred) / np.maximum(left, 1e-8)
         return deviations
 
-    def error(self, deviations: Array) -> Uncertainty:
-        factors = 1 - np.diff(self.edges) / self.n
-        return jackknife(Replicates(deviations.T, factors, serial=True, most_degrees=np.inf))
+    def error(
+        self, deviations: Array, residuals: Array | None = None, is_dependent: Array | bool = False
+    ) -> Uncertainty:
+        """The jackknife's error, from (m, blocks) deviations.
+
+        Given the (m, n) centred `residuals`, it is taken from single rows where they show no
+        dependence and are not known to have any, which makes it far steadier.
+        """
+        factors, fine = 1 - np.diff(self.edges) / self.n, None
+        if residuals is not None:
+            batches = Folds.of(self.shares, blocks=_FINE_BATCHES)
+            is_equal = bool(np.ptp(self.shares) == 0)
+            row_error = column_norms(residuals.T) / (self.n * (self.n - 1)) ** 0.5
+            fine = Refinement(
+                self.deviations(residuals).T,
+                batches.deviations(residuals).T,
+                1 - np.add.reduceat(self.shares, batches.edges[:-1]),
+                self.n,
+                row_error if is_equal else None,
+                is_dependent=is_dependent,
+            )
+        return jackknife(Replicates(deviations.T, factors, True, np.inf, fine))

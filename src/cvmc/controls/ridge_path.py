@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
+from cvmc.controls.folds import Folds
 from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.threads import map_over_cores
-from cvmc.mcmc.folds import Folds
 
+Result = TypeVar("Result")
+
+# With fewer columns, starting threads costs more than the solves.
 _THREADED_COLUMNS = 100
 
 
@@ -99,7 +102,7 @@ class RidgePath:
 
         return candidates, min(self._map(solve_without, len(self.xx)))
 
-    def _map(self, work: Callable[[int], Any], count: int) -> list[Any]:
+    def _map(self, work: Callable[[int], Result], count: int) -> list[Result]:
         if len(self.columns) <= _THREADED_COLUMNS:
             return [work(fold) for fold in range(count)]
         return map_over_cores(np.errstate(all="ignore")(work), range(count))
