@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from cvmc.core.floors import (
     beyond_the_range,
     binomial_margins,
 )
-from cvmc.core.records import Control, RowTable
+from cvmc.core.records import Control, RowTable, Tail
 from cvmc.core.transform import VectorFunction
 from cvmc.core.uncertainty import Uncertainty
 
@@ -61,6 +61,16 @@ class Context(NamedTuple):
     skipped: tuple[str, ...] = ()
 
 
+class Intervals(Protocol):
+    """Intervals that do not follow from standard errors, such as those found by inversion."""
+
+    def margins(self, confidence_level: float) -> tuple[Array, Array]:
+        """The distances from each value down and up to its interval's ends."""
+
+    def select(self, chosen: Array) -> "Intervals":
+        """The intervals of some of the estimates."""
+
+
 @dataclass(frozen=True, eq=False)
 class Draft:
     """m estimates with their measured error, before the shared allowances and checks.
@@ -83,6 +93,10 @@ class Draft:
         The part of the standard error that comes from estimated means.
     beyond : (2, m) array or None
         The caller's own margins at 95%, below and above, for what lies outside the range seen.
+    intervals : Intervals or None
+        Sets the intervals in place of `error` and the shared allowances.
+    tails : tuple of Tail
+        For quantiles and shortfalls, the distribution behind each entry.
     sample, trace : RowTable or None
         Some of the rows, and the blocks' means.
     keys : mapping of sequences
@@ -106,6 +120,8 @@ class Draft:
     known_gains: Array | None = None
     mean_noise: Array | None = None
     beyond: Array | None = None
+    intervals: Intervals | None = None
+    tails: tuple[Tail, ...] = ()
     sample: RowTable | None = None
     trace: RowTable | None = None
     keys: Mapping[str, Sequence[object]] = field(default_factory=dict)
@@ -152,6 +168,8 @@ class Draft:
 
     def margins(self, confidence_level: float) -> tuple[Array, Array]:
         """The distances from each value down and up to its interval's ends."""
+        if self.intervals is not None:
+            return self.intervals.margins(confidence_level)
         margins = self.floored_error.margins(confidence_level)
         if (beyond := self._beyond) is not None:
             margins = tuple(np.hypot(margins, at_level(beyond, confidence_level)))
@@ -195,6 +213,8 @@ class Draft:
             known_gains=None if self.known_gains is None else self.known_gains[index],
             mean_noise=None if self.mean_noise is None else self.mean_noise[index],
             beyond=None if self.beyond is None else self.beyond[:, index],
+            intervals=self.intervals and self.intervals.select(index),
+            tails=self.tails and tuple(self.tails[j] for j in index),
             sample=self.sample and self.sample._replace(values=self.sample.values[:, index]),
             trace=self.trace and self.trace._replace(values=self.trace.values[:, index]),
             keys={name: [column[j] for j in index] for name, column in self.keys.items()},

@@ -88,3 +88,26 @@ class RowTable(NamedTuple):
     controls: Array
     values: Array
     weights: Array | None
+
+
+class Tail(NamedTuple):
+    """The distribution behind a quantile or a shortfall, for plots.
+
+    Attributes
+    ----------
+    level, quantile : float
+        The level that was asked for, and the estimated quantile there.
+    is_lower : bool
+        Whether the tail of interest is the lower one.
+    is_shortfall : bool
+        Whether the entry is the mean beyond the quantile, and not the quantile itself.
+    points, shares : arrays
+        Some of the values in rising order, and the share of the draws at or below each.
+    """
+
+    level: float
+    quantile: float
+    is_lower: bool
+    is_shortfall: bool
+    points: Array
+    shares: Array

@@ -6,7 +6,6 @@ only ever adjust the means of columns, so they need no code for any particular s
 """
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
 from cvmc.core.arrays import Array
 from cvmc.core.draft import Draft
@@ -32,8 +31,10 @@ class Statistic(ABC):
     A checkpoint recognises a statistic by its `repr`, so subclasses are frozen dataclasses.
     """
 
-    #: The draws that a simulation should take before it anchors the equation.
-    anchor_draws: ClassVar[int] = 2
+    @property
+    def anchor_draws(self) -> int:
+        """The draws that a simulation should take before it anchors the equation."""
+        return 2
 
     @abstractmethod
     def equation(self, values: Columns, weights: Array | None) -> Equation:

@@ -1,6 +1,9 @@
 """Things to estimate in place of the mean. Pass one as `statistic` to any estimator."""
 
 from cvmc.core.statistic import Statistic
+from cvmc.statistics.quantile import Quantile
+from cvmc.statistics.regression import Regression
+from cvmc.statistics.shortfall import Shortfall
 from cvmc.statistics.standard_deviation import StandardDeviation
 
-__all__ = ["StandardDeviation", "Statistic"]
+__all__ = ["Quantile", "Regression", "Shortfall", "StandardDeviation", "Statistic"]

@@ -1,0 +1,294 @@
+"""The distribution function at a few knots round a quantile, and the place where it meets a level.
+
+The share of the draws at or below a fixed knot is a mean, so any estimator can adjust it. The knots
+are values of the anchor, the rows that were seen first. They lie close together near the anchor's
+quantile, and further apart out to its extremes. An atom gets a second knot just below it, so that
+the curve through the knots jumps there as the distribution function does.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvmc.core.arrays import TINY, Array, lazy
+from cvmc.core.devices import to_host
+from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding
+from cvmc.core.inputs.columns import Columns
+
+# The knots' distances from the anchor's quantile, in its standard errors for independent rows. The
+# far ones serve correlated rows, whose error is several times that.
+_STEPS = np.array([0.5, 1, 1.6, 2.3, 3.2, 4.5, 7, 12, 24])
+_DEVIATES = np.concatenate([-_STEPS[::-1], _STEPS])
+# Every atom within this many standard errors is a knot, unless there are more than _MOST_ATOMS.
+_ATOM_REACH, _MOST_ATOMS = 4.5, 24
+# A run anchors on enough draws to expect this many beyond the quantile, so that the closest knots
+# are five draws apart; and on no fewer than _LEAST_ANCHOR in all.
+_ANCHOR_BEYOND, _LEAST_ANCHOR = 100, 1024
+# The distribution is kept for plots at these log odds.
+_OUTLINE = np.linspace(-12, 12, 193)
+# The rounding that a sum of shares may carry.
+_ROUNDING = 1e-12
+
+
+def read_levels(q: ArrayLike) -> float | tuple[float, ...]:
+    """One level as a float, or several as a tuple."""
+    try:
+        levels = np.asarray(to_host(q), float)
+    except (TypeError, ValueError):
+        levels = np.array(np.nan)
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise InputError(
+            f"q is {q!r:.60}. Give a level strictly between 0 and 1, or a list of them: 0.99 for "
+            "the 99th percentile."
+        )
+    if len(np.unique(levels)) < levels.size:
+        raise InputError(f"q is {q!r:.60}, which repeats a level. Give each level once.")
+    return tuple(levels.tolist()) if levels.ndim else float(levels)
+
+
+def draws_to_anchor(q: ArrayLike) -> int:
+    """The draws that place the knots well for each of these levels."""
+    levels = np.asarray(q, float)
+    return max(_LEAST_ANCHOR, round(_ANCHOR_BEYOND / np.minimum(levels, 1 - levels).min()))
+
+
+class Root(NamedTuple):
+    """Where the estimated distribution function meets the level.
+
+    Attributes
+    ----------
+    cell, fraction
+        The straight line from knot `cell` to the next meets the level this far along.
+    linear, value : float
+        That point, and the better one that allows for the curve between the knots.
+    allowance : float
+        How far off `value` may be because nothing was measured between the knots.
+    """
+
+    cell: int
+    fraction: float
+    linear: float
+    value: float
+    allowance: float
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The knots for one level of one target.
+
+    Attributes
+    ----------
+    column : int
+        The target's place among the values.
+    knots, anchor_shares : (K,) arrays
+        The knots in rising order, and the anchor's share at or below each.
+    steps : (K − 1,) array
+        The spacing of the atoms that lie between each knot and the next; zero if there are none.
+    centre : int
+        The first knot at which the anchor's share reaches the level.
+    anchor_quantile : float
+        The anchor's quantile, as ``numpy.quantile`` gives it.
+    worth : float
+        The unweighted draws that one row is worth at this level.
+    points, shares : arrays
+        An outline of the anchor's distribution function.
+    """
+
+    target: str
+    column: int
+    level: float
+    knots: Array
+    anchor_shares: Array
+    steps: Array
+    centre: int
+    anchor_quantile: float
+    worth: float
+    points: Array
+    shares: Array
+
+    def indicators(self, values: Columns) -> Array:
+        """A (K, n) table of whether each value is at or below each knot."""
+        return np.asarray(np.asarray(values.vector(self.column), float) <= self.knots[:, None])
+
+    def is_anchor(self, shares: Array) -> bool:
+        """Whether these estimated shares are the anchor's own, with nothing adjusted."""
+        return bool(np.abs(shares - np.sort(self.anchor_shares)).max() <= _ROUNDING)
+
+    def root(self, shares: Array, margin: Array) -> Root:
+        """The quantile, from the rising `shares` at the knots and the width of their intervals."""
+        knots, level = self.knots, self.level
+        cell = int(np.searchsorted(shares, level - _ROUNDING)) - 1
+        if not 0 <= cell < len(knots) - 1:
+            raise InputError(
+                f"The {100 * level:g}% point of {self.target!r} lies outside the range of the "
+                f"first draws, {knots[1]:.6g} to {knots[-1]:.6g}, on which the search for it was "
+                "anchored. The first draws must be like the rest: shuffle sorted rows, drop a "
+                "warm-up, or give all the rows to cvmc.estimate at once."
+            )
+        (left, right), mass = knots[cell : cell + 2], shares[cell + 1] - shares[cell]
+        fraction = min((level - shares[cell]) / mass, 1.0)
+        if self._is_jump[cell]:
+            return Root(cell, fraction, right, right, 0.0)
+        linear = left + fraction * (right - left)
+        if (
+            mass <= margin[cell : cell + 2].mean()
+        ):  # the interval spans the cell, whatever its shape
+            return Root(cell, fraction, linear, linear, 0.0)
+        if self.steps[cell]:
+            return Root(cell, fraction, linear, linear, self.steps[cell])
+        for first in (cell - 1, cell, cell - 2):
+            # The two outermost cells are too wide for any curve to be trusted.
+            if 2 <= first <= len(knots) - 5 and not self._is_jump[first : first + 3].any():
+                place = (knots[first : first + 4] - left) / (right - left)
+                excess = (shares[first : first + 4] - level) / mass
+                value, change = _cubic_root(place, excess, fraction)
+                width = right - left
+                return Root(cell, fraction, linear, left + value * width, change * width)
+        return Root(cell, fraction, linear, linear, max(linear - left, right - linear))
+
+    def crossing(self, shares: Array, cell: int) -> float:
+        """Where the line through `shares` meets the level, searching outward from `cell`."""
+        is_reached = shares >= self.level - _ROUNDING
+        if is_reached[cell]:
+            short = np.flatnonzero(~is_reached[:cell])
+            if not short.size:
+                return -math.inf
+            cell = int(short[-1])
+        else:
+            reached = np.flatnonzero(is_reached[cell + 1 :])
+            if not reached.size:
+                return math.inf
+            cell += int(reached[0])
+        if self._is_jump[cell]:
+            return float(self.knots[cell + 1])
+        return float(np.interp(self.level, shares[cell : cell + 2], self.knots[cell : cell + 2]))
+
+    def check_draws(self, name: str, n: int, tail: float, least: int) -> Iterator[Finding]:
+        """A finding if `n` rows put fewer than `least` draws in a tail of this chance."""
+        if (beyond := n * self.worth * tail) < least * (1 - _ROUNDING):
+            message = (
+                f"{name!r} rests on about {beyond:.2g} draws beyond the {100 * self.level:g}% "
+                "point, which is too few to show the tail: the estimate is biased and its interval "
+                f"rough or unbounded. Take at least {round(n * least / beyond):,} draws in all."
+            )
+            yield Finding("few-beyond", message, True, (name,))
+
+    @lazy
+    def _is_jump(self) -> Array:
+        """Whether each cell holds one number only, its right end."""
+        return np.asarray(np.nextafter(self.knots[1:], -np.inf) == self.knots[:-1])
+
+
+def _cubic_root(place: Array, excess: Array, start: float) -> tuple[float, float]:
+    """The root in [0, 1] of the cubic through four points, and how far a quadratic's may be."""
+    cubic = np.linalg.solve(np.vander(place), excess)
+    root = start
+    for _ in range(4):  # the slope is nearly 1, so each step gains two digits or so
+        root = min(max(root - float(np.polyval(cubic, root)), 0.0), 1.0)
+    distances = np.sort(np.abs(place - root))
+    change = abs(cubic[0]) * distances[[0, 1, 3]].prod() + abs(np.polyval(cubic, root))
+    return root, min(float(change), 1.0)
+
+
+def grids_for(values: Columns, weights: Array | None, q: ArrayLike) -> tuple[Grid, ...]:
+    """A grid for each target and level, by target and then by level."""
+    grids: list[Grid] = []
+    if weights is not None and not weights.any():
+        weights = None
+    for column, target in enumerate(values.names):
+        anchor = _Anchor.of(np.asarray(values.vector(column), float), weights)
+        grids += [anchor.grid(target, column, level) for level in np.atleast_1d(q).tolist()]
+    return tuple(grids)
+
+
+def spans(grids: Sequence[Grid]) -> list[slice]:
+    """Where each grid's knots lie among those of all the grids."""
+    ends = np.cumsum([len(grid.knots) for grid in grids]).tolist()
+    return [slice(end - len(grid.knots), end) for grid, end in zip(grids, ends)]
+
+
+def entry_keys(grids: Sequence[Grid]) -> dict[str, Sequence[object]]:
+    """The dataframe columns that identify each entry."""
+    return {"target": [grid.target for grid in grids], "level": [grid.level for grid in grids]}
+
+
+@dataclass(frozen=True, eq=False)
+class _Anchor:
+    """One target's values in rising order, with their weights' running share and shares squared."""
+
+    ordered: Array
+    running: Array
+    squares: Array | None
+
+    @classmethod
+    def of(cls, values: Array, weights: Array | None) -> "_Anchor":
+        if weights is None:
+            return cls(np.sort(values), np.arange(1, len(values) + 1) / len(values), None)
+        order = np.argsort(values)
+        order = order[weights[order] != 0]
+        running = np.cumsum(weights[order])
+        squares = (weights[order] / running[-1]) ** 2
+        return cls(values[order], running / running[-1], squares)
+
+    def grid(self, target: str, column: int, level: float) -> Grid:
+        ordered, n, variance = self.ordered, len(self.ordered), level * (1 - level)
+        middle = int(self._rank(level))
+        if self.squares is None:
+            size, below = float(n), int((n - 1) * level)
+            quantile = np.quantile(ordered[below : below + 2], (n - 1) * level - below)
+        else:
+            # The row at the quantile counts on both sides, so that neither side is empty.
+            lower, upper = self.squares[: middle + 1].sum(), self.squares[middle:].sum()
+            size = variance / max(lower * (1 - level) ** 2 + upper * level**2, TINY)
+            quantile = ordered[middle]
+        odds, error = math.log(level / (1 - level)), (size * variance) ** -0.5
+        chosen = ordered[[0, middle, -1, *self._rank(_logistic(odds + error * _DEVIATES))]]
+        start, stop = self._rank(_logistic(odds + error * np.array([-_ATOM_REACH, _ATOM_REACH])))
+        near = ordered[max(start - 1, 0) : stop + 2]
+        atoms = np.unique(near[1:][near[1:] == near[:-1]])
+        knots = np.union1d(chosen, atoms if len(atoms) <= _MOST_ATOMS else [])
+        has_jump = ordered.searchsorted(knots, "right") - ordered.searchsorted(knots) > 1
+        has_jump[0] = True  # a knot below every value starts the curve at zero
+        knots = np.union1d(knots, np.nextafter(knots[has_jump], -np.inf))
+        counts = ordered.searchsorted(knots, "right")
+        points = np.unique(ordered[self._rank(_logistic(_OUTLINE))])
+        return Grid(
+            target,
+            column,
+            level,
+            knots,
+            np.where(counts > 0, self.running[counts - 1], 0.0),
+            np.array([_atom_spacing(ordered[a:b]) for a, b in zip(counts, counts[1:])]),
+            int(knots.searchsorted(ordered[middle])),
+            float(quantile),
+            size / n,
+            points,
+            self.running[ordered.searchsorted(points, "right") - 1],
+        )
+
+    def _rank(self, levels: Array | float) -> Array:
+        """The place of the first value whose running share reaches each level."""
+        return np.asarray(self._highest.searchsorted(np.multiply(levels, 1 - _ROUNDING)))
+
+    @lazy
+    def _highest(self) -> Array:
+        """The highest running share so far. A calibrated weight can be negative."""
+        return self.running if self.squares is None else np.maximum.accumulate(self.running)
+
+
+def _logistic(odds: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -odds)))
+
+
+def _atom_spacing(ordered: Array) -> float:
+    """The widest gap beside a repeated value, among values that are not all the same."""
+    if len(ordered) < 3 or not np.count_nonzero(ordered[1:] == ordered[:-1]):
+        return 0.0
+    distinct, counts = np.unique(ordered, return_counts=True)
+    is_beside = (counts[1:] > 1) | (counts[:-1] > 1)
+    return float(np.diff(distinct)[is_beside].max(initial=0.0))
