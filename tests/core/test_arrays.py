@@ -81,3 +81,12 @@ def test_bfloat16(rng, name):
     result = cvmc.estimate(y, x, 0)
     assert result.value == pytest.approx(cvmc.estimate(np.exp(z / 2), z, 0).value, abs=1e-3)
     assert [control.used for control in result.controls] == [True, False]
+
+
+def test_apply_allows_for_a_function_in_single_precision(rng):
+    z = rng.standard_normal(500_000)
+    result = cvmc.estimate(np.exp(z / 10) + 100, np.c_[z, z * z], [0, 1])
+    exact, rounded = result.apply(np.log), result.apply(lambda m: np.log(np.float32(m)))
+    low, high = rounded.confidence_interval()
+    assert low < exact.value < high < low + 1e-5
+    assert rounded.plain.standard_error == pytest.approx(exact.plain.standard_error, rel=1e-3)

@@ -46,20 +46,20 @@ def test_correlated_rows_get_their_long_run_error(rng, correlation):
     assert np.median([r.standard_error for r in results]) == pytest.approx(truth, rel=0.1)
 
 
-@pytest.mark.parametrize("n", [100, 300])
-def test_a_cap_beyond_the_rows_is_allowed_for(rng, n):
-    truth = np.exp(0.5) * stats.norm.cdf(np.log(10) - 1) + 10 * stats.norm.sf(np.log(10))
+@pytest.mark.parametrize(
+    ("n", "cap", "noise"), [(100, 10, 0.05), (300, 10, 0.05), (1_000, 25, 0.05), (400, 20, 0)]
+)
+def test_a_cap_beyond_the_rows_is_allowed_for(rng, n, cap, noise):
+    truth = np.exp(0.5) * stats.norm.cdf(np.log(cap) - 1) + cap * stats.norm.sf(np.log(cap))
 
     def run():
         x = rng.lognormal(size=n)
-        return cvmc.estimate(np.minimum(x, 10) + 0.05 * rng.standard_normal(n), x, np.exp(0.5))
+        return cvmc.estimate(np.minimum(x, cap) + noise * rng.standard_normal(n), x, np.exp(0.5))
 
     assert_rate_at_least([covers(run(), truth) for _ in range(300)], 0.88)
 
 
-@pytest.mark.parametrize(
-    ("draw", "mean", "most"), [("random", 0.5, 1.02), ("lognormal", 1.6487, 1.4)]
-)
+@pytest.mark.parametrize(("draw", "mean", "most"), [("random", 0.5, 1.02), ("normal", 0, 1.4)])
 def test_what_the_unseen_tail_costs_a_straight_line(rng, draw, mean, most):
     def run():
         x = getattr(rng, draw)(size=1_000)

@@ -119,3 +119,14 @@ def test_sorted_rows_are_noticed_and_can_be_declared(rng):
     assert 0.6 < declared.standard_error / (180 * 20_000) ** -0.5 < 1.4
     with pytest.raises(cvmc.ControlMeanError):
         cvmc.estimate(u**2, u, 0.55, row_order="arbitrary")
+
+
+def test_a_right_mean_is_not_refused_for_an_effect_that_three_groups_hide(rng):
+    groups = np.repeat(np.arange(3), 20)
+    z = np.array([1.5, 1.6, 1.7])[groups] + rng.standard_normal(60)
+    assert np.isfinite(cvmc.estimate(z**2, z, 0, groups=groups).value)
+
+
+def test_a_missing_label_that_became_text_is_refused():
+    with pytest.raises(cvmc.InputError, match="no label at row 2"):
+        cvmc.estimate([1, 2, 3, 4], groups=np.array([1, 2, np.nan, 2]).astype(str))

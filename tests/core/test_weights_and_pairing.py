@@ -51,6 +51,7 @@ def test_chunks_of_negligible_weight_change_nothing(rng, first):
         lambda z: {"weights": np.exp(z - z.max())},
         lambda z: {"weights": np.exp(z) / np.exp(z).sum()},
         lambda z: {"weights": np.exp(z) / np.exp(z).mean()},
+        lambda z: {"weights": 100 * np.exp(z) / np.linalg.norm(np.exp(z))},
         lambda z: {"log_weights": z - z.max()},
     ],
 )
@@ -65,7 +66,13 @@ def test_weights_rescaled_in_each_chunk_are_refused(rng, rescaled):
 
 
 @pytest.mark.parametrize(
-    "weigh", [lambda z: z > 0, lambda z: np.minimum(np.exp(z), 1), lambda z: np.exp(z / 1e3 - 5e-7)]
+    "weigh",
+    [
+        lambda z: z > 0,
+        lambda z: np.exp(np.sin(np.arange(100))),
+        lambda z: np.minimum(np.exp(z), 1),
+        lambda z: np.exp(z / 1e3 - 5e-7),
+    ],
 )
 def test_weights_that_reach_one_by_nature_are_accepted(rng, weigh):
     accumulator = cvmc.Accumulator()

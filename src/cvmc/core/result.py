@@ -201,7 +201,9 @@ class Estimate(Tabular):
         >>> low < (4 / 45) ** 0.5 < high
         True
         """
-        mapped, is_scalar = vector_function(function, self.draft.values, self.draft.is_scalar)
+        mapped, is_scalar, spacing = vector_function(
+            function, self.draft.values, self.draft.is_scalar
+        )
         values = mapped(self.draft.values)
         if not np.isfinite(values).all():
             raise InputError(
@@ -213,7 +215,8 @@ class Estimate(Tabular):
         labels = (names,) if isinstance(names, str) else tuple(map(str, names))
         if len(labels) != len(values):
             raise InputError(f"names has {len(labels)} entries for {len(values)} results.")
-        return finish(self.draft.mapped(mapped, labels, is_scalar=is_scalar))
+        draft = self.draft.mapped(mapped, labels, is_scalar=is_scalar)
+        return finish(replace(draft, error=draft.error.plus_unshared(spacing * np.abs(values))))
 
     def to_dict(self, confidence_level: float = 0.95) -> dict[str, Any]:
         """Everything as plain JSON values, with None for numbers that are not finite."""

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array, column_norms
+from cvmc.core.devices import is_foreign, spacing_of, to_host
 from cvmc.core.errors import InputError
 
 VectorFunction: TypeAlias = Callable[[Array], Array]
@@ -16,14 +17,28 @@ _SLICE_SIZE = 1 << 20
 
 def vector_function(
     function: Callable[[Any], Any], at: Array, takes_scalar: bool
-) -> tuple[VectorFunction, bool]:
-    """`function` from vectors to vectors, NaN outside its domain; and if it gives one number."""
+) -> tuple[VectorFunction, bool, float]:
+    """`function` from vectors to vectors, NaN outside its domain.
+
+    Also returns whether it gives one number, and the relative spacing of the numbers that it gives.
+    """
+
+    def raw(point: Array) -> Any:
+        with np.errstate(all="ignore"):
+            return function(_Value(point[0]) if takes_scalar else point.copy())
 
     def call(point: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return np.asarray(function(_Value(point[0]) if takes_scalar else point.copy()), float)
+        return to_host(raw(point)).astype(float)
 
-    first = call(at)
+    try:
+        given = raw(at)
+    except IndexError as error:
+        raise InputError(
+            f"The function takes an array of the {len(at)} entries, in the order of their names, "
+            f"and could not index it: {error}"
+        ) from error
+    first = to_host(given)
+    spacing = spacing_of(given if is_foreign(given) else first) if first.dtype.kind == "f" else EPS
     if first.ndim > 1:
         raise InputError(f"The function returns shape {first.shape}. Return a number or a vector.")
 
@@ -33,7 +48,14 @@ def vector_function(
         except (ValueError, ArithmeticError):  # as math.sqrt and math.log leave their domain
             return np.full(first.size, np.nan)
 
-    return mapped, first.ndim == 0
+    return (mapped if spacing <= EPS else _tangent(mapped, at, spacing)), first.ndim == 0, spacing
+
+
+def _tangent(function: VectorFunction, at: Array, spacing: float) -> VectorFunction:
+    """The tangent of a function whose rounding would hide a replicate's small step."""
+    steps, centre = np.diag(spacing ** (1 / 3) * np.where(at, np.abs(at), 1.0)), function(at)
+    slopes = np.array([(function(at + h) - function(at - h)) / (2 * h.sum()) for h in steps])
+    return lambda point: centre + (point - at) @ slopes
 
 
 def push_forward(

@@ -131,9 +131,8 @@ class SummaryRows:
         excess = np.maximum(cells - statistics["maximum"], statistics["minimum"] - cells)
         if np.isinf(gaps.min(axis=0)).any() or is_next.all():
             # A total is stale once the rows have changed. Any draw is the largest one time in n.
-            is_stale = (
-                row == body.stop == len(self.rows) - 1 and ((excess > 5 * sd) & (sd > 0)).any()
-            )
+            is_alone = len(rows) == len(self.rows) - 1
+            is_stale = is_alone and ((excess > 5 * sd) & (sd > 0)).any()
             return "far outside the range", max(1 / n[0], _CHANCE) if is_stale else 1.0
         is_outside = (excess > sd) & (sd > 0)
         # A column adds evidence only by its spread given the columns before it.

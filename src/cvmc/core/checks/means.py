@@ -18,6 +18,8 @@ _REFUSE_BELOW = 1e-12
 _WARN_BELOW = 2e-3
 # Mild dependence inflates the rows' t, so a warning also needs the blocks to lean the same way.
 _BLOCKS_AGREE_BELOW = 0.02
+# A few groups can hide an effect that their rows share, so a refusal needs them to agree as well.
+_GROUPS_AGREE_BELOW = 1e-5
 # Blocks that vary this much more than independent rows would are tested in the rows' place.
 _MOST_ROW_INFLATION = 2.0
 # Correlated rows that are worth fewer independent ones than this can only raise a doubt.
@@ -106,9 +108,10 @@ def _chances(
     block_chance = 2 * stdtr(blocks.degrees_of_freedom, -block_t)
     row_chance = np.where(block_chance < _BLOCKS_AGREE_BELOW, row_chance, block_chance)
     is_dependent = block_error**2 > _MOST_ROW_INFLATION * row_error**2
+    most_block_chance = 1 if summary.groups is None else _GROUPS_AGREE_BELOW
     has_enough = summary.effective_rows * row_error**2 >= _LEAST_EFFECTIVE_ROWS * block_error**2
     return (
         np.where(is_dependent, block_chance, row_chance),
-        ~is_dependent | has_enough,
+        np.where(is_dependent, has_enough, block_chance < most_block_chance),
         np.where(is_dependent, block_t, row_t),
     )

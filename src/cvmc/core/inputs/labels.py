@@ -9,6 +9,9 @@ from cvmc.core.arrays import Array
 from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 
+# What missing labels become when a column is converted to text.
+_MISSING_AS_TEXT = ("nan", "NaN", "<NA>", "NaT")
+
 
 def as_labels(labels: object, role: str = "groups") -> Array:
     """One int64 a row. Whole numbers stand for themselves, and other labels for their hash."""
@@ -35,7 +38,8 @@ def as_labels(labels: object, role: str = "groups") -> Array:
     except TypeError as error:
         raise InputError(f"{role} holds an {error}. Give a number or text for each row.") from error
     for label in distinct:
-        if label is None or type(label).__name__ in ("NAType", "NaTType") or label != label:
+        is_null = label is None or type(label).__name__ in ("NAType", "NaTType")
+        if is_null or label != label or label in _MISSING_AS_TEXT:
             raise _missing_label(role, next(i for i, e in enumerate(entries) if e is label))
         distinct[label] = _object_label(label)
     return np.fromiter(map(distinct.__getitem__, entries), np.int64, len(entries))

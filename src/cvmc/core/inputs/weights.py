@@ -11,9 +11,11 @@ from cvmc.core.inputs.columns import as_columns
 
 # A hundred million weights of this size still have a finite sum.
 _HEAVIEST = 1e295
-# A sum or mean this near 1 was made so, allowing for single precision.
-_NORMALISED = 1e-6
-# Weights count as continuous if most of this many differ.
+# Two chunks' sums agree by design if they are this many times nearer than chance would bring them.
+_TOO_NEAR = 1e4
+# Weights that vary less than this, relative to their mean, lose nothing by being rescaled.
+_LEAST_VARIATION = 0.05
+# Weights count as continuous if most of this many are distinct and not round.
 _PROBED_WEIGHTS = 16
 
 
@@ -48,23 +50,40 @@ def read_weights(weights: object, log_weights: object = None, first_row: int = 0
     return Weights(vector)
 
 
-def is_self_normalised(weights: Array, log_scale: float) -> bool | None:
-    """Whether weights were divided by their own maximum, sum or mean.
+class WeightScale(NamedTuple):
+    """The sizes by which a chunk's weights may have been divided.
 
-    That does no harm to a whole sample, but it puts each chunk of one on a different scale. The
-    answer is None for weights that take few or round values, which can reach 1 by nature.
+    `logs` are the logarithms of their sum, mean, norm and standard deviation, and `noise` is about
+    how much those vary from chunk to chunk by chance.
     """
-    probed = weights[:_PROBED_WEIGHTS].tolist()
-    if 2 * len({weight for weight in probed if weight != round(weight, 4)}) < len(probed):
-        return None
-    largest, total = float(weights.max()), float(weights.sum())
-    if math.log(largest) + log_scale == 0 and np.count_nonzero(weights == largest) == 1:
-        return True
-    log_total = math.log(total) + log_scale
-    # A mean near 1 is what true likelihood ratios have, so it must be far nearer than chance.
-    by_chance = float(weights[:1024].std()) * len(weights) ** 0.5 / total
-    is_unit_mean = abs(log_total - math.log(len(weights))) < _NORMALISED * by_chance
-    return abs(log_total) < _NORMALISED * min(1.0, 1e3 * by_chance) or is_unit_mean
+
+    logs: Array
+    noise: float
+    peaks_at_one: bool
+
+    @classmethod
+    def of(cls, weights: Array, log_scale: float) -> "WeightScale | None":
+        """None for weights that take few or round values, whose sizes can agree by nature."""
+        probed, largest, n = weights[:_PROBED_WEIGHTS].tolist(), float(weights.max()), len(weights)
+        if n < 3 or 2 * len({w for w in probed if w != round(w, 4)}) < len(probed):
+            return None
+        relative, log_largest = weights / largest, math.log(largest) + log_scale
+        mean, deviation = float(relative.mean()), float(relative.std())
+        if deviation < _LEAST_VARIATION * mean:
+            return None
+        logs = np.log([n * mean, mean, float(np.linalg.norm(relative)), deviation]) + log_largest
+        is_peak = log_largest == 0 and np.count_nonzero(relative == 1) == 1
+        return cls(logs, min(deviation / mean, 1) / n**0.5, bool(is_peak))
+
+    def require_unlike(self, other: "WeightScale") -> None:
+        """Refuse two chunks that were each rescaled. That does no harm only to a whole sample."""
+        agrees = np.abs(self.logs - other.logs) * _TOO_NEAR < max(self.noise, other.noise)
+        if (agrees.any() or (self.peaks_at_one and other.peaks_at_one)) and not agrees.all():
+            raise InputError(
+                "The weights of each batch were divided by that batch's own maximum, sum, mean or "
+                "spread, so the batches are on different scales and the estimate would be wrong. "
+                "Pass their logarithms as log_weights, with nothing subtracted."
+            )
 
 
 def _from_logarithms(logarithms: Array, first_row: int) -> Weights:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvmc.core.arrays import Array
-from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows
-from cvmc.core.inputs.weights import is_self_normalised
+from cvmc.core.inputs.weights import WeightScale
 from cvmc.core.sums.block_sums import BlockSums, add_rows
 from cvmc.core.sums.kernel import TILE_SIZE
 from cvmc.core.sums.layout import Layout
@@ -36,9 +35,8 @@ class Stream:
         The empty layout that the first rows extend.
     precision : array
         The coarsest relative spacing that each column has arrived in.
-    normalised_chunks : float
-        How many chunks had weights that were divided by their own maximum, sum or mean. It is
-        minus infinity once a chunk has shown that this is not the rule.
+    weight_scales : tuple of WeightScale
+        Those of the first two chunks that have continuous weights.
     """
 
     layout: Layout
@@ -46,7 +44,7 @@ class Stream:
     sums: BlockSums | None = None
     buffer: Rows | None = None
     buffered: int = 0
-    normalised_chunks: float = 0
+    weight_scales: tuple[WeightScale, ...] = ()
 
     @property
     def n(self) -> int:
@@ -59,9 +57,10 @@ class Stream:
 
     def extended(self, rows: Rows) -> "Stream":
         """This stream with more rows. It keeps no reference to the caller's arrays."""
-        found = None if rows.weights is None else is_self_normalised(rows.weights, rows.log_scale)
-        count = 0 if found is None else 1 if found else -math.inf
-        return self._noting(rows.precision, count)._with(rows)
+        scale = None
+        if rows.weights is not None and len(self.weight_scales) < 2:
+            scale = WeightScale.of(rows.weights, rows.log_scale)
+        return self._noting(rows.precision, (scale,) if scale else ())._with(rows)
 
     def total(self) -> BlockSums:
         """The sums of all the rows, of which there must be some."""
@@ -79,26 +78,19 @@ class Stream:
 
     def __add__(self, other: "Stream") -> "Stream":
         other = other.compacted()
-        joined = self.compacted()._noting(other.precision, other.normalised_chunks)
+        joined = self.compacted()._noting(other.precision, other.weight_scales)
         if other.sums is not None:
             sums = joined.total() + other.sums if joined.n else other.sums
             joined = replace(joined, sums=sums, buffer=None, buffered=0)
         return joined if (rows := other.waiting) is None else joined._with(rows).compacted()
 
-    def _noting(self, precision: Array, normalised_chunks: float) -> "Stream":
-        if self.normalised_chunks + normalised_chunks > 1:
-            raise InputError(
-                "The weights of each batch were divided by that batch's own maximum, sum or mean, "
-                "so the batches are on different scales and the estimate would be wrong. Pass the "
-                "logarithms as log_weights, with nothing subtracted; they cannot overflow."
-            )
-        if not normalised_chunks and precision.tobytes() == self.precision.tobytes():
+    def _noting(self, precision: Array, scales: tuple[WeightScale, ...]) -> "Stream":
+        if not scales and precision.tobytes() == self.precision.tobytes():
             return self
-        return replace(
-            self,
-            precision=np.maximum(self.precision, precision),
-            normalised_chunks=self.normalised_chunks + normalised_chunks,
-        )
+        scales = (*self.weight_scales, *scales)[:2]
+        if len(scales) == 2:
+            scales[0].require_unlike(scales[1])
+        return replace(self, precision=np.maximum(self.precision, precision), weight_scales=scales)
 
     def _with(self, rows: Rows) -> "Stream":
         is_large = rows.n * rows.width >= _BUFFERED_CHUNK or rows.device_array is not None
@@ -115,7 +107,7 @@ class Stream:
             log_scale = max(rows.log_scale, -math.inf if buffer is None else buffer.log_scale)
             buffer = _buffer_for(stream.waiting or rows.sliced(slice(0)), room, log_scale)
         _write(rows, buffer, stream.buffered)
-        return Stream(self.layout, self.precision, stream.sums, buffer, end, self.normalised_chunks)
+        return Stream(self.layout, self.precision, stream.sums, buffer, end, self.weight_scales)
 
     def _emptied(self) -> "Stream":
         return replace(self, sums=self.total(), buffered=0) if self.buffered else self
