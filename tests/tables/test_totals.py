@@ -56,6 +56,8 @@ def test_a_stale_total_is_refused_only_if_a_label_sets_it_apart(rng, write):
     assert read_table(write(text + lines_of([(40, 40)])), ["y"]).n == 51
     with pytest.raises(InputError, match="line 52: its numbers are far outside"):
         read_table(write(text + lines_of([(40, 40)], "all")), ["y"])
+    with pytest.raises(InputError, match="line 2: its numbers are far outside"):
+        read_table(write(text.replace("\n", "\n" + lines_of([(40, 40)], "all"), 1)), ["y"])
 
 
 @pytest.mark.parametrize("word", ["average", "SOM", "Total"])

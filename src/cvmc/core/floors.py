@@ -23,6 +23,8 @@ _OUTERMOST = np.array([~np.arange(_EXTREMES + 1), np.arange(_EXTREMES + 1)])
 _MEAN_EXCESSES = 6
 # Where it is limited, the allowance is at most (this many rows / n)² times the measured margin.
 _TRUSTED_ROWS = 850
+# It is never limited to less than this share of the standard error, which adds 1% to the margin.
+_LEAST_LIMIT = 0.25
 # The limit is lifted between these reaches of the fitted values, in multiples of a normal sample's.
 _NORMAL_REACH, _LONG_REACH = 1.2, 1.6
 # A bend counts as seen as the three outermost residuals pass between these standard deviations,
@@ -91,7 +93,6 @@ def allow_for_exceptions(error: Uncertainty, scatter: Scatter) -> Uncertainty:
     return error.floored(weight * step * ~is_constant / scatter.units, is_constant)
 
 
-@np.errstate(all="ignore")  # a target without controls has no fitted values to scale by
 def beyond_the_range(
     sample: RowTable, coefficients: Array, standard_error: Array, rows: float
 ) -> Array | None:
@@ -111,25 +112,41 @@ def beyond_the_range(
     # Neighbours in a chain repeat the same extreme, so the rows are thinned towards `rows`.
     spaced = slice(None, None, max(int(len(sample.controls) / max(rows, 8 * _EXTREMES)), 1))
     spaced = spaced if sample.weights is None else slice(None)
-    fitted = coefficients.T @ (sample.controls[spaced] - sample.controls[0]).T
-    table, count = np.array([fitted, sample.values[spaced].T - fitted]), fitted.shape[1]
-    if sample.weights is None:
-        table -= np.add.reduce(table, 2, keepdims=True) / count
-    else:
-        shares = sample.weights / max(sample.weights.sum(), TINY)
-        table = (table - (table @ shares)[..., None]) * (shares / max(shares @ shares, TINY))
-    size = np.maximum.reduce(np.abs(table[0]), axis=1, initial=TINY)
-    table /= size[:, None]
+    fitted = coefficients.T @ sample.controls[spaced].T
+    ordered = np.sort(fitted if sample.weights is None else _weighted(fitted, sample.weights))
+    allowance = np.abs(ordered[:, _OUTERMOST] @ _MEAN_EXCESS).T * (_MEAN_EXCESSES / rows)
+    limit = standard_error * max(2 * (_TRUSTED_ROWS / rows) ** 2, _LEAST_LIMIT)
+    if not np.count_nonzero(allowance > limit):
+        return np.asarray(allowance)
+    table = np.array([fitted, sample.values[spaced].T - fitted])
+    lifted = _may_hide_a_bend(_weighted(table, sample.weights))
+    return np.asarray(np.fmax(np.minimum(allowance, limit), lifted * allowance))
+
+
+def _weighted(rows: Array, weights: Array | None) -> Array:
+    """What each entry along the last axis adds to its weighted mean, as if the weights were 1."""
+    if weights is None:
+        return np.asarray(rows - rows.mean(axis=-1, keepdims=True))
+    shares = weights / max(weights.sum(), TINY)
+    return np.asarray((rows - (rows @ shares)[..., None]) * (shares / max(shares @ shares, TINY)))
+
+
+@np.errstate(all="ignore")  # a target without controls has no fitted values to scale by
+def _may_hide_a_bend(table: Array) -> Array:
+    """From 0 to 1, how far each (2, m) tail is both long and straight.
+
+    `table` holds the centred fitted values and residuals, as a (2, m, rows) array.
+    """
+    _, targets, count = table.shape
+    table = table / np.abs(table[0]).max(axis=1, keepdims=True)
     spread, noise = np.sqrt(np.vecdot(table, table) / count) + _NEAR_IDENTITY
-    # The outermost rows of the upper and the lower tail, as (2, m, 5) fitted values and residuals.
     outermost = table[0].argsort()[:, _OUTERMOST].swapaxes(0, 1)
-    ends, residuals = table[:, np.arange(len(size))[:, None], outermost]
-    allowance = np.abs(ends @ _MEAN_EXCESS) * size * (_MEAN_EXCESSES / rows)
+    ends, residuals = table[:, np.arange(targets)[:, None], outermost]
     reach = np.abs(ends[..., -1]) / spread / -NormalDist().inv_cdf(_EXTREMES / count)
-    bend = np.minimum.reduce(residuals[..., :3] * np.sign(residuals[..., :1]), axis=2) / noise
-    lifted = _ramp(reach, _NORMAL_REACH, _LONG_REACH) * _ramp(bend, _CLEAR_BEND, _FAINT_BEND)
-    limited = np.minimum(allowance, standard_error * (2 * (_TRUSTED_ROWS / rows) ** 2))
-    return np.asarray(np.fmax(limited, lifted * allowance))
+    bend = (residuals[..., :3] * np.sign(residuals[..., :1])).min(axis=2) / noise
+    return np.asarray(
+        _ramp(reach, _NORMAL_REACH, _LONG_REACH) * _ramp(bend, _CLEAR_BEND, _FAINT_BEND)
+    )
 
 
 def _ramp(numbers: Array, start: float, end: float) -> Array:

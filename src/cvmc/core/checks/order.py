@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from cvmc.core.findings import Finding, listing
+from cvmc.core.jackknife import CORRELATED
 from cvmc.core.sums.summary import Summary
 from cvmc.core.uncertainty import Uncertainty
 
 # Independent blocks fall in order this many times running with a chance of 1 in 10 million.
 _SORTED_STEPS = 10
+_LEAST_CORRELATION = 0.1
 
 
 def check_order(summary: Summary, error: Uncertainty, names: Sequence[str]) -> list[Finding]:
@@ -17,7 +19,9 @@ def check_order(summary: Summary, error: Uncertainty, names: Sequence[str]) -> l
 
     `error` is that of the columns' plain means.
     """
-    if not np.count_nonzero(error.lag_correlation > 0.1):
+    # A few sorted rows can pass for independent, and one extreme block can hide a correlation.
+    least = np.where(error.is_independent, CORRELATED, _LEAST_CORRELATION)
+    if not np.count_nonzero(error.lag_correlation > least):
         return []
     steps = summary.block_offsets[1:] - summary.block_offsets[:-1]
     rounding = 1e-9 * np.abs(steps).max(axis=0)
