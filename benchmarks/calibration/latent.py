@@ -45,5 +45,13 @@ def case(name, dimension, rows, n):
 CASES = [
     case(name, *sizes)
     for name in DECODERS
-    for sizes in [(1, 50, 256), (10, 50, 41), (10, 50, 256), (10, 1, 256)]
+    for sizes in [
+        (1, 50, 256),
+        (10, 50, 41),
+        (10, 50, 256),
+        (10, 50, 20),
+        (10, 1, 256),
+        (10, 1, 20),
+        (2, 1, 256),
+    ]
 ]

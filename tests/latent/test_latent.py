@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -30,6 +31,32 @@ def test_a_discontinuous_decoder_is_averaged_without_bias(points, controls, rng)
 def test_intervals_cover(name, dimension, n, rng):
     *arguments, truth = problem(name, dimension, 1000, rng)
     assert_rate_at_least(covers(cvmc.latent.expect(*arguments, n=n, rng=rng), truth)[:, 0], 0.94)
+
+
+@pytest.mark.parametrize(("dimension", "n"), [(2, 256), (10, 20)])
+def test_the_interval_of_a_single_row_covers_at_a_kink(dimension, n, rng):
+    def covered():
+        *arguments, truth = problem("ReLU", dimension, 1, rng)
+        result = cvmc.latent.expect(*arguments, n=n, rng=rng)
+        return covers(result, truth)[np.isfinite(result.standard_error)][:1]
+
+    with warnings.catch_warnings(action="ignore", category=cvmc.EstimateWarning):
+        assert_rate_at_least(np.concatenate([covered() for _ in range(250)]), 0.92)
+
+
+@pytest.mark.parametrize("points", ["spherical-radial", "sobol-antithetic", "random"])
+def test_the_plain_error_is_that_of_independent_draws(points, rng):
+    result = cvmc.latent.expect(np.sin, np.zeros((2000, 3)), 0.5, n=256, points=points, rng=rng)
+    variances = result.plain.standard_error**2 * result.n
+    assert variances.mean() == pytest.approx((1 - np.exp(-0.5)) / 2, rel=0.03)
+    assert np.median(result.variance_reduction_factor) > 10
+    assert_mean(result.plain.value, 0)
+
+
+def test_an_output_that_never_varies_has_its_error_withheld(rng):
+    with pytest.warns(cvmc.EstimateWarning, match="constant-values.*'output 1' is the same"):
+        result = cvmc.latent.expect(lambda z: np.exp(z) * [1, 0, 1], LOC, 0.5, rng=rng)
+    assert np.array_equal(np.isnan(result.standard_error), [[False, True, False]] * 2)
 
 
 @pytest.mark.parametrize("points", POINTS)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from cvmc.core.findings import warn_of
+from cvmc.core.result import finish
 from cvmc.core.rng import Seed, seed_of, stream
-from cvmc.latent.chunks import Chunk, pooled_error
-from cvmc.latent.expansions import Expansion
+from cvmc.latent.chunks import SUMMARY_FIELDS, Chunk, pooled_draft
+from cvmc.latent.controls import ControlsOption, RowControls
 from cvmc.latent.model import Model
 from cvmc.latent.plans import Plan, PointsName
 from cvmc.latent.prediction import Prediction
@@ -27,7 +28,7 @@ def expect(
     *covariates: Any,
     n: int = 256,
     points: PointsName = "auto",
-    controls: Any = "auto",
+    controls: ControlsOption = "auto",
     rng: Seed = None,
     batch_size: int | None = None,
     progress: ProgressOption = None,
@@ -52,7 +53,7 @@ def expect(
         About how many draws each row gets, in whole replicates of which there are at least two.
     points : {"auto", "spherical-radial", "sobol-antithetic", "sobol", "antithetic", "random"}
         ``"auto"`` is spherical-radial if d > 2 and `n` allows it, and antithetic Sobol otherwise.
-    controls : {"auto", "polynomial", "taylor", None}, Polynomials or Taylor
+    controls : {"auto", "polynomial", "taylor", None}, Polynomials, Taylor or Family
         Hermite coefficients are fitted on extra draws, and Taylor's enter as they are. ``"auto"``
         adds Hermite quadratics to points that are not spherical, if that costs under half of `n`.
     rng : int, Generator or None
@@ -64,6 +65,16 @@ def expect(
     Returns
     -------
     Prediction
+
+    Notes
+    -----
+    Each row gets independent replicates of a rule that is unbiased for any decoder, and its
+    standard error is that of their mean. The interval also allows for what the other rows show
+    that so few replicates can miss.
+
+    References
+    ----------
+    Genz and Monahan (1998), Stochastic integration rules for infinite regions.
 
     Examples
     --------
@@ -79,30 +90,25 @@ def expect(
     began, seed = time.perf_counter(), seed_of(rng)
     model = Model(decoder, loc, scale, covariates)
     plan = Plan.of(points, whole_number("n", n, least=4), model.dimension)
-    expansion = Expansion.of(controls, model, plan, stream(seed, 0))
-    extra = 0 if expansion is None else len(expansion.nodes)
+    fitter = RowControls.of(controls, model, plan, stream(seed, 0))
+    extra = 0 if fitter is None else fitter.draws
     if batch_size is None:
         batch_size = min(_CALL_NUMBERS // (model.outputs + model.dimension), _MOST_CALL_DRAWS)
     else:
         batch_size = whole_number("batch_size", batch_size, least=1)
     step = min(max(batch_size // max(plan.blocks * plan.size, extra), 1), model.rows)
-    table = np.empty((5, model.rows, model.outputs))
+    if fitter is not None and fitter.shared is None:  # each row trains controls of its own
+        step = 1
+    table = np.empty((SUMMARY_FIELDS, model.rows, model.outputs))
     with reporting(progress, "rows") as report:
         for first in range(0, model.rows, step):
             rows = np.arange(first, min(first + step, model.rows))
-            chunk = Chunk(model, plan, expansion, rows, stream(seed, 1, first))
+            chunk = Chunk(model, plan, fitter, rows, stream(seed, 1, first))
             table[:, first : first + step] = chunk.summary(max(batch_size // step // plan.size, 1))
             report(rows[-1] + 1, model.rows)
-    error, findings = pooled_error(table, model, plan.draws)
-    details = {"seed": seed, "seconds": time.perf_counter() - began, "points": plan.kind}
-    values = table[0].reshape(model.rows, *(model.shape or ())).copy()
-    warn_of(findings)
-    return Prediction(
-        values,
-        error,
-        plan.draws,
-        plan.draws + extra,
-        plan.replicates,
-        findings,
-        {**details, "pilot_draws": extra},
+    draft = pooled_draft(table, model, plan).noting(
+        seed=seed, seconds=time.perf_counter() - began, points=plan.kind, pilot_draws=extra
     )
+    result = Prediction(finish(draft), (model.rows, *(model.shape or ())), plan.draws + extra)
+    warn_of(result.findings)
+    return result

@@ -1,17 +1,18 @@
 """The result of averaging a decoder."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.draft import Draft
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import require_confidence_level
+from cvmc.core.result import Estimate
 from cvmc.core.tabular import Tabular, strict_json
-from cvmc.core.text import to_precision
-from cvmc.core.uncertainty import Uncertainty
+from cvmc.core.text import estimate_cells
 
 _SHOWN = 8
 
@@ -24,36 +25,76 @@ class Prediction(Tabular):
 
     Attributes
     ----------
-    value, standard_error, degrees_of_freedom : arrays of shape (rows, ...)
-        With few replicates the standard error is itself rough: use `confidence_interval`.
-    n, evaluations : int
-        For each row, the draws in the estimate, and those together with the controls' own.
-    n_groups : int
-        Each row's independent replicates.
-    findings : tuple of Finding
-    details : mapping
+    estimate : Estimate
+        All the predictions in one vector, row by row, each named for its output.
+    shape : tuple of int
+        The shape of the arrays here: (rows, ...).
+    evaluations : int
+        For each row, the draws in the estimate together with the controls' own.
     """
 
-    value: Array
-    uncertainty: Uncertainty
-    n: int
+    estimate: Estimate
+    shape: tuple[int, ...]
     evaluations: int
-    n_groups: int
-    findings: tuple[Finding, ...]
-    details: Mapping[str, Any]
+
+    @property
+    def value(self) -> Array:
+        """The mean predictions."""
+        return self.estimate.draft.values.reshape(self.shape)
 
     @property
     def standard_error(self) -> Array:
-        return self.uncertainty.standard_error.reshape(self.value.shape)
+        """Their errors, which are rough with few replicates: prefer `confidence_interval`.
+
+        They are NaN for an output that is the same on every draw of every row.
+        """
+        return self.estimate.draft.standard_error.reshape(self.shape)
 
     @property
     def degrees_of_freedom(self) -> Array:
-        return self.uncertainty.degrees_of_freedom.reshape(self.value.shape)
+        """How well each standard error is itself measured."""
+        return self.estimate.draft.error.degrees_of_freedom.reshape(self.shape)
+
+    @property
+    def plain(self) -> "Prediction":
+        """The means without controls, with the error that as many independent draws would have."""
+        return Prediction(self.estimate.plain, self.shape, self.n)
+
+    @property
+    def variance_reduction_factor(self) -> Array:
+        """The gain of the points and controls over independent draws. Each entry is noisy."""
+        return self.estimate.draft.gains.reshape(self.shape)
+
+    @property
+    def n(self) -> int:
+        """The draws in each row's estimate."""
+        return self.estimate.n
+
+    @property
+    def n_groups(self) -> int:
+        """Each row's independent replicates."""
+        return self.estimate.n_groups or self.n
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What the checks found."""
+        return self.estimate.findings
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        """The seed, the seconds, the kind of points and the pilot's draws."""
+        return self.estimate.details
+
+    def first(self, count: int | None) -> Draft:
+        """The draft of the first predictions, or of all."""
+        draft = self.estimate.draft
+        return draft if count is None else draft.select(range(min(count, len(draft.names))))
 
     def confidence_interval(self, confidence_level: float = 0.95) -> tuple[Array, Array]:
         """The interval (low, high) of each prediction."""
-        low, high = self._limits(confidence_level)
-        return low.reshape(self.value.shape), high.reshape(self.value.shape)
+        require_confidence_level(confidence_level)
+        low, high = self.estimate.draft.limits(confidence_level)
+        return low.reshape(self.shape), high.reshape(self.shape)
 
     def to_dict(self, confidence_level: float = 0.95) -> dict[str, Any]:
         """Everything as plain JSON values, with the arrays as nested lists."""
@@ -67,44 +108,45 @@ class Prediction(Tabular):
             "standard_error": self.standard_error,
             "low": low,
             "high": high,
+            "variance_reduction_factor": self.variance_reduction_factor,
             "details": self.details,
             "findings": [asdict(finding) for finding in self.findings],
         }
         return dict(strict_json(record))
 
-    def _limits(self, confidence_level: float, most: int | None = None) -> tuple[Array, Array]:
-        require_confidence_level(confidence_level)
-        below, above = self.uncertainty.select(slice(most)).margins(confidence_level)
-        values = self.value.ravel()[:most]
-        return values - below, values + above
-
     def _columns(self, confidence_level: float, most: int | None = None) -> dict[str, Array]:
-        values, (low, high) = self.value.ravel()[:most], self._limits(confidence_level, most)
-        rows, outputs = np.divmod(np.arange(len(values)), self.value[0].size)
+        require_confidence_level(confidence_level)
+        draft = self.first(most)
+        low, high = draft.limits(confidence_level)
+        rows, outputs = np.divmod(np.arange(len(low)), self.value[0].size)
         return {
             "row": rows,
             "output": outputs,
-            "value": values,
-            "standard_error": self.uncertainty.standard_error[:most],
+            "value": draft.values,
+            "standard_error": draft.standard_error,
             "low": low,
             "high": high,
+            "variance_reduction_factor": draft.gains,
         }
 
     def cells(
         self, confidence_level: float = 0.95, most_rows: int | None = None
     ) -> list[list[str]]:
-        level = confidence_level
-        cells = [["row, output", "estimate", "std. error", f"{100 * level:g}% interval"]]
-        for row, output, value, error, *ends in zip(*self._columns(level, most_rows).values()):
-            value, shown_error, low, high = (to_precision(x, error) for x in (value, error, *ends))
-            cells.append([f"{row}, {output}", value, shown_error, f"[{low}, {high}]"])
+        require_confidence_level(confidence_level)
+        draft = self.first(most_rows)
+        places = (divmod(j, self.value[0].size) for j in range(len(draft.names)))
+        named = replace(draft, names=tuple(f"{row}, {output}" for row, output in places))
+        cells = estimate_cells(named, confidence_level, None)
+        cells[0][0] = "row, output"
         return cells
 
     def notes(self) -> list[str]:
-        return [
-            f"{len(self.value):,} rows of {self.value[0].size:,} outputs; {self.n:,} "
-            f"{self.details['points']} draws a row, in {self.n_groups:,} replicates."
-        ]
+        layout = f"{self.n:,} independent draws a row"
+        if "points" in self.details:
+            layout = (
+                f"{self.n:,} {self.details['points']} draws a row, in {self.n_groups:,} replicates"
+            )
+        return [f"{len(self.value):,} rows of {self.value[0].size:,} outputs; {layout}."]
 
     def _length(self) -> int:
         return self.value.size

@@ -1,9 +1,9 @@
 """The page for each kind of result."""
 
+from dataclasses import replace
 from functools import partial, singledispatch
 from typing import Any
 
-from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.result import Estimate, finish
 from cvmc.core.text import as_factor
@@ -103,10 +103,8 @@ def _audit(result: Audit, level: float) -> Page:
 @page_of.register
 def _prediction(result: Prediction, level: float) -> Page:
     table = result.cells(level, MOST_ROWS)
-    names, shown = tuple(row[0] for row in table[1:]), slice(MOST_ROWS)
-    first = finish(
-        Draft(result.value.ravel()[shown], result.uncertainty.select(shown), names, result.n)
-    )
+    names = tuple(row[0] for row in table[1:])
+    first = finish(replace(result.first(MOST_ROWS), names=names))
     note = (
         f"The first {len(names)} predictions are shown. Their errors are Monte Carlo errors "
         "alone: more draws add no rows, cells or donors."

@@ -1,6 +1,7 @@
 """The findings that every result gets about its error bar and its gain."""
 
 from collections.abc import Iterator
+from itertools import compress
 from statistics import NormalDist
 
 import numpy as np
@@ -48,7 +49,7 @@ def least_tail_degrees(blocks: int, targets: int) -> float:
 
 def _named(draft: Draft, is_chosen: Array) -> tuple[str, tuple[str, ...]]:
     """The chosen entries as text for a message, and as a finding's `targets`."""
-    names = tuple(draft.names[j] for j in is_chosen.nonzero()[0])
+    names = tuple(dict.fromkeys(compress(draft.names, is_chosen.tolist())))
     return listing(names), names
 
 

@@ -1,0 +1,146 @@
+"""A family that is defined once works in `expect`, `mcmc.estimate` and `latent.expect`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import cvmc
+from cvmc.controls import ControlSet, Family
+from cvmc.controls.crossfit import cross_trained
+from cvmc.controls.family import Inputs, Points
+from cvmc.controls.folds import Folds
+from cvmc.controls.orthogonal import HermiteProducts, terms_up_to
+from cvmc.statistics import Quantile, StandardDeviation
+from tests.assertions import assert_mean, assert_near
+
+
+@dataclass(frozen=True)
+class Waves(Family):
+    """The Stein controls of sines and cosines along each axis."""
+
+    def controls(self, inputs, training):
+        def columns(points):
+            x, scores = inputs.scored(points)
+            waves = [(k, np.sin(k * x), np.cos(k * x)) for k in (0.5, 1.0)]
+            pairs = [(k * c + s * scores, c * scores - k * s) for k, s, c in waves]
+            return np.concatenate([column for pair in pairs for column in pair])
+
+        names = [f"wave[{j}]" for j in range(4 * inputs.dimension)]
+        return ControlSet("waves", names, "Stein's identity", columns, cost=40)
+
+
+@dataclass(frozen=True)
+class Ridge(Family):
+    """Fields along the direction in which the first target rises on the training draws."""
+
+    training_draws = 200
+
+    def controls(self, inputs, training):
+        x, y = inputs.scored(training.points)[0], training.values[0]
+        direction = x @ (y - y.mean())
+        direction /= np.linalg.norm(direction)
+
+        def columns(points):
+            t, score = (direction @ table for table in inputs.scored(points))
+            return np.array([score, 1 + t * score, 2 * t + t * t * score])
+
+        return ControlSet("ridge", ["t", "t^2", "t^3"], "Stein's identity", columns, cost=20)
+
+
+def function(x):
+    return np.exp(x.sum(axis=-1) / 4)
+
+
+TRUTH = np.exp(1 / 16)
+
+
+def by_expect(family, rng):
+    law = [stats.norm()] * 2
+    return cvmc.expect(function, law, controls=family, points="random", n=4000, rng=rng)
+
+
+def by_mcmc(family, rng):
+    x = rng.normal(size=(4, 1000, 2))
+    return cvmc.mcmc.estimate(function(x), x, -x, support="real", method=family)
+
+
+def by_latent(family, rng):
+    loc = np.zeros((3, 2))
+    return cvmc.latent.expect(function, loc, 1, controls=family, points="random", n=4000, rng=rng)
+
+
+ESTIMATORS = [by_expect, by_mcmc, by_latent]
+
+
+@pytest.mark.parametrize("family", [Waves(), Ridge()], ids=repr)
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_a_new_family_works_in_every_estimator(estimator, family, rng):
+    result = estimator(family, rng)
+    assert_near(result, TRUTH)
+    assert np.median(result.variance_reduction_factor) > 5
+
+
+def test_a_family_sees_bounded_inputs_on_the_whole_line(rng):
+    law = [stats.gamma(3), stats.uniform()]
+    result = cvmc.expect(
+        lambda x: np.log(x[:, 0]) + x[:, 1], law, controls=Waves(), points="random", n=4000, rng=rng
+    )
+    assert_near(result, 2 - np.euler_gamma)
+    assert result.variance_reduction_factor > 5
+
+
+@pytest.mark.parametrize("estimator", ESTIMATORS)
+def test_columns_of_the_wrong_shape_are_refused(estimator, rng):
+    class Transposed(Family):
+        def controls(self, inputs, training):
+            return ControlSet("own", ["a", "b"], "symmetry", lambda points: points.z.T, cost=1)
+
+    with pytest.raises(cvmc.InputError, match="Transposed.controls have shape"):
+        estimator(Transposed(), rng)
+
+
+def test_no_row_is_trained_on_before_it_is_adjusted(rng):
+    class Remembering(Family):
+        training_draws = 1
+
+        def controls(self, inputs, training):
+            def columns(points):
+                return np.isin(points.z, training.points.z) * 1.0
+
+            return ControlSet("seen", ["seen"], "", columns, cost=1)
+
+    points, folds = Points(rng.normal(size=(1, 500))), Folds.of(np.full(500, 1 / 500))
+    controls = cross_trained(Remembering(), Inputs(1, None), points, points.z, folds)
+    assert not controls.columns(points).any()
+
+
+def test_hermite_products_are_orthonormal_and_obey_steins_identity(rng):
+    z, terms = rng.normal(size=(2, 50_000)), terms_up_to(2, 2)
+    basis = HermiteProducts(z)
+    assert_mean((basis.table(terms) ** 2).T[:, 1:], 1)
+    controls = [basis.derivative(term, 1) - z[1] * basis.value(term) for term in terms]
+    assert_mean(np.transpose(controls), 0)
+
+
+@pytest.mark.parametrize("method", ["auto", cvmc.mcmc.Polynomial(3), Waves()], ids=repr)
+def test_mcmc_takes_any_statistic(method, rng):
+    x = rng.logistic(size=4000)
+
+    def run(statistic):
+        scores = -np.tanh(x / 2)
+        return cvmc.mcmc.estimate(x, x, scores, support="real", statistic=statistic, method=method)
+
+    deviation = run(StandardDeviation())
+    assert_near(deviation, np.pi / 3**0.5)
+    assert deviation.variance_reduction_factor > 1.5
+    assert_near(run(Quantile(0.75)), np.log(3))
+
+
+def test_the_default_for_chains_says_what_it_fitted(rng):
+    x = rng.logistic(size=(1000, 2))
+    result = cvmc.mcmc.estimate(x, x, -np.tanh(x / 2), support="real")
+    kinds = {control.name.partition("[")[0] for control in result.controls if control.used}
+    assert kinds == {kind for own in result.details["chosen"].values() for kind in own} - {"none"}
+    assert f"1,000 draws; {len(result.controls):,} controls; coefficients: ridge" in str(result)
