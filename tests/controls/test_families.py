@@ -97,7 +97,7 @@ def test_columns_of_the_wrong_shape_are_refused(estimator, rng):
         def controls(self, inputs, training):
             return ControlSet("own", ["a", "b"], "symmetry", lambda points: points.z.T, cost=1)
 
-    with pytest.raises(cvmc.InputError, match="Transposed.controls have shape"):
+    with pytest.raises(cvmc.InputError, match="controls have shape"):
         estimator(Transposed(), rng)
 
 

@@ -7,7 +7,7 @@ point. The estimator then fits and subtracts them with no code particular to the
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -179,7 +179,7 @@ def build(family: Family, inputs: Inputs, training: Training | None, probe: Poin
         )
     if not np.isfinite(table).all():
         raise InputError(f"The columns of {subject} are not finite. Look for an overflow.")
-    return controls
+    return replace(controls, names=tuple(controls.names))
 
 
 def stein_set(kind: str, columns: Callable[[Points], Array], widths: Sequence[int]) -> ControlSet:

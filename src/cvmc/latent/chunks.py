@@ -21,9 +21,9 @@ SUMMARY_FIELDS = 6
 _SPREAD_DRAWS = 16
 # Errors up to this many times the outputs' precision are rounding.
 _ROUNDINGS = 4
-# What a kink or a step may hide from one row's replicates, in standard deviations over n: one
-# draw that falls on the other side of it moves the mean by about that much.
-_HIDDEN = 1.0
+# What a kink or a step may hide from one row's replicates, in standard deviations over n. One draw
+# that crosses an even step moves the mean by this much.
+_HIDDEN = 2.0
 # One prediction's gain is too noisy to judge, and an exact fit is reported as a flat prediction.
 _PREDICTIONS = Context(unit="draw", skipped=("exact-fit", "no-gain"))
 
