@@ -9,6 +9,7 @@ the curve through the knots jumps there as the distribution function does.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -263,7 +264,7 @@ class _Anchor:
             level,
             knots,
             np.where(counts > 0, self.running[counts - 1], 0.0),
-            np.array([_atom_spacing(ordered[a:b]) for a, b in zip(counts, counts[1:])]),
+            np.array([_atom_spacing(ordered[a:b]) for a, b in pairwise(counts)]),
             int(knots.searchsorted(ordered[middle])),
             float(quantile),
             size / n,

@@ -62,7 +62,7 @@ class Quantile(Statistic):
     --------
     >>> import cvmc
     >>> from cvmc.statistics import Quantile
-    >>> u = np.random.default_rng(1).random(10_000)
+    >>> u = np.random.default_rng(1).random(200_000)
     >>> result = cvmc.estimate(u**2, u, 0.5, statistic=Quantile([0.5, 0.9]))
     >>> result.names, result.value.round(2).tolist()
     (('value q50', 'value q90'), [0.25, 0.81])

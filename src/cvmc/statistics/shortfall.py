@@ -47,7 +47,7 @@ class Shortfall(Statistic):
 
     >>> import cvmc
     >>> from cvmc.statistics import Shortfall
-    >>> u = np.random.default_rng(1).random(10_000)
+    >>> u = np.random.default_rng(1).random(200_000)
     >>> round(cvmc.estimate(u**2, u, 0.5, statistic=Shortfall(0.9)).value, 2)
     0.9
     """
