@@ -51,10 +51,11 @@ class Chains(ScoredDraws):
     @cached_property
     def correlation_length(self) -> float:
         """Half the coordinates' median autocorrelation time, were each an autoregression."""
-        rows = np.arange(0, self.n - 1, max(self.n // 2048, 1))
-        now, later = self.draws[rows], self.draws[rows + 1]
+        step = max(self.n // 2048, 1)
+        now, later = self.draws[:-1:step], self.draws[1::step]
         # One less the lag-one correlation, from distances, which resist heavy tails.
-        steps, reach = (np.abs(now - other).mean(axis=0) for other in (later, self.centre))
+        ones = np.ones(len(now))  # a product sums short rows far faster than `sum` does
+        steps, reach = (ones @ np.abs(now - other) for other in (later, self.centre))
         decay = float(np.median(steps / np.maximum(reach, steps / 2 + TINY))) ** 2 / 2
         return 1 / max(decay, 1 / self.n) - 0.5
 

@@ -32,7 +32,13 @@ def cut_coordinate(chains: Chains, chance: float) -> tuple[int, float] | None:
     if d <= min(_MOST_CORRELATED, chains.n / 10):
         covariance = np.atleast_2d(np.cov(np.clip(u[:, frame.sample], -CLIP, CLIP)))
         scores = covariance / covariance.diagonal()[:, None] @ scores
-    logs = np.stack([_log_chances(sign * u, sign * scores, count, chains) for sign in (1, -1)])
+    lowest = np.argpartition(u, count, axis=1)[:, :count]
+    highest = np.argpartition(u, -count - 1, axis=1)[:, -count:]
+    tails, coordinates = np.sort([lowest, highest]), np.arange(d)[:, None]
+    signs = np.array([1.0, -1.0])[:, None, None]
+    places, slopes = signs * u[coordinates, tails], signs * scores[coordinates, tails]
+    visits = 1 + (np.diff(tails) > 4 * chains.correlation_length).sum(axis=2)
+    logs = _log_chances(places, slopes, visits)
     side, j = np.unravel_index(np.nan_to_num(logs).argmin(), logs.shape)
     if not logs[side, j] < np.log(chance / logs.size):
         return None
@@ -45,18 +51,15 @@ def is_nearly_normal(chains: Chains) -> bool:
     return bool((frame.scores + frame.u).var(axis=1).max() < _NEARLY_NORMAL)
 
 
-def _log_chances(u: Array, scores: Array, count: int, chains: Chains) -> Array:
-    """For each row of `u`, the log chance that its lowest `count` values reach no further."""
-    tail = np.sort(np.argpartition(u, count, axis=1)[:, :count], axis=1)
-    places, slopes = (np.take_along_axis(table, tail, axis=1) for table in (u, scores))
-    visits = 1 + (np.diff(tail, axis=1) > 4 * chains.correlation_length).sum(axis=1)
-    rate = slopes.mean(axis=1) + 3 * slopes.std(axis=1) / np.sqrt(visits)
+def _log_chances(places: Array, slopes: Array, visits: Array) -> Array:
+    """The log chance that each lower tail's draws, along the last axis, reach no further."""
+    rate = slopes.mean(axis=-1) + 3 * slopes.std(axis=-1) / np.sqrt(visits)
     # Where a density falls to zero, its scores are far steeper in the last gaps than on average.
     # The mass beyond a point is about the density there over the score.
-    order = places.argsort(axis=1)
-    places, slopes = (np.take_along_axis(table, order, axis=1) for table in (places, slopes))
-    integral = (slopes[:, :-1] * np.diff(places, axis=1)).sum(axis=1)
-    integral += np.log(np.fmax(slopes[:, 0] / np.abs(rate), 1))
-    fall = np.maximum(np.maximum(rate * np.ptp(places, axis=1), integral), 0.5)
+    order = places.argsort()
+    places, slopes = (np.take_along_axis(table, order, axis=-1) for table in (places, slopes))
+    integral = np.vecdot(slopes[..., :-1], np.diff(places))
+    integral += np.log(np.fmax(slopes[..., 0] / np.abs(rate), 1))
+    fall = np.maximum(np.maximum(rate * np.ptp(places, axis=-1), integral), 0.5)
     logs: Array = (visits - 1) * np.log1p(-np.exp(-fall))
     return logs

@@ -1,6 +1,7 @@
 """Stein kernels: a radial kernel with a Stein operator applied to each of its two arguments."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -27,15 +28,11 @@ class SteinKernel:
 
     def between(self, rows: slice | Array, columns: slice | Array) -> Array:
         """The kernel's values, each column of which has mean zero over the posterior."""
-        x, sx, y, sy = (
-            self.draws[rows],
-            self.scores[rows],
-            self.draws[columns],
-            self.scores[columns],
-        )
+        x, y = self.draws[rows], self.draws[columns]
+        sx, sy = self.scores[rows], self.scores[columns]
         d = x.shape[1]
-        z = np.maximum(_differences(x, x, y, y), 0)
-        drift = _differences(x, sx, y, sy)  # (x − y)·(s(x) − s(y))
+        z, drift = (left[rows] @ right[columns].T for left, right in self._factors)
+        np.maximum(z, 0, out=z)
         drift += d
         # φ's p-th derivative is the one before it times −1, or times −p·φ for the rational kernel.
         phi = np.exp(-z) if self.name == "gaussian" else 1 / (1 + z)
@@ -47,6 +44,13 @@ class SteinKernel:
         z3 = r3 * z
         curvature = drift * (d + 2 - 2 * z3) + z3 * (4 * r4 * z - 2 * d - 8) - pulls
         return np.asarray(2 * r1 * phi * (sx @ sy.T + 2 * r2 * curvature))
+
+    @cached_property
+    def _factors(self) -> tuple[tuple[Array, Array], ...]:
+        """Pairs whose products give |x − y|² and (x − y)·(s(x) − s(y)) for all x and y."""
+        return _difference_factors(self.draws, self.draws), _difference_factors(
+            self.draws, self.scores
+        )
 
     def upper_triangle(self) -> Array:
         """The matrix between all the draws, in Fortran order. Below its diagonal is not all set."""
@@ -62,9 +66,7 @@ class SteinKernel:
         return matrix.T
 
 
-def _differences(a: Array, b: Array, c: Array, e: Array) -> Array:
-    """(a_i − c_j)·(b_i − e_j) for all i and j, as one matrix product."""
-    left = np.column_stack([a, b, (a * b).sum(axis=1), np.ones(len(a))])
-    right = np.column_stack([-e, -c, np.ones(len(c)), (c * e).sum(axis=1)])
-    products: Array = left @ right.T
-    return products
+def _difference_factors(a: Array, b: Array) -> tuple[Array, Array]:
+    """Left and right, for which ``left[i] @ right[j]`` is (a_i − a_j)·(b_i − b_j)."""
+    own, ones = np.vecdot(a, b), np.ones(len(a))
+    return np.column_stack([a, b, own, ones]), np.column_stack([-b, -a, ones, own])

@@ -1,6 +1,6 @@
 """Jackknife blocks, held as products or as rows, and the effect of deleting each from a fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias
@@ -9,7 +9,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array, lazy, pair_products
 from cvmc.core.solver import invert_upper, times_upper
-from cvmc.core.sums.kernel import crossed, runs_of
+from cvmc.core.sums.kernel import Run, crossed, runs_of
 from cvmc.core.sums.products import LinearMap, Products
 from cvmc.core.threads import map_over_cores
 
@@ -19,6 +19,8 @@ _NUDGE = 1e-14
 _EMPTIED = 1e-8
 # Blocks are solved in stacks of this many numbers, which stay in cache.
 _SOLVE_SIZE = 1 << 17
+# With fewer rows, a product with a large matrix runs below full speed.
+_LEAST_STACK_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -113,13 +115,13 @@ class RowBlocks:
     def deletions(self, normal: Array, solution: Array, probes: Array) -> tuple[Array, Array]:
         """By Woodbury's identity, each deletion is a solve of the block's own size."""
         whitener = invert_upper(np.linalg.cholesky(normal).T)
-        white, residuals = times_upper(self.x, whitener), self.y - self.x @ solution
+        residuals = self.y - self.x @ solution
         probes = np.broadcast_to(probes @ whitener, (len(self.counts), len(normal)))
         effects = np.empty((len(self.counts), solution.shape[1]))
         is_emptied = np.empty(len(self.counts), bool)
-        for start, block, repeats, length in runs_of(self.counts):
+        for start, block, repeats, length in _stacks(self.counts, _SOLVE_SIZE // len(normal)):
             rows, blocks = slice(start, start + repeats * length), slice(block, block + repeats)
-            own = white[rows].reshape(repeats, length, -1)
+            own = times_upper(self.x[rows], whitener).reshape(repeats, length, -1)
             right = np.empty((repeats, length, 2))
             right[..., :1], right[..., 1] = own @ probes[blocks, :, None], _generic_vector(length)
             solved = np.linalg.solve(np.eye(length) * (1 + _NUDGE) - own @ own.mT, right)
@@ -161,6 +163,14 @@ def deletion_effects(
         change += unknown @ np.linalg.lstsq(matrix @ unknown, coefficients)[0]
         effects[block] = (probes if probes.ndim == 1 else probes[block]) @ change
     return effects
+
+
+def _stacks(counts: Array, rows: int) -> Iterator[Run]:
+    """Whole blocks of equal length, in runs of about this many rows."""
+    for start, block, repeats, length in runs_of(counts):
+        step = max(max(rows, _LEAST_STACK_ROWS) // length, 1)
+        for done in range(0, repeats, step):
+            yield Run(start + done * length, block + done, min(step, repeats - done), length)
 
 
 @lru_cache(maxsize=16)

@@ -202,13 +202,13 @@ def rows_worth_keeping(controls: int) -> int:
 
 def _row_blocks(rows: Rows, layout: Layout, precision: Array) -> tuple[RowBlocks, Array, Geometry]:
     """The blocks as their own rows, the batches' sums, and the geometry."""
-    rows.require_finite()
     placement = layout.extended(rows)[1]
     counts, order = placement.counts, placement.order
     order = np.arange(rows.n) if order is None else order
     block_of_row = np.repeat(np.arange(len(counts)), counts)
     batch_of_row = order // placement.batch_length if placement.order is None else block_of_row
     if rows.weights is not None:
+        rows.require_finite()  # the rows that have no weight will leave no mark on the sums
         has_weight = np.bincount(block_of_row, rows.weights[order], len(counts)) > 0
         is_kept = has_weight[block_of_row]
         order, batch_of_row, counts = order[is_kept], batch_of_row[is_kept], counts[has_weight]
@@ -222,10 +222,10 @@ def _row_blocks(rows: Rows, layout: Layout, precision: Array) -> tuple[RowBlocks
         blocks = RowBlocks(counts[counts > 0], np.hstack([lead, x]), y, keeps_all_pairs(y.shape[1]))
         return blocks.total
 
-    basis = rescaled_for(rows, Basis.identity(rows.controls.width, rows.values.width))
+    basis = Basis.identity(rows.controls.width, rows.values.width)
     if rows.controls.width >= rows.n:
-        basis = _in_row_space(rows, basis)
-    geometry = settle(basis, precision, total_in, lambda basis: basis)
+        basis = _in_row_space(rows, rescaled_for(rows, basis))
+    geometry = settle(basis, precision, total_in, lambda old: _rescaled(rows, old))
     sizes = np.bincount(batch_of_row)
     batches = np.zeros((len(sizes), blocks.x.shape[1] + blocks.y.shape[1]))
     for start, batch, count, size in runs_of(sizes):
@@ -233,6 +233,11 @@ def _row_blocks(rows: Rows, layout: Layout, precision: Array) -> tuple[RowBlocks
         sums = [crossed(blocks.x[own, :1], part[own], count) for part in (blocks.x, blocks.y)]
         batches[batch : batch + count, None] = np.concatenate(sums, axis=2)
     return blocks, batches[batches[:, 0] > 0], geometry
+
+
+def _rescaled(rows: Rows, basis: Basis) -> Basis:
+    """Scales that keep the products in range. A rotated basis has them already."""
+    return basis if basis.rotation else rescaled_for(rows, basis)
 
 
 def _in_row_space(rows: Rows, basis: Basis) -> Basis:
