@@ -172,7 +172,7 @@ SMALL = {"y": [1, 2, 3, 5], "w": [2, 2, 2, 2], "s": ["a", "a", "a", "b"], "c": [
 @pytest.mark.parametrize("convert", [dict, pd.DataFrame, pl.DataFrame])
 def test_designs_that_cannot_be_right_name_their_cause(convert, columns, options, message):
     with pytest.raises(cvmc.InputError, match=message):
-        Design(convert(SMALL | columns), weights="w", **options).mean("y")
+        Design(convert(SMALL | columns), weights="w", single_cluster="raise", **options).mean("y")
 
 
 def test_other_requests_without_an_answer():

@@ -50,6 +50,8 @@ class Context(NamedTuple):
         What to do when the controls do not help, if not to find better ones.
     skipped : tuple of str
         The codes of shared findings that the caller replaces with its own, or has no use for.
+    shown_keys : tuple of str
+        The numeric `keys` that the printed table shows after the interval.
     """
 
     unit: str = "row"
@@ -59,6 +61,7 @@ class Context(NamedTuple):
     knows_tails: bool = False
     gain_remedy: str | None = None
     skipped: tuple[str, ...] = ()
+    shown_keys: tuple[str, ...] = ()
 
 
 class Intervals(Protocol):

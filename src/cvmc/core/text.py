@@ -94,6 +94,8 @@ def estimate_cells(draft: Draft, level: float, most_rows: int | None) -> list[li
     """A header, then one row of formatted cells for each entry."""
     (low, high), plain = draft.limits(level), draft.plain
     table = [["", "estimate", "std. error", f"{100 * level:g}% interval"]]
+    shown = [key for key in draft.context.shown_keys if key in draft.keys]
+    table[0] += [key.replace("_", " ") for key in shown]
     if plain is not None:
         table[0] += ["plain", "std. error", "gain"]
     for j, name in enumerate(draft.names[:most_rows]):
@@ -103,6 +105,7 @@ def estimate_cells(draft: Draft, level: float, most_rows: int | None) -> list[li
         interval = f"[{to_precision(low[j], step)}, {to_precision(high[j], step)}]"
         row = [name, to_precision(draft.values[j], step), _error_cell(error)]
         row.append("-" if math.isnan(step) else interval)
+        row += [_key_cell(draft.keys[key][j]) for key in shown]
         if plain is not None:
             error = plain.standard_error[j]
             row += [to_precision(plain.values[j], error), _error_cell(error)]
@@ -124,6 +127,12 @@ def describe_run(draft: Draft) -> str:
     if draft.converged is not None:
         text += "; tolerance met" if draft.converged else "; tolerance NOT met"
     return text + "."
+
+
+def _key_cell(number: object) -> str:
+    if isinstance(number, float):
+        return f"{number:.2f}" if math.isfinite(number) else "-"
+    return f"{number:,}"
 
 
 def _error_cell(error: float) -> str:

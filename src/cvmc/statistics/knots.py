@@ -202,7 +202,7 @@ def grids_for(values: Columns, weights: Array | None, q: ArrayLike) -> tuple[Gri
     if weights is not None and not weights.any():
         weights = None
     for column, target in enumerate(values.names):
-        anchor = _Anchor.of(np.asarray(values.vector(column), float), weights)
+        anchor = Anchor.of(np.asarray(values.vector(column), float), weights)
         grids += [anchor.grid(target, column, level) for level in np.atleast_1d(q).tolist()]
     return tuple(grids)
 
@@ -219,7 +219,7 @@ def entry_keys(grids: Sequence[Grid]) -> dict[str, Sequence[object]]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Anchor:
+class Anchor:
     """One target's values in rising order, with their weights' running share and shares squared."""
 
     ordered: Array
@@ -227,7 +227,7 @@ class _Anchor:
     squares: Array | None
 
     @classmethod
-    def of(cls, values: Array, weights: Array | None) -> "_Anchor":
+    def of(cls, values: Array, weights: Array | None) -> "Anchor":
         if weights is None:
             return cls(np.sort(values), np.arange(1, len(values) + 1) / len(values), None)
         order = np.argsort(values)
@@ -271,6 +271,10 @@ class _Anchor:
             points,
             self.running[ordered.searchsorted(points, "right") - 1],
         )
+
+    def at(self, levels: Array | float) -> Array:
+        """The first value whose running share reaches each level."""
+        return np.asarray(self.ordered[self._rank(levels)])
 
     def _rank(self, levels: Array | float) -> Array:
         """The place of the first value whose running share reaches each level."""

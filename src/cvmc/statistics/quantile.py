@@ -24,9 +24,9 @@ from cvmc.statistics.knots import (
 )
 
 # With fewer draws beyond it, a sample quantile's bias passes a sixth of its standard error.
-_LEAST_BEYOND = 10
+LEAST_BEYOND = 10
 # The level at which the band gives the slope of the quantile function (Woodruff, 1952).
-_SLOPE_LEVEL = 0.95
+SLOPE_LEVEL = 0.95
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Band(NamedTuple):
     def of(cls, grids: tuple[Grid, ...], means: Draft) -> "Band":
         """The band for `means`, whose first columns are the grids' indicators."""
         band = cls(grids, means, tuple(spans(grids)), ())
-        widths = band.share_margins(_SLOPE_LEVEL).sum(axis=0)
+        widths = band.share_margins(SLOPE_LEVEL).sum(axis=0)
         roots = (grid.root(band.shares(at), widths[at]) for grid, at in zip(grids, band.places))
         return band._replace(roots=tuple(roots))
 
@@ -219,7 +219,7 @@ class _Indicators(Equation):
         findings = check_resolution(names, band.allowances, draft.standard_error)
         for name, grid in zip(names, self.grids):
             tail = min(grid.level, 1 - grid.level)
-            findings += grid.check_draws(name, means.n, tail, _LEAST_BEYOND)
+            findings += grid.check_draws(name, means.n, tail, LEAST_BEYOND)
         return replace(
             draft.shifted(np.array([root.value for root in roots])),
             error=draft.error.plus_unshared(band.allowances / 2),
@@ -241,8 +241,8 @@ class _Indicators(Equation):
 
 def _slopes(band: Band) -> Array:
     """The rise of each quantile with its level: the interval's length over the band's height."""
-    lengths = band.measured_margins(_SLOPE_LEVEL)
-    heights = (band.share_margins(_SLOPE_LEVEL)[::-1, band.cells] * band.blend).sum(axis=1)
+    lengths = band.measured_margins(SLOPE_LEVEL)
+    heights = (band.share_margins(SLOPE_LEVEL)[::-1, band.cells] * band.blend).sum(axis=1)
     is_bounded = np.isfinite(lengths)
     return np.asarray(
         np.where(is_bounded, lengths, 0).sum(axis=0)

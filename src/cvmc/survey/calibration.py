@@ -1,7 +1,6 @@
 """Calibration (Deville and Särndal, 1992): the nearest weights that reproduce the known totals."""
 
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
@@ -10,8 +9,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.solver import eliminate, solve_normal
 from cvmc.survey.adjustments import CalibrationFunction
-from cvmc.survey.levels import Partition
-from cvmc.survey.matrix import Matrix, OneHot
+from cvmc.survey.matrix import Matrix
 from cvmc.survey.totals import Auxiliaries
 
 # A column with no more than this share of its square left by the earlier ones is collinear.
@@ -93,7 +91,7 @@ def calibrate(
     weights: Array, auxiliaries: Auxiliaries, function: CalibrationFunction
 ) -> Calibration:
     """Linear, raking or logit calibration."""
-    problem, cells = _DualProblem.of(weights, auxiliaries)
+    problem, cells = _DualProblem.of(weights, auxiliaries), auxiliaries.cells
     if len(problem.kept) >= np.count_nonzero(weights):
         raise InputError(
             f"There are {len(problem.kept):,} independent totals for a sample of "
@@ -148,14 +146,10 @@ class _DualProblem:
     units: Array
 
     @classmethod
-    def of(
-        cls, weights: Array, auxiliaries: Auxiliaries
-    ) -> tuple["_DualProblem", Partition | None]:
-        """The problem, and its cells: with only margins, a cross-table's cell counts as one row."""
-        matrix, cells = auxiliaries.matrix, None
-        margins = [block.classes for block in matrix.blocks if isinstance(block, OneHot)]
-        if margins and len(auxiliaries.basis) == 1:
-            cells = reduce(Partition.crossed, margins)
+    def of(cls, weights: Array, auxiliaries: Auxiliaries) -> "_DualProblem":
+        """The problem. With only margins, each cell of their cross-table counts as one row."""
+        matrix, cells = auxiliaries.matrix, auxiliaries.cells
+        if cells is not None:
             matrix, weights = matrix[cells.examples], cells.sums(weights)
         products = matrix.cross(matrix, weights)
         # The dense columns were scaled to about 1 before centring, so that is their rounding.
@@ -167,7 +161,7 @@ class _DualProblem:
         units = np.maximum(
             spread * (auxiliaries.size or weights.sum()), np.abs(auxiliaries.targets)
         )
-        return cls(matrix, weights, auxiliaries.targets, products, kept, whitener, units), cells
+        return cls(matrix, weights, auxiliaries.targets, products, kept, whitener, units)
 
     def gaps(self, ratios: Array) -> Array:
         """Each target less the total that these ratios of the weights give."""

@@ -11,7 +11,6 @@ There are three kinds, because each sees mistakes that the others cannot:
   a small mistake in one of several closely related totals.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +19,9 @@ from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.findings import Finding
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.linearised import power_sums, skewness, tail_degrees
-from cvmc.survey.stages import Stage, design_degrees
+from cvmc.survey.stages import Stage
 from cvmc.survey.totals import Auxiliaries
+from cvmc.survey.weighting import Weighting
 
 # The nominal chance of a warning when every total is right, shared among the tests, and the most
 # that one test may have. Both are well under 1% because the t distribution is only approximate for
@@ -63,10 +63,10 @@ class _Contrasts(NamedTuple):
     slopes: Array
 
 
-def check_totals(calibration: Calibration, stages: Sequence[Stage]) -> tuple[Finding, ...]:
+def check_totals(calibration: Calibration, design: Weighting) -> tuple[Finding, ...]:
     """A finding that names the totals which sampling error cannot explain, if there are any."""
     auxiliaries, weights = calibration.auxiliaries, calibration.design_weights
-    contrasts = _contrasts(calibration, design_degrees(stages))
+    stages, contrasts = design.stages, _contrasts(calibration, design.degrees_of_freedom)
     original = contrasts.coefficients
     gaps = auxiliaries.totals @ original * contrasts.scales - auxiliaries.estimates @ original
     working, units = _standardised(calibration, contrasts)
@@ -74,8 +74,7 @@ def check_totals(calibration: Calibration, stages: Sequence[Stage]) -> tuple[Fin
     if not chosen.size:
         return ()
     scores = auxiliaries.matrix @ working[:, chosen]
-    deviations = (stage.deviations(stage.totals(scores, weights)) for stage in stages)
-    powers = np.sum([power_sums(each) for each in deviations], axis=0)
+    powers = np.sum([power_sums(each) for each in design.deviations(scores)], axis=0)
     gaps, tested, slopes = gaps[chosen], contrasts.tested[chosen], contrasts.slopes[chosen]
     distances = (
         np.abs(gaps)
@@ -84,7 +83,7 @@ def check_totals(calibration: Calibration, stages: Sequence[Stage]) -> tuple[Fin
     )
     expected = auxiliaries.totals[tested] - gaps / contrasts.scales[chosen]
     level = min(_FALSE_ALARM / len(contrasts.tested), _FALSE_ALARM_EACH)
-    limits = _critical_values(powers, np.sign(gaps), slopes, stages, level)
+    limits = _critical_values(powers, np.sign(gaps), slopes, design, level)
     is_failed = distances > limits * _null_spread(auxiliaries, tested, expected)
     # Clusters can be all alike by chance, so a count may be off by whole clusters that were missed.
     unseen = _UNSEEN_CLUSTERS * weights.sum() / stages[0].count * stages[0].scales.any()
@@ -99,7 +98,7 @@ def check_totals(calibration: Calibration, stages: Sequence[Stage]) -> tuple[Fin
     return (_finding(list(clauses.values())),) if clauses else ()
 
 
-def _contrasts(calibration: Calibration, degrees: int) -> _Contrasts:
+def _contrasts(calibration: Calibration, degrees: float) -> _Contrasts:
     """All the tests that these totals and weights allow."""
     auxiliaries, weights = calibration.auxiliaries, calibration.design_weights
     size, dense, width = auxiliaries.size, len(auxiliaries.basis), len(auxiliaries.names)
@@ -164,7 +163,7 @@ def _least_error(stage: Stage, rows: int) -> float:
 
 
 def _critical_values(
-    powers: Array, signs: Array, slopes: Array, stages: Sequence[Stage], level: float
+    powers: Array, signs: Array, slopes: Array, design: Weighting, level: float
 ) -> Array:
     """How many standard errors a right total exceeds with chance `level`, on the side of `signs`.
 
@@ -173,8 +172,8 @@ def _critical_values(
     """
     from scipy.special import ndtri, stdtrit
 
-    available = design_degrees(stages)
-    degrees = np.minimum(available - slopes, tail_degrees(powers, stages))
+    available = design.degrees_of_freedom
+    degrees = np.minimum(available - slopes, tail_degrees(powers, design.stages))
     lean = np.maximum(signs * skewness(powers), 0) * (2 * ndtri(level / 2) ** 2 + 1) / 6
     # Residuals about fitted slopes are too small, and the slopes add an error of their own.
     inflation = available / (available - slopes)

@@ -4,147 +4,35 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding, warn_of
+from cvmc.core.findings import warn_of
 from cvmc.core.memory import keep_freed_memory
-from cvmc.core.result import Estimate, finish
 from cvmc.survey.adjustments import Bounds, CalibrationFunction, Method
-from cvmc.survey.calibration import Calibration, calibrate, calibrate_by_ratio
+from cvmc.survey.calibration import calibrate, calibrate_by_ratio
 from cvmc.survey.checks import check_totals
-from cvmc.survey.estimation import estimate_statistic
-from cvmc.survey.frame import Frame, Names, as_names, is_several
-from cvmc.survey.stages import Stage, read_stages
-from cvmc.survey.statistics import Statistic
+from cvmc.survey.frame import Frame, Names, as_names
+from cvmc.survey.replicates import ReplicateMethod, read_replicates
+from cvmc.survey.sample import WeightedSample
+from cvmc.survey.stages import SingleCluster, lonely_findings, read_stages
 from cvmc.survey.totals import DeclaredTotals, build_auxiliaries, read_totals
+from cvmc.survey.weighting import Weighting
 
 if TYPE_CHECKING:
     from narwhals.typing import IntoDataFrame
 
-# Each category is a column of numbers while its share is estimated.
-MOST_PROPORTION_CELLS = 50_000_000
 
-
-class _WeightedSample:
-    """The estimators that `Design` and `CalibratedDesign` share."""
-
-    def __init__(
-        self,
-        frame: Frame,
-        stages: tuple[Stage, ...],
-        weights: Array,
-        calibration: Calibration | None,
-    ) -> None:
-        self._frame, self._stages, self._weights = frame, stages, weights
-        self._calibration = calibration
-
-    @property
-    def weights(self) -> Array:
-        """The weights that estimates use, one for each row of the frame, in its order."""
-        return (self._weights if self._calibration is None else self._calibration.weights).copy()
-
-    def mean(self, values: Names, *, by: Names | None = None) -> Estimate:
-        """Estimate the population mean of a column, or of several.
-
-        Parameters
-        ----------
-        values : str or sequence of str
-        by : str or sequence of str, optional
-            Columns of labels. There is then one entry for each level, or combination of levels,
-            in sorted order. Always estimate a subgroup this way: a frame that was filtered first
-            has lost the clusters without members, and gives too small an error.
-
-        Returns
-        -------
-        Estimate
-            Its `standard_error` is the linearised one. Its interval has the design's degrees of
-            freedom at most, and comes from a jackknife where clusters are few.
-        """
-        return self._of_columns("mean", values, np.ones(self._frame.n), by)
-
-    def total(self, values: Names, *, by: Names | None = None) -> Estimate:
-        """Estimate the population total of a column, or of several; `by` is as for `mean`."""
-        return self._of_columns("total", values, None, by)
-
-    def ratio(self, numerator: Names, denominator: str, *, by: Names | None = None) -> Estimate:
-        """Estimate the ratio of two columns' population totals; `by` is as for `mean`."""
-        divisor = self._frame.numbers(denominator, "denominator")
-        return self._of_columns("ratio", numerator, divisor, by, f"/{denominator}")
-
-    def proportions(self, categories: str, *, by: Names | None = None) -> Estimate:
-        """Estimate each category's share of the population; `by` is as for `mean`."""
-        levels, n = self._frame.levels(categories, "categories"), self._frame.n
-        if n * levels.rows.count > MOST_PROPORTION_CELLS:
-            raise InputError(
-                f"{levels.rows.count:,} categories of {categories!r} on {n:,} rows are past the "
-                f"limit of {MOST_PROPORTION_CELLS:,} cells. Merge categories, or count them with "
-                "the total of a column of ones, by this column."
-            )
-        columns = {
-            str(label): (levels.rows.codes == level).astype(np.float64)
-            for level, label in enumerate(levels.labels)
-        }
-        return self._estimate("proportion", columns, np.ones(n), by, is_scalar=False)
-
-    def __repr__(self) -> str:
-        first, calibration = self._stages[0], self._calibration
-        parts = [f"{self._frame.n:,} rows"]
-        if first.units is not None:
-            parts.append(f"{first.count:,} clusters")
-        if first.parents.count > 1:
-            parts.append(f"{first.parents.count:,} strata")
-        if calibration is not None:
-            low, high = calibration.ratio_range
-            parts.append(
-                f"{calibration.method} calibration scales weights by {low:.3g} to {high:.3g}"
-            )
-        return f"<{type(self).__name__}: {', '.join(parts)}>"
-
-    def _of_columns(
-        self, kind: str, names: Names, divisor: Array | None, by: Names | None, suffix: str = ""
-    ) -> Estimate:
-        """Estimate the named columns' totals, over that of `divisor` if there is one."""
-        columns = {
-            f"{name}{suffix}": self._frame.numbers(name, "values")
-            for name in as_names(names, "values")
-        }
-        return self._estimate(kind, columns, divisor, by, not is_several(names))
-
-    def _estimate(
-        self,
-        kind: str,
-        columns: Mapping[str, Array],
-        divisor: Array | None,
-        by: Names | None,
-        is_scalar: bool,
-    ) -> Estimate:
-        """Estimate a statistic in each domain, and warn of its findings."""
-        domains = None if by is None else self._frame.levels(by, "by")
-        statistic = Statistic.of(kind, columns, divisor, domains, is_scalar)
-        result = finish(
-            estimate_statistic(statistic, self._stages, self._weights, self._calibration)
-        )
-        warn_of(result.findings)
-        return result
-
-
-class CalibratedDesign(_WeightedSample):
+class CalibratedDesign(WeightedSample):
     """A design whose weights reproduce known totals. `Design.calibrate` makes one.
 
     Standard errors allow for the calibration, and each estimate's `plain` is the estimate with the
     design weights. To add totals, calibrate the original design to all of them at once.
     """
 
-    @property
-    def findings(self) -> tuple[Finding, ...]:
-        """What the calibration found; every estimate repeats it."""
-        return () if self._calibration is None else self._calibration.findings
 
-
-class Design(_WeightedSample):
+class Design(WeightedSample):
     """A probability sample and how it was drawn.
 
     Parameters
@@ -161,6 +49,19 @@ class Design(_WeightedSample):
         For each stage, the number of units that it drew from: clusters in the row's stratum, then
         units in the row's cluster. They give the finite-population corrections. Without them the
         first stage counts as drawn with replacement, which errs on the wide side.
+    single_cluster : {"adjust", "average", "certainty", "raise"}
+        What a stratum with one cluster adds to the variance. ``"adjust"`` compares its cluster with
+        the mean of all clusters, which errs on the wide side. ``"average"`` gives it the mean
+        variance of the other strata, ``"certainty"`` gives it none, and ``"raise"`` refuses it.
+    replicate_weights : sequence of str, optional
+        The columns of replicate weights, in place of strata, clusters and population sizes.
+    replicate_method : {"jk1", "jkn", "brr", "fay", "sdr", "bootstrap"}
+        How they were made: by the unstratified or stratified jackknife, balanced repeated
+        replication, Fay's method, successive differences or the bootstrap.
+    fay_coefficient : float, optional
+        Needed for Fay's method, unless the weights show it.
+    replicate_scale : float or sequence of float, optional
+        The multiplier of each replicate's squared deviation, in place of the method's own.
     not_missing : str or collection of str, optional
         Labels to take as names although they usually mark a missing value, such as ``"NA"`` for
         North America. Otherwise ``"NA"``, ``"NaN"``, empty text and the like are refused.
@@ -168,13 +69,15 @@ class Design(_WeightedSample):
     Raises
     ------
     InputError
-        For a stratum with one cluster, a negative weight, or a missing value.
+        For a negative weight, a missing value in a column of the design, or replicate weights that
+        do not fit their method.
 
     Notes
     -----
     Totals are Horvitz-Thompson estimates, and means and proportions are ratios of two of them.
     Their variances come from Taylor linearisation, summed over the stages of the design [1]_. Where
-    clusters are few, the interval comes from the delete-one-cluster jackknife [2]_.
+    clusters are few, the interval comes from the delete-one-cluster jackknife [2]_. With replicate
+    weights, the variance is the scaled sum of squares of the replicates about the full sample.
 
     References
     ----------
@@ -203,6 +106,11 @@ class Design(_WeightedSample):
         strata: Names | None = None,
         clusters: Names | None = None,
         population_sizes: str | float | Sequence[str | float] | None = None,
+        single_cluster: SingleCluster = "adjust",
+        replicate_weights: Sequence[str] | None = None,
+        replicate_method: ReplicateMethod = "jk1",
+        fay_coefficient: float | None = None,
+        replicate_scale: float | Sequence[float] | None = None,
         not_missing: str | Collection[str] = (),
     ) -> None:
         keep_freed_memory()
@@ -213,9 +121,26 @@ class Design(_WeightedSample):
                 f"weights: {weights!r} is {numbers.min():g} at row {numbers.argmin()}. A design "
                 "weight is one over the chance of selection: none may be negative, nor all zero."
             )
-        super().__init__(
-            table, read_stages(table, strata, clusters, population_sizes), numbers, None
-        )
+        drawn = {"strata": strata, "clusters": clusters, "population_sizes": population_sizes}
+        columns = {role: as_names(x, role) for role, x in drawn.items() if x is not None}
+        replicates = None
+        if replicate_weights is not None:
+            if columns:
+                raise InputError(
+                    f"Replicate weights already describe the design. Leave out either them or "
+                    f"{' and '.join(columns)}."
+                )
+            names = columns["replicate_weights"] = as_names(replicate_weights, "replicate_weights")
+            replicates = read_replicates(
+                table, numbers, names, replicate_method, fay_coefficient, replicate_scale
+            )
+        elif (replicate_method, fay_coefficient) != ("jk1", None) or replicate_scale is not None:
+            raise InputError("A method or scale of replicates was given, but no replicate_weights.")
+        stages = read_stages(table, strata, clusters, population_sizes, single_cluster)
+        findings = replicates.findings if replicates else lonely_findings(stages, single_cluster)
+        warn_of(findings)
+        weighting = Weighting(numbers, stages, replicates, population_sizes is not None)
+        super().__init__(table, weighting, {"weights": [weights], **columns}, findings)
 
     def calibrate(
         self,
@@ -262,6 +187,7 @@ class Design(_WeightedSample):
         Each weight is scaled by F(x·λ), where x holds the row's auxiliaries and the method sets the
         function F. Newton's method finds the λ that meets the totals [1]_. In large samples every
         method has the variance of the regression estimator: that of the weighted residuals on x.
+        Each set of replicate weights is calibrated afresh to the same totals.
 
         References
         ----------
@@ -269,11 +195,27 @@ class Design(_WeightedSample):
            Journal of the American Statistical Association 87, 376-382.
         """
         function = CalibrationFunction.of(method, weight_ratio_bounds)
-        frame, weights = self._frame, self._weights
+        if self._members is not None:
+            raise InputError(
+                "A subset cannot be calibrated, since the totals describe the whole population. "
+                "Calibrate the design first, and then take the subset."
+            )
+        frame, design = self._frame, self._weighting
+        weights = design.weights
         auxiliaries = build_auxiliaries(frame, weights, read_totals(frame, weights, totals, size))
         solve = calibrate_by_ratio if method == "ratio" else calibrate
         calibration = solve(weights, auxiliaries, function)
-        findings = (*check_totals(calibration, self._stages), *calibration.findings)
-        calibration = replace(calibration, findings=findings)
+        findings = (*check_totals(calibration, design), *calibration.findings)
+
+        def recalibrate(replicate: Array) -> Array:
+            return solve(replicate, auxiliaries, function).weights
+
+        calibrated = replace(
+            design,
+            weights=calibration.weights,
+            replicates=design.replicates and design.replicates.adjusted(recalibrate),
+            calibration=calibration,
+            uncalibrated=design,
+        )
         warn_of(findings)
-        return CalibratedDesign(frame, self._stages, weights, calibration)
+        return CalibratedDesign(frame, calibrated, self._columns, (*self.findings, *findings))

@@ -1,6 +1,6 @@
-"""From a statistic and a weighted design to an `Estimate`."""
+"""From an estimand and a weighted design to a draft of the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,126 +10,195 @@ from cvmc.core.draft import Adjustment, Context, Draft
 from cvmc.core.findings import Finding, listing
 from cvmc.core.floors import Scatter
 from cvmc.core.uncertainty import Uncertainty
-from cvmc.survey.calibration import Calibration
-from cvmc.survey.intervals import concentration, design_error
+from cvmc.survey.estimands import Estimand, Linearisation
+from cvmc.survey.intervals import Spread, design_error, replicate_error
 from cvmc.survey.linearised import Residuals
-from cvmc.survey.stages import Stage
-from cvmc.survey.statistics import Statistic
+from cvmc.survey.weighting import Weighting
 
 # An error with fewer degrees of freedom than this, and far fewer than the design's, is in doubt.
 _FEW_DEGREES = 4
-# The effective size that stands for a domain with no sampling error.
+# The effective size that stands for an estimate with no sampling error.
 _ENUMERATED = 1 / EPS
-_SURVEYS = Context(skipped=("few-rows", "no-gain"))
+# Replicates hide the clusters. A domain is taken to lie in one if it is this concentrated, and its
+# replicates' estimates agree to this share of a simple random sample's error.
+_ONE_CLUSTER, _AGREEING = 0.4, 0.05
+_SURVEYS = Context(
+    unit="respondent",
+    expects_exact_fit=True,
+    skipped=("constant-values", "few-rows", "no-gain"),
+    shown_keys=("rows", "design_effect"),
+)
 
 
-def estimate_statistic(
-    statistic: Statistic,
-    stages: Sequence[Stage],
-    design_weights: Array,
-    calibration: Calibration | None = None,
+def with_plain(
+    estimator: Callable[[Weighting], Draft], design: Weighting, targets: Sequence[str]
 ) -> Draft:
-    """The estimate with its findings. Nothing is warned of here."""
-    weights = design_weights if calibration is None else calibration.weights
-    first, linearisation = stages[0], statistic.linearise(weights)
-    values, scores = linearisation.values, linearisation.scores
-    residuals = Residuals(scores)
-    if calibration is not None:
-        coefficients = calibration.regress(scores)
-        residuals = Residuals.of(scores, calibration.auxiliaries.matrix, coefficients)
-    concentrations = concentration(first, linearisation, weights)
-    error = design_error(stages, linearisation, residuals, weights, calibration, concentrations)
-    if calibration is not None:
-        error = error.plus_unshared(EPS * np.abs(values))
-    error, findings = _checked(error, statistic, first, concentrations)
-    units = 1 / np.maximum(concentrations, 1 / _ENUMERATED)
-    if linearisation.shares is None and first.scales.any():
-        units = np.full(len(values), float(first.count))
-    scatter = _scatter(statistic, values, error, units)
-    if first.units is None:
-        independent = np.ones(len(values), bool)
-        interval = error.interval and error.interval._replace(is_independent=independent)
-        error = error._replace(is_independent=independent, interval=interval)
-    result = Draft(
-        values,
-        error,
-        statistic.names,
-        len(weights),
-        is_scalar=statistic.is_scalar,
-        n_groups=None if first.units is None else first.count,
-        scatter=scatter,
-        findings=tuple(findings),
-        context=_SURVEYS,
-        details={"statistic": statistic.kind, "strata": first.parents.count},
+    """What `estimator` gives and, if the weights are calibrated, what it gives without that."""
+    draft = estimator(design)
+    if design.uncalibrated is None:
+        return draft
+    plain = estimator(design.uncalibrated)
+    if draft.scatter is None or plain.scatter is None:
+        return replace(draft, plain=plain)
+    left = draft.error.standard_error / np.maximum(plain.error.standard_error, TINY**0.6)
+    left = np.where(plain.error.standard_error > 0, np.nan_to_num(left, nan=1), 1.0)
+    # An exact fit is an identity, as with the totals themselves, except that a yes or no can agree
+    # with a margin on every respondent and still not do so in the population.
+    is_identity = (left < EPS**0.5) & (plain.scatter.deviation > 0)
+    is_identity &= ~plain.scatter.is_proportion | _are_auxiliaries(targets, draft)
+    units = np.where(is_identity, _ENUMERATED, plain.scatter.units)
+    scatter = replace(plain.scatter, residual=plain.scatter.deviation * left, units=units)
+    return replace(draft, plain=plain, scatter=scatter)
+
+
+def _are_auxiliaries(targets: Sequence[str], draft: Draft) -> bool:
+    """Whether every column that was asked for is one that the weights were calibrated on."""
+    names = [control.name for control in draft.adjustment.controls]
+    return all(
+        any(name == target or name.startswith(f"{target}=") for name in names) for target in targets
     )
-    if calibration is None:
-        return result
-    auxiliaries = calibration.auxiliaries
-    size = float(design_weights.sum())
-    per_mean = linearisation.units * (auxiliaries.size or size)
-    plain = estimate_statistic(statistic, stages, design_weights)
-    return replace(
-        result,
-        plain=plain,
-        scatter=_after_calibration(plain, error),
-        adjustment=Adjustment(
+
+
+def estimate(estimand: Estimand, design: Weighting, shifts: Array | None = None) -> Draft:
+    """The estimates under the design's weights, with their own findings.
+
+    `shifts` says how each set of replicate weights moves them, if the caller has refitted those.
+    """
+    weights, stages, calibration = design.weights, design.stages, design.calibration
+    linearisation = estimand.linearise(weights)
+    values, residuals = linearisation.values, Residuals(linearisation.scores)
+    adjustment = Adjustment()
+    if calibration is not None:
+        auxiliaries, size = calibration.auxiliaries, float(calibration.design_weights.sum())
+        coefficients = calibration.regress(linearisation.scores)
+        residuals = Residuals.of(linearisation.scores, auxiliaries.matrix, coefficients)
+        per_mean = linearisation.units * (auxiliaries.size or size)
+        adjustment = Adjustment(
             auxiliaries.controls(size, np.count_nonzero(calibration.whitener, axis=1) > 0),
             auxiliaries.on_controls(coefficients) * per_mean,
             f"{calibration.method} calibration",
-        ),
-        findings=(*calibration.findings, *findings),
-        details={
-            **result.details,
-            "totals": dict(zip(auxiliaries.names, auxiliaries.totals.tolist())),
-            "weight_ratios": calibration.ratio_range,
-        },
+        )
+    spreads = [Spread.of(stage, linearisation, weights) for stage in stages]
+    concentration = spreads[0].concentration
+    if design.replicates is None:
+        error = design_error(stages, linearisation, residuals, weights, calibration, concentration)
+    else:
+        error, clustered = replicate_error(
+            design.replicates, linearisation, weights, concentration, shifts
+        )
+    if calibration is not None:
+        error = error.plus_unshared(EPS * np.abs(values))
+    rows, simple = estimand.simple_random_errors(
+        linearisation, weights, design.has_population_sizes
+    )
+    units = _effective_units(design, spreads, linearisation)
+    is_constant = estimand.is_constant(values, error.standard_error) & (units < _ENUMERATED)
+    is_alone = np.abs(concentration - 1) < EPS**0.5
+    if design.replicates is not None:
+        is_alone |= (clustered > _ONE_CLUSTER) & (error.standard_error < _AGREEING * simple)
+    if estimand.is_proportion.any():
+        error = _for_proportions(error, estimand.is_proportion, design, spreads[0])
+    findings = _findings(estimand, design, error, is_alone, is_constant)
+    if is_alone.any():
+        error = error.floored(error.unseen, is_alone)
+    effects = np.where(is_constant, np.nan, error.standard_error / simple) ** 2
+    keys = estimand.domains.keys([variable.name for variable in estimand.variables])
+    return Draft(
+        values,
+        error,
+        estimand.names,
+        len(weights),
+        is_scalar=estimand.is_single and not keys,
+        n_groups=None if stages[0].units is None else stages[0].count,
+        adjustment=adjustment,
+        scatter=_scatter(estimand, values, error, units, is_constant),
+        keys={**keys, "rows": rows.tolist(), "design_effect": effects.tolist()},
+        findings=findings,
+        context=_SURVEYS,
     )
 
 
-def _checked(
-    error: Uncertainty, statistic: Statistic, stage: Stage, concentrations: Array
-) -> tuple[Uncertainty, list[Finding]]:
-    """Withhold the errors that the sample cannot measure, and name those that it barely can."""
-    is_alone = np.abs(concentrations - 1) < EPS**0.5
-    few = min(_FEW_DEGREES, float(error.factor_degrees) / 3)
-    is_thin = ((error.interval or error).degrees_of_freedom < few) & ~is_alone
-    unit = "row" if stage.units is None else "cluster"
-    messages = {
-        "one-cluster": (
+def _effective_units(
+    design: Weighting, spreads: list[Spread], linearisation: Linearisation
+) -> Array:
+    """The number of equal, independent units that each estimate's rows are sure to be worth."""
+    if linearisation.shares is not None:
+        concentration = np.max([spread.concentration for spread in spreads], axis=0)
+        return np.asarray(1 / np.maximum(concentration, 1 / _ENUMERATED))
+    drawn = [stage.count for stage in design.stages if stage.scales.any()]
+    return np.full(len(linearisation.values), min(drawn, default=_ENUMERATED), np.float64)
+
+
+def _scatter(
+    estimand: Estimand, values: Array, error: Uncertainty, units: Array, is_constant: Array
+) -> Scatter:
+    """How the independent units vary, from which the core sets its floors."""
+    least = np.maximum(EPS * np.abs(values), TINY)
+    deviation = np.fmax(error.standard_error * np.sqrt(units), least) * ~is_constant
+    # The core would take any constant of 1 for a full count, but here the whole column is known.
+    mean = np.where(estimand.is_proportion, values, np.nan)
+    return Scatter(mean, deviation, deviation, 0 * deviation, units, estimand.is_proportion)
+
+
+def _for_proportions(
+    error: Uncertainty, is_proportion: Array, design: Weighting, spread: Spread
+) -> Uncertainty:
+    """The error from which the core finds Korn and Graubard's effective size of each proportion.
+
+    That takes the linearised error, and the degrees of freedom of the domain's own clusters.
+    """
+    interval, is_clustered = error.interval or error, design.stages[0].units is not None
+    degrees = np.minimum(design.degrees_of_freedom, np.maximum(spread.occupied - 1, 1))
+    is_binomial = is_proportion & (design.calibration is None)
+    interval = interval._replace(
+        standard_error=np.where(is_binomial, error.standard_error, interval.standard_error),
+        design_degrees=degrees,
+        is_independent=is_proportion & (not is_clustered and design.replicates is None),
+    )
+    return error._replace(interval=interval)
+
+
+def _findings(
+    estimand: Estimand, design: Weighting, error: Uncertainty, is_alone: Array, is_constant: Array
+) -> tuple[Finding, ...]:
+    """Name the errors that the sample cannot measure, or barely can."""
+    few = min(_FEW_DEGREES, design.degrees_of_freedom / 3)
+    is_thin = ((error.interval or error).degrees_of_freedom < few) & ~is_alone & ~is_constant
+    is_clustered = design.stages[0].units is not None
+    unit = "cluster" if is_clustered or design.replicates is not None else "respondent"
+    is_share, counted = estimand.is_proportion, "clusters" if is_clustered else "respondents"
+    messages = [
+        (
+            "one-cluster",
             is_alone,
             f"rests on a single {unit}, so its standard error is withheld. Merge the domain with "
             "another.",
         ),
-        "few-clusters": (
-            is_thin & ~statistic.is_proportion,
+        (
+            "constant-values",
+            is_constant & ~is_alone & ~is_share,
+            "comes from respondents who all gave the same answer, which does not show that the "
+            "population would. Its standard error and interval are withheld.",
+        ),
+        (
+            "constant-values",
+            is_constant & ~is_alone & is_share,
+            "is a proportion of 0 or 1, so it has no standard error. Its interval is the exact "
+            f"binomial one for the effective number of {counted}.",
+        ),
+        (
+            "few-clusters",
+            is_thin & ~is_share,
             f"has an error that comes mostly from a few {unit}s, as with a small domain, outliers "
             "or very unequal weights. The interval is widened for that, but may still be too "
             "narrow. Merge small domains, and look at the largest weighted values.",
         ),
-    }
-    findings = [
-        Finding(code, f"The estimate {listing(statistic.names, chosen.nonzero()[0])} {text}", True)
-        for code, (chosen, text) in messages.items()
-        if chosen.any()
     ]
-    return error.floored(error.unseen, is_alone) if is_alone.any() else error, findings
-
-
-def _scatter(statistic: Statistic, values: Array, error: Uncertainty, units: Array) -> Scatter:
-    """How the independent units vary, from which the core sets its floors."""
-    is_constant = statistic.is_constant(values, error.standard_error) & (units < _ENUMERATED)
-    least = np.maximum(EPS * np.abs(values), TINY)
-    deviation = np.fmax(error.standard_error * np.sqrt(units), least) * ~is_constant
-    # The core would take any constant of 1 for a full count, but here the whole column is known.
-    mean = np.where(statistic.is_proportion, values, np.nan)
-    return Scatter(mean, deviation, deviation, 0 * deviation, units, statistic.is_proportion)
-
-
-def _after_calibration(plain: Draft, error: Uncertainty) -> Scatter | None:
-    """The plain scatter with the residuals' spread. An auxiliary's own total has no exceptions."""
-    if (scatter := plain.scatter) is None:
-        return None
-    left = np.nan_to_num(error.standard_error / np.maximum(plain.error.standard_error, TINY**0.6), nan=1)
-    is_identity = (left < EPS**0.5) & (scatter.deviation > 0)
-    units = np.where(is_identity, _ENUMERATED, scatter.units)
-    return replace(scatter, residual=scatter.deviation * left, units=units)
+    named = [
+        (code, [estimand.names[j] for j in x.nonzero()[0]], text) for code, x, text in messages
+    ]
+    return tuple(
+        Finding(code, f"The estimate {listing(names)} {text}", True, tuple(names))
+        for code, names, text in named
+        if names
+    )

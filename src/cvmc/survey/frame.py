@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping, Sequence, Sized
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,10 +10,17 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.alignment import require_aligned
-from cvmc.core.inputs.columns import as_columns
-from cvmc.survey.levels import Levels, as_array, read_levels
+from cvmc.core.inputs.columns import Columns, as_columns
+from cvmc.survey.levels import Levels, as_array, is_categorical, is_missing, read_levels
 
 Names = str | Sequence[str]
+# Which rows an estimate is about, or None for all of them.
+Members: TypeAlias = "Array | None"
+
+_OMITTING = (
+    "To estimate among those who answered, pass nan_policy='omit'. Do not drop the rows: the "
+    "standard error needs the whole design."
+)
 
 
 class Frame:
@@ -44,7 +51,7 @@ class Frame:
 
     def numbers(self, name: str, role: str) -> Array:
         """A column as finite float64. It may be the frame's own memory, so never write to it."""
-        columns = as_columns({name: as_array(self._column(name, role))}, role)
+        columns = self._numeric(name, role)
         numbers = np.ascontiguousarray(columns.data[0], np.float64)
         if not np.isfinite(numbers).all():
             columns.require_finite()
@@ -57,15 +64,71 @@ class Frame:
         return self.numbers(source, role)  # type: ignore[arg-type]
 
     def levels(self, names: Names, role: str, declared: Collection[Hashable] = ()) -> Levels:
-        """The labels in a column, or their combinations in several.
+        """The labels in a column, or their combinations in several. Every row needs one.
 
         The `declared` labels are known to be names, even if they look like missing values.
         """
-        allowed = {*self.not_missing, *declared}
-        each = [
-            read_levels(self._column(name, role), name, allowed) for name in as_names(names, role)
-        ]
+        each = []
+        for name in as_names(names, role):
+            each.append(levels := read_levels(self._column(name, role), name))
+            if (gaps := levels.gaps({*self.not_missing, *declared})) is not None:
+                remedy = "Fill it in, or give such rows a label of their own."
+                raise _missing_label(name, levels, gaps, remedy)
         return reduce(Levels.crossed, each)
+
+    def answers(self, name: str, role: str, members: Members, omit: bool) -> tuple[Array, Members]:
+        """A numeric column, and those `members` who answered. Only they are sure to be finite."""
+        numbers = np.ascontiguousarray(self._numeric(name, role).data[0], np.float64)
+        is_finite = np.isfinite(numbers)
+        if is_finite.all():
+            return numbers, members
+        is_refused = np.isinf(numbers) if omit else ~is_finite
+        if members is not None:
+            is_refused &= members
+        if is_refused.any():
+            row = int(is_refused.argmax())
+            is_gap = np.isnan(numbers[row])
+            state, remedy = ("NaN or missing", _OMITTING) if is_gap else ("infinite", "Correct it.")
+            raise InputError(f"{role}: column {name!r} is {state} at row {row}. {remedy}")
+        return numbers, is_finite if members is None else is_finite & members
+
+    def categories(
+        self, name: str, role: str, members: Members, omit: bool
+    ) -> tuple[Levels, Members]:
+        """A column of labels, and those `members` who have one."""
+        levels = read_levels(self._column(name, role), name)
+        gaps = levels.gaps(self.not_missing)
+        if gaps is None:
+            return levels, members
+        if not omit and (refused := gaps if members is None else gaps & members).any():
+            raise _missing_label(name, levels, refused, _OMITTING)
+        return levels, ~gaps if members is None else ~gaps & members
+
+    def holds_categories(self, name: str, role: str) -> bool:
+        """Whether the column is one of text or categories."""
+        return is_categorical(self._column(name, role))
+
+    def mask(self, given: object) -> Array:
+        """The rows on which a column of flags, or the named one, is true. A gap counts as false."""
+        if isinstance(given, str):
+            flags = self._numeric(given, "mask").data[0]
+        elif _shape(given) != (self.n,):
+            raise InputError(
+                f"mask is a {type(given).__name__} of shape {_shape(given)}. Give one true or "
+                f"false for each of the frame's {self.n:,} rows, or the name of such a column."
+            )
+        else:
+            require_aligned({"the frame": self._first_column, "mask": given})
+            flags = as_columns({"mask": _with_nan(given)}, "mask").data[0]
+        if (is_other := (flags != 0) & (flags != 1) & ~np.isnan(flags)).any():
+            raise InputError(
+                f"mask is {flags[is_other.argmax()]:g} at row {is_other.argmax()}. Give true or "
+                "false for each row, such as frame['age'] >= 18."
+            )
+        return np.asarray(flags == 1)
+
+    def _numeric(self, name: str, role: str) -> Columns:
+        return as_columns({name: _with_nan(self._column(name, role))}, role).on_host()
 
     def _column(self, name: str, role: str) -> Any:
         """The column as the table holds it, checked to have one entry for each row."""
@@ -87,6 +150,29 @@ class Frame:
             {"the frame as it was given": self._first_column, f"its column {name!r} now": column}
         )
         return column
+
+
+def _with_nan(column: Any) -> Any:
+    """A column as an array in which every kind of missing value is NaN."""
+    array = as_array(column)
+    if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
+        return array.astype(np.float64).filled(np.nan)
+    if isinstance(array, list | tuple) or str(getattr(array, "dtype", "")) == "object":
+        return [np.nan if is_missing(entry) else entry for entry in array]
+    return array
+
+
+def _missing_label(name: str, levels: Levels, gaps: Array, remedy: str) -> InputError:
+    """The error for the first of the rows that lack a label."""
+    row = int(gaps.argmax())
+    label = levels.label_at(row)
+    if label is None:
+        return InputError(f"The column {name!r} has no label at row {row}. {remedy}")
+    text = label.decode("latin-1") if isinstance(label, bytes) else label
+    return InputError(
+        f"The column {name!r} holds {text!r} at row {row}, which marks a missing value. {remedy} "
+        f"If it is a name, pass not_missing={text!r} to Design."
+    )
 
 
 def _shape(column: object) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ long tail or many auxiliaries leave few degrees of freedom, that is corrected fo
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.jackknife import Replicates
 from cvmc.core.uncertainty import Uncertainty, from_factor, jackknife
 from cvmc.survey.calibration import Calibration
+from cvmc.survey.estimands import Linearisation
 from cvmc.survey.linearised import Residuals, StageVariance, skewness, stage_variance, tail_degrees
 from cvmc.survey.matrix import Matrix, class_sums
+from cvmc.survey.replicates import ReplicateWeights
 from cvmc.survey.stages import Stage, design_degrees
-from cvmc.survey.statistics import Linearisation
 
 # With this many effective degrees of freedom, the symmetric t interval needs no help.
 _AMPLE_DEGREES = 200
@@ -28,17 +30,30 @@ _MOST_REPLICATE_CELLS = 20_000_000
 _RIDGE = 1e-8
 
 
-def concentration(stage: Stage, linearisation: Linearisation, weights: Array) -> Array:
-    """The sum of squares of the clusters' shares in each denominator: 1/c for c equal ones.
+class Spread(NamedTuple):
+    """How each estimate's denominator is spread over a stage's units. Certain units do not count.
 
-    Clusters that were certain to be drawn do not count. Totals have no denominator, and give 0.
+    Attributes
+    ----------
+    concentration : array
+        The sum of squares of the units' shares: 1/c for c equal ones, and 0 for a total.
+    occupied : array
+        The number of units that have a share; for a total, all of them.
     """
-    if linearisation.shares is None:
-        return np.zeros(len(linearisation.values))
-    shares = stage.totals(linearisation.shares.blocks[0], weights)
-    is_drawn = (stage.scales > 0).astype(np.float64)[stage.parents.codes]
-    squares = is_drawn @ (shares * shares)
-    return np.tile(squares, len(linearisation.values) // len(squares))
+
+    concentration: Array
+    occupied: Array
+
+    @classmethod
+    def of(cls, stage: Stage, linearisation: Linearisation, weights: Array) -> "Spread":
+        count = len(linearisation.values)
+        if linearisation.shares is None:
+            return cls(np.zeros(count), np.full(count, stage.count))
+        is_drawn = (stage.scales > 0).astype(np.float64)[stage.parents.codes]
+        tables = [stage.totals(block, weights) for block in linearisation.shares.blocks]
+        squares = np.concatenate([is_drawn @ (table * table) for table in tables])
+        occupied = np.concatenate([(table != 0).sum(axis=0) for table in tables])
+        return cls(*np.tile([squares, occupied], count // len(squares)))
 
 
 def design_error(
@@ -62,14 +77,49 @@ def design_error(
         interval = jackknife(replicates._replace(deviations=replicates.deviations * units))
         # Each stratum's mean takes a degree of freedom: two clusters' replicates mirror each other.
         spare = first.degrees_of_freedom / (first.count - 1)
-        interval = _capped(interval, interval.tail_degrees * spare)
-        interval = _capped(interval, 1 / np.maximum(concentrations, TINY) - 1)
+        interval = capped(interval, interval.tail_degrees * spare)
+        interval = capped(interval, 1 / np.maximum(concentrations, TINY) - 1)
+        if first.lonely.size:
+            interval = interval.plus(variances[0].lonely * units, first.lonely.size)
         if len(stages) > 1:
             second = max(stages[1].degrees_of_freedom, 1)
             interval = interval.plus(variances[1].factor * units, second)
-        return error._replace(interval=_capped(interval, np.asarray(degrees)))
+        return error._replace(interval=capped(interval, np.asarray(degrees)))
     fitted = rank / len(weights)
     return error._replace(interval=_widened(error, stages, variances, concentrations, fitted))
+
+
+def replicate_error(
+    replicates: ReplicateWeights,
+    linearisation: Linearisation,
+    weights: Array,
+    concentrations: Array,
+    shifts: Array | None,
+) -> tuple[Uncertainty, Array]:
+    """The error that replicate weights give, and each denominator's concentration in clusters.
+
+    `concentrations` are those in rows. The clusters are hidden, but a domain that lies in c equal
+    ones has a size whose relative variance is about 1/c. `shifts` are the replicates' estimates
+    less the full sample's, if the caller has them.
+    """
+    scores, shares = linearisation.scores, linearisation.shares
+    both = scores if shares is None else Matrix(scores.blocks + shares.blocks)
+    changes = replicates.sums(both) - both.sums(weights)
+    if shares is not None:
+        relative = replicates.scales @ changes[:, scores.width :] ** 2
+        concentrations = np.maximum(concentrations, np.tile(relative, scores.width // shares.width))
+        changes = _ratio_shifts(changes, scores.width)
+    shifts = changes * linearisation.units if shifts is None else shifts
+    error = from_factor(shifts * np.sqrt(replicates.scales)[:, None], replicates.degrees_of_freedom)
+    interval = capped(error, 1 / np.maximum(concentrations, TINY) - 1)
+    return error._replace(interval=interval), concentrations
+
+
+def _ratio_shifts(changes: Array, count: int) -> Array:
+    """The change in each of `count` ratios, from those in the totals of scores, then shares."""
+    left = np.tile(1 + changes[:, count:], count // (changes.shape[1] - count))
+    # A replicate with none of the denominator has no ratio; its linear part stands in.
+    return np.asarray(changes[:, :count] / np.where(np.abs(left) > _RIDGE**0.5, left, 1.0))
 
 
 def _widened(
@@ -93,10 +143,10 @@ def _widened(
     kept = np.where(is_thin, np.maximum(1 - concentrations, EPS) * (1 - fitted), 1.0)
     interval = from_factor(error.factor / np.sqrt(kept), error.factor_degrees)
     skew = np.where(is_thin, skewness(powers), 0.0)
-    return _capped(interval._replace(skew=skew), np.where(is_thin, degrees, np.inf))
+    return capped(interval._replace(skew=skew), np.where(is_thin, degrees, np.inf))
 
 
-def _capped(error: Uncertainty, degrees: Array) -> Uncertainty:
+def capped(error: Uncertainty, degrees: Array) -> Uncertainty:
     """`error` with at most these degrees of freedom, and at least one."""
     least = np.maximum(np.minimum(error.degrees_of_freedom, degrees), 1.0)
     return error._replace(degrees_of_freedom=least)
@@ -122,10 +172,7 @@ def _jackknife_replicates(
     else:
         both = Matrix(scores.blocks + denominators.blocks)
         changes = _replicate_changes(stage, both, weights, calibration)
-        shifts, left = changes[:, : scores.width], 1 + changes[:, scores.width :]
-        left = np.tile(left, scores.width // denominators.width)
-        # A replicate with none of the denominator has no ratio; its linear part stands in.
-        shifts = shifts / np.where(np.abs(left) > _RIDGE**0.5, left, 1.0)
+        shifts = _ratio_shifts(changes, scores.width)
     # Strata weigh their replicates differently, so the weights go into the deviations.
     sizes = stage.sizes
     roots = (np.sqrt(stage.scales) * (sizes - 1) / sizes)[stage.parents.codes]

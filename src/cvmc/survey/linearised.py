@@ -45,10 +45,12 @@ class StageVariance:
     """One stage's covariance ``factor.T @ factor``, and the shape of the units' shares in it.
 
     `powers` holds, for each estimate, the sums of their squares, cubes and fourth powers.
+    `lonely` is the factor of the part that comes from units which are alone in their parent.
     """
 
     factor: Array
     powers: Array
+    lonely: Array
 
 
 def stage_variance(stage: Stage, residuals: Residuals, weights: Array) -> StageVariance:
@@ -64,7 +66,7 @@ def stage_variance(stage: Stage, residuals: Residuals, weights: Array) -> StageV
     deviations = stage.deviations(table)
     is_tall = len(deviations) > max(8 * deviations.shape[1], 512)
     factor = covariance_factor(deviations.T @ deviations) if is_tall else deviations
-    return StageVariance(factor, power_sums(deviations))
+    return StageVariance(factor, power_sums(deviations), deviations[stage.lonely])
 
 
 def _from_products(
@@ -74,6 +76,7 @@ def _from_products(
     from scipy import sparse
 
     parents, width = stage.parents, residuals.scores.width
+    lonely = _lonely_deviations(stage, totals, residuals, weights)
     roots = parents.expand(np.sqrt(stage.scales))
     blocks = [sparse.hstack(totals, format="csr") if len(totals) > 1 else totals[0]]
     blocks[0].data *= roots if parents.count == 1 else roots.repeat(np.diff(blocks[0].indptr))
@@ -92,6 +95,8 @@ def _from_products(
         mixed = products[:width, width:] @ coefficients
         covariance += coefficients.T @ products[width:, width:] @ coefficients - mixed - mixed.T
         size = size + squares.diagonal()[width:] @ coefficients**2
+    if len(lonely):
+        covariance += lonely.T @ lonely
     variances = covariance.diagonal().copy()
     powers = power_sums(blocks[0])
     for index in np.flatnonzero(variances < _CANCELLED * size).tolist():
@@ -103,7 +108,21 @@ def _from_products(
     correlation = covariance / np.maximum(np.outer(errors, errors), TINY)
     np.fill_diagonal(correlation, 1 + _JITTER)
     factor = np.linalg.cholesky(correlation).T * (errors / (1 + _JITTER) ** 0.5)
-    return StageVariance(factor, powers)
+    return StageVariance(factor, powers, lonely)
+
+
+def _lonely_deviations(
+    stage: Stage, totals: list[Any], residuals: Residuals, weights: Array
+) -> Array:
+    """The residuals' deviations in the units that are alone in their parent."""
+    if not stage.lonely.size:
+        return np.empty((0, residuals.scores.width))
+    table = np.hstack([stage.lonely_deviations(block) for block in totals])
+    auxiliaries, coefficients = residuals.auxiliaries, residuals.coefficients
+    if auxiliaries is not None and coefficients is not None:
+        for block, span in zip(auxiliaries.blocks, auxiliaries.spans):
+            table -= stage.lonely_deviations(stage.totals(block, weights)) @ coefficients[span]
+    return table
 
 
 def _products(blocks: list[Any]) -> Array:

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding
+from cvmc.core.inputs.options import require_choice
 from cvmc.survey.frame import Frame, Names, as_names
 from cvmc.survey.levels import Levels, Partition
 from cvmc.survey.matrix import Block, OneHot, class_sums
 
 # A table of units by classes with more cells than this is kept sparse.
 _MOST_DENSE_CELLS = 2_000_000
+
+SingleCluster = Literal["adjust", "average", "certainty", "raise"]
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,16 @@ class Stage:
     scales : array
         What a parent's sum of squares counts for in the variance: (1 − f)·n/(n − 1), times the
         earlier stage's sampling fraction. It is zero where every unit was taken.
+    lonely : array of int
+        The units that are alone in their parent, although others could have been drawn. Unless
+        their scale is zero, each is compared with the mean of all the stage's units.
     """
 
     units: Partition | None
     parents: Partition
     sizes: Array
     scales: Array
+    lonely: Array
 
     @property
     def count(self) -> int:
@@ -69,9 +77,17 @@ class Stage:
         """Units' totals about their parent's mean, scaled so that their squares are a variance."""
         parents = self.parents
         means = np.array([parents.sums(column) for column in totals.T]).T / self.sizes[:, None]
+        if self.lonely.size:
+            means[parents.codes[self.lonely]] = totals.mean(axis=0)
         deviations: Array = totals - parents.expand(means)
         deviations *= parents.expand(np.sqrt(self.scales))[:, None]
         return deviations
+
+    def lonely_deviations(self, totals: Any) -> Array:
+        """The lonely units' rows of `deviations`, from dense or sparse totals."""
+        own = totals[self.lonely]
+        offsets = (own if isinstance(own, np.ndarray) else own.toarray()) - totals.mean(axis=0)
+        return np.asarray(offsets * np.sqrt(self.scales[self.parents.codes[self.lonely], None]))
 
 
 def design_degrees(stages: Sequence[Stage]) -> int:
@@ -79,13 +95,34 @@ def design_degrees(stages: Sequence[Stage]) -> int:
     return max((stages[0] if stages[0].scales.any() else stages[-1]).degrees_of_freedom, 1)
 
 
+def lonely_findings(stages: Sequence[Stage], rule: SingleCluster) -> tuple[Finding, ...]:
+    """The note that states the rule for units which are alone in their parent, if there are any."""
+    treatments = {
+        "adjust": "Each is compared with the mean of all of them, which errs on the wide side.",
+        "average": "Each is given the mean variance of the others.",
+        "certainty": "They add no variance, as if they had been certain to be drawn.",
+    }
+    return tuple(
+        Finding(
+            "single-cluster",
+            f"In {stage.lonely.size:,} of the {stage.parents.count:,} {parents}, only one "
+            f"{'row' if stage.units is None else 'cluster'} was drawn. {treatments[rule]} If the "
+            "frame was filtered, give the whole of it and use subset.",
+        )
+        for stage, parents in zip(stages, ("strata", "first-stage clusters"))
+        if stage.lonely.size
+    )
+
+
 def read_stages(
     frame: Frame,
     strata: Names | None,
     clusters: Names | None,
     population_sizes: str | float | Sequence[str | float] | None,
+    rule: SingleCluster,
 ) -> tuple[Stage, ...]:
     """The stages that add to the variance. Without population sizes, the first carries it all."""
+    require_choice("single_cluster", rule, get_args(SingleCluster))
     ids = [] if clusters is None else as_names(clusters, "clusters")
     sizes = [] if population_sizes is None else as_names(population_sizes, "population_sizes")
     if len(ids) > 2 or len(sizes) > min(len(ids) + 1, 2):
@@ -104,11 +141,12 @@ def read_stages(
     def cluster_at(row: int) -> str:
         return f"cluster {units[0].label_at(row)!r} of {stratum_at(row)}"
 
-    first, fractions = _stage(frame, parents, units[:1], sizes[:1], 1.0, stratum_at)
+    first, fractions = _stage(frame, parents, units[:1], sizes[:1], 1.0, rule, stratum_at)
     if len(sizes) < 2:
         return (first,)
     reach = fractions[first.parents.codes]
-    return first, _stage(frame, first.unit_of_rows(), units[1:], sizes[1:], reach, cluster_at)[0]
+    second, _ = _stage(frame, first.unit_of_rows(), units[1:], sizes[1:], reach, rule, cluster_at)
+    return first, second
 
 
 def _stage(
@@ -117,6 +155,7 @@ def _stage(
     labels: Sequence[Levels],
     source: Sequence[str | float],
     reach: Array | float,
+    rule: SingleCluster,
     parent_at: Callable[[int], str],
 ) -> tuple[Stage, Array]:
     """A stage and its sampling fractions. `labels` and `source` hold one entry or none."""
@@ -129,7 +168,7 @@ def _stage(
     if source:
         fractions = sizes / _population(frame, source[0], parents, sizes, noun, parent_at)
     is_lonely = (sizes == 1) & (fractions < 1)
-    if is_lonely.any():
+    if is_lonely.all() or (rule == "raise" and is_lonely.any()):
         others = f" (as in {is_lonely.sum() - 1} more)" if is_lonely.sum() > 1 else ""
         raise InputError(
             f"There is only one {noun} in {parent_at(parents.examples[is_lonely.argmax()])}"
@@ -137,7 +176,12 @@ def _stage(
             f"or, if that {noun} was certain to be drawn, give it a population size of 1."
         )
     scales = reach * (1 - fractions) * sizes / np.maximum(sizes - 1, 1)
-    return Stage(units, owners, sizes, scales), fractions
+    if rule != "adjust":
+        scales[is_lonely] = 0
+    if rule == "average":
+        scales /= 1 - is_lonely.mean()
+    lonely = np.flatnonzero(is_lonely[owners.codes] if is_lonely.any() else False)
+    return Stage(units, owners, sizes, scales, lonely), fractions
 
 
 def _nested(units: Partition, parents: Partition) -> Partition:

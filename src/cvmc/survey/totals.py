@@ -7,17 +7,19 @@ unlikely. The columns are recentred and scaled, so that their products keep thei
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array, power_of_two_below
+from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.records import ControlTable
 from cvmc.survey.frame import Frame
-from cvmc.survey.levels import Levels
+from cvmc.survey.levels import Levels, Partition
 from cvmc.survey.matrix import Block, Matrix, OneHot
 
 # A column's total, or the count of each of its categories. A category's label has any type.
@@ -165,6 +167,8 @@ def _margin(
 
 def _number(given: object, what: str, least: float = -math.inf) -> float:
     """`given` as a finite float of at least `least`; `what` names it in the message."""
+    if getattr(given, "shape", None) == ():
+        given = to_host(given).item()
     if not (isinstance(given, Real) and math.isfinite(given) and float(given) >= least):
         kind = "finite" if least < 0 else "positive"
         raise InputError(f"{what} is {given!r}. Give a {kind} number.")
@@ -196,6 +200,12 @@ class Auxiliaries:
     estimates: Array
     keeps_sign: Array
     size: float | None
+
+    @cached_property
+    def cells(self) -> Partition | None:
+        """The cells of the margins' cross-table, if there are only margins."""
+        margins = [block.classes for block in self.matrix.blocks if isinstance(block, OneHot)]
+        return reduce(Partition.crossed, margins) if margins and len(self.basis) == 1 else None
 
     @property
     def _own(self) -> slice:
