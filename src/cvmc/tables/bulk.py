@@ -11,6 +11,7 @@ import polars as pl
 
 from cvmc.tables.cells import CellReader
 from cvmc.tables.lines import Lines, split_row
+from cvmc.tables.numbers import MISSING
 from cvmc.tables.table import Record, Records, Table
 
 # polars spreads each block over the cores, so two at a time keep them busy.
@@ -149,7 +150,7 @@ def _is_rectangular(frame: pl.DataFrame, block: bytes, separator: bytes, last: i
 def _as_floats(column: pl.Series) -> pl.Series:
     if column.dtype != pl.String:
         return column
-    words = column.str.strip_chars().str.to_lowercase()
+    words = column.str.strip_chars().replace(list(MISSING), None).str.to_lowercase()
     return words.replace({"true": "1", "false": "0"}).cast(pl.Float64)
 
 

@@ -8,11 +8,9 @@ import polars as pl
 
 from cvmc.core.errors import InputError
 from cvmc.tables.header import Header
-from cvmc.tables.numbers import is_ambiguous, is_number, mark_shown_by, to_number
+from cvmc.tables.numbers import MISSING, is_ambiguous, is_number, mark_shown_by, to_number
 from cvmc.tables.table import DecimalMark, Record, Records, Table
 
-# What R, pandas, Stata, SQL and spreadsheets write for a missing value.
-_MISSING = {"", ".", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "\\N"}
 _DROPPING = "Find out why before you remove such rows: dropping them can change the mean."
 
 
@@ -28,8 +26,8 @@ class CellReader:
     def __init__(self, header: Header, place: str) -> None:
         self.header, self.place = header, place
         self.mark: DecimalMark | None = header.request.decimal
-        self.missing = _MISSING - {*header.request.not_missing} | {""}
-        self.flags: set[int] = set()  # columns of true and false, or of padded numbers
+        self.missing = MISSING - {*header.request.not_missing} | {""}
+        self.flags: set[int] = set()  # columns of true and false, padded numbers or NA
 
     def table(self, numbers: pl.DataFrame, labels: pl.DataFrame, records: Records) -> Table:
         """Name the columns, which come in the header's order."""
@@ -43,9 +41,15 @@ class CellReader:
     ) -> Table | None:
         """The table of columns that were parsed in bulk, unless `convert` would refuse a cell."""
         header = self.header
-        if any(column.has_nulls() or column.is_in(self.missing).any() for column in labels):
-            return None
-        for j, column in zip(header.numbers, numbers):
+        for place, (j, column) in enumerate(zip(header.labels, labels.get_columns())):
+            if j in header.optional:
+                labels.replace_column(place, column.replace(list(self.missing), None))
+            elif column.has_nulls() or column.is_in(self.missing).any():
+                return None
+        for place, (j, column) in enumerate(zip(header.numbers, numbers.get_columns())):
+            if j in header.optional:
+                numbers.replace_column(place, column.fill_null(math.nan))
+                column = column.drop_nulls().drop_nans()
             # A sum is finite only if its terms are, and it takes one quick pass.
             if column.has_nulls() or (header.request.finite and not math.isfinite(column.sum())):
                 return None
@@ -62,6 +66,9 @@ class CellReader:
         self.mark = self.mark or self._decimal_mark(records)
         for _, cells in records[:3]:
             self.flags.update(j for j in header.numbers if not cells[j][-1:].isdigit())
+        for j in set(header.numbers).intersection(header.optional):
+            if any(cells[j] and cells[j] in MISSING for _, cells in records):
+                self.flags.add(j)
         rows = [[self._number(record, j) for j in header.numbers] for record in records]
         numbers = np.array(rows, float).reshape(len(records), len(header.numbers))
         labels = {str(j): [self._label(record, j) for record in records] for j in header.labels}
@@ -113,6 +120,8 @@ class CellReader:
     def _number(self, record: Record, column: int) -> float:
         line, cells = record
         cell = cells[column]
+        if column in self.header.optional and cell.strip() in MISSING:
+            return math.nan
         number = to_number(cell, self.mark or ".")
         if number is None:
             if not cell.strip():
@@ -130,9 +139,11 @@ class CellReader:
             raise self.error(line, column, text)
         return number
 
-    def _label(self, record: Record, column: int) -> str:
+    def _label(self, record: Record, column: int) -> str | None:
         label = record[1][column].strip()
         if label in self.missing:
+            if column in self.header.optional:
+                return None
             found = f"{label!r} marks a missing value" if label else "the cell is empty"
             remedy = f" If it is a name, add --not-missing {label}" if label else ""
             raise self.error(record[0], column, f"{found}. Give every row its label.{remedy}")

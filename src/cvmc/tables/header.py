@@ -9,7 +9,7 @@ from functools import cached_property
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.tables.names import NameIndex, is_wildcard
-from cvmc.tables.numbers import is_number
+from cvmc.tables.numbers import MISSING, is_number
 from cvmc.tables.table import Request
 
 MOST_TITLE_ROWS = 1_000
@@ -77,6 +77,10 @@ class Header:
         return self._used(self.request.log_weights)
 
     @cached_property
+    def optional(self) -> list[int]:
+        return self._used(self.request.optional)
+
+    @cached_property
     def width(self) -> int:
         """The cells up to the last that has a name."""
         return max((j + 1 for j, name in enumerate(self.names) if name), default=0)
@@ -100,7 +104,8 @@ class Header:
         """Whether these cells are a row of the table that this header would begin."""
         if len(cells) < self.width or any(cell.strip() for cell in cells[len(self.names) :]):
             return False
-        return all(is_number(cells[j]) for j in self.numbers)
+        gaps = {j for j in self.optional if cells[j].strip() in MISSING}
+        return all(j in gaps or is_number(cells[j]) for j in self.numbers)
 
     def require_distinct(self, place: str) -> None:
         """Refuse a name that could mean either of two columns."""

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from cvmc.tables.table import DecimalMark
 
+# What R, pandas, Stata, SQL and spreadsheets write for a missing value.
+MISSING = {"", ".", "NA", "<NA>", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "\\N"}
 _WORDS = {"true": 1.0, "false": 0.0}
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)")
 _DRESSED = re.compile(

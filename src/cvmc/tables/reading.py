@@ -87,8 +87,8 @@ def read_chunks(
     row is either read or refused with an `InputError` that gives its file, line and column.
 
     `numbers` and `labels` are names, in any case and spacing, or wildcards. The columns take the
-    names and order of `like`, or else of the first file. `progress` is told each chunk's rows and
-    bytes.
+    names and order of `like`, or else of the first file. Those that are also named in `optional`
+    may have missing cells. `progress` is told each chunk's rows and bytes.
     """
     request = Request(numbers, labels, **options)
     paths = [sources] if isinstance(sources, str | os.PathLike) else sources

@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
 
     non_negative: Sequence[str]
     log_weights: Sequence[str]
+    optional: Sequence[str]
     finite: bool
     not_missing: Sequence[str]
     sheet: str | None
@@ -34,6 +35,7 @@ class Request:
     labels: Sequence[str] = ()
     non_negative: Sequence[str] = ()  # the columns of weights
     log_weights: Sequence[str] = ()  # the columns in which -inf is a weight of 0
+    optional: Sequence[str] = ()  # the columns in which a cell may be missing
     finite: bool = True  # whether NaN and infinity are refused
     not_missing: Sequence[str] = ()  # labels, such as NA, that are names here
     sheet: str | None = None
@@ -49,8 +51,8 @@ class Request:
 class Table:
     """Rows of the columns that were asked for, under the names that the file gives them."""
 
-    numbers: pl.DataFrame  # floats, without gaps
-    labels: pl.DataFrame  # strings, without gaps
+    numbers: pl.DataFrame  # floats, with NaN for a gap in an optional column
+    labels: pl.DataFrame  # strings, with null for a gap in an optional column
     matches: Mapping[str, tuple[str, ...]]  # the columns that each requested name stands for
     header: tuple[str, ...]  # the names of all the file's columns
     place: str  # "data.csv, line" or the like, for messages

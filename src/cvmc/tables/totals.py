@@ -28,6 +28,7 @@ class SummaryRows:
 
     def __init__(self) -> None:
         self.rows: Array = np.empty(0)
+        self.columns: list[str] = []
         self.first: list[Table] = []
         self.last: list[Table] = []
         # Of the rows in between: count, sum and sum of squares about the first row; range.
@@ -37,14 +38,16 @@ class SummaryRows:
 
     @np.errstate(all="ignore")
     def add(self, table: Table) -> None:
-        if not table.numbers.width or "lp__" in table.header:
+        if not self.first:  # a column with gaps has no total to compare
+            self.columns = [x.name for x in table.numbers if not x.is_nan().any()][:_COLUMNS]
+        if not self.columns or "lp__" in table.header:
             return
         if len(self.rows) < _KEPT_ROWS:
             self.first.append(table)
         self.last.append(table)
         while sum(later.n for later in self.last[1:]) >= _KEPT_ROWS:
             del self.last[0]
-        new = table.numbers[:, :_COLUMNS].to_numpy().astype(float, copy=False)
+        new = table.numbers[self.columns].to_numpy().astype(float, copy=False)
         self.rows = self.rows if len(self.rows) else new[:0]
         origin = (self.rows if len(self.rows) else new)[0]
         self.rows = self._ends(np.concatenate([self.rows, self._ends(new, origin)]), origin)

@@ -1,0 +1,196 @@
+"""A column of labels as its levels in order, and the level of each row."""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.labels import as_labels
+
+# How R, pandas, NumPy, spreadsheets and databases write a missing value in a column of text.
+# "None" is not among them, because it is a common answer.
+MISSING_LABELS = frozenset({"", "NA", "N/A", "NaN", "nan", "<NA>", "#N/A", "null", "NULL"})
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Rows dealt into `count` classes, none of them empty. `codes` is each row's class."""
+
+    codes: Array
+    count: int
+
+    @classmethod
+    def whole(cls, n: int) -> "Partition":
+        """One class that holds all `n` rows."""
+        return cls(np.zeros(n, np.intp), 1)
+
+    @classmethod
+    def of(cls, keys: Array) -> "Partition":
+        """One class for each distinct number, in rising order."""
+        if keys.dtype.kind == "i" and int(keys.max()) - int(keys.min()) <= 4 * len(keys):
+            offsets = np.subtract(keys, keys.min(), dtype=np.intp)
+            is_present = np.zeros(offsets.max() + 1, bool)
+            is_present[offsets] = True
+            if is_present.all():
+                return cls(offsets, len(is_present))
+            ranks = is_present.cumsum() - 1
+            return cls(ranks[offsets], int(ranks[-1]) + 1)
+        distinct, codes = np.unique(keys, return_inverse=True)
+        return cls(codes, len(distinct))
+
+    @cached_property
+    def examples(self) -> Array:
+        """One row of each class."""
+        rows = np.empty(self.count, np.intp)
+        rows[self.codes] = np.arange(len(self.codes))
+        return rows
+
+    @cached_property
+    def runs(self) -> tuple[Array, Array]:
+        """The rows in order of class, and where each class starts among them."""
+        # NumPy sorts short integers by radix, in linear time.
+        order = self.codes.astype(np.min_scalar_type(self.count)).argsort(kind="stable")
+        sizes = np.bincount(self.codes)
+        return order, sizes.cumsum() - sizes
+
+    def crossed(self, other: "Partition") -> "Partition":
+        """One class for each pair of classes that occurs, ordered by this one's first."""
+        return Partition.of(self.codes * other.count + other.codes)
+
+    def sums(self, values: Array) -> Array:
+        """The sum of `values` within each class."""
+        if self.count == 1:
+            return np.array([values.sum()], np.float64)
+        return np.bincount(self.codes, values, self.count)
+
+    def dot(self, weights: Array, values: Array) -> Array:
+        """The weighted sum of `values` within each class."""
+        return self.sums(weights * values)
+
+    def expand(self, per_class: Array) -> Array:
+        """Each row's entry of `per_class`, in a form that broadcasts against the rows."""
+        return per_class if self.count == 1 else per_class[self.codes]
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The distinct `labels` of a column, in order, and the `rows` that hold each."""
+
+    rows: Partition
+    labels: Sequence[Any]
+
+    def label_at(self, row: int) -> Any:
+        return self.labels[self.rows.codes[row]]
+
+    def gaps(self, not_missing: Collection[Hashable]) -> Array | None:
+        """Which rows have no label, or text that marks a missing value; None if no row is so."""
+
+        def is_gap(label: object) -> bool:
+            text = label.decode("latin-1") if isinstance(label, bytes) else label
+            if not isinstance(text, str):
+                return text is None
+            is_name = text in not_missing or text.strip() in not_missing
+            return text.strip() in MISSING_LABELS and not is_name
+
+        flags = np.array([is_gap(label) for label in self.labels])
+        return flags[self.rows.codes] if flags.any() else None
+
+    def take(self, rows: Array) -> "Levels":
+        """The levels that occur among some of the rows."""
+        codes = self.rows.codes[rows]
+        kept = Partition.of(codes)
+        return Levels(kept, [self.labels[code] for code in codes[kept.examples]])
+
+    def crossed(self, other: "Levels") -> "Levels":
+        """One level for each pair of labels that occurs, named by both."""
+        rows = self.rows.crossed(other.rows)
+        return Levels(rows, [f"{self.label_at(i)}, {other.label_at(i)}" for i in rows.examples])
+
+
+def as_array(column: Any) -> Any:
+    """A series as an array, by its own conversion, which is much quicker than NumPy's."""
+    return column.to_numpy() if hasattr(column, "to_numpy") else column
+
+
+def is_missing(entry: object) -> bool:
+    """Whether this is None, NaN, or a missing value of pandas."""
+    return entry is None or type(entry).__name__ in ("NAType", "NaTType") or bool(entry != entry)
+
+
+def is_categorical(column: Any) -> bool:
+    """Whether the column's type is one of text or categories, and not of numbers."""
+    kind = str(getattr(column, "dtype", getattr(column, "type", ""))).lower()
+    if kind in ("", "object"):
+        return any(isinstance(entry, str) for entry in column)
+    return kind.startswith(("categor", "enum", "dictionary", "<u", "|s")) or "str" in kind
+
+
+def read_levels(column: Any, name: str) -> Levels:
+    """Read an array, or a series of pandas, polars or Arrow. Rows without a label get None.
+
+    Ordered categories keep their order, and other labels are sorted.
+    """
+    codes, labels, is_ordered = _distinct(column, name)
+    order = list(range(len(labels)))
+    if not is_ordered:
+        try:
+            order.sort(key=labels.__getitem__)
+        except TypeError:  # numbers among text
+            order.sort(key=lambda level: str(labels[level]))
+    if order != list(range(len(labels))):
+        codes, labels = np.append(np.argsort(order), -1)[codes], [labels[level] for level in order]
+    if codes.min() < 0:
+        codes, labels = np.where(codes < 0, len(labels), codes), [*labels, None]
+    return Levels(Partition(codes, len(labels)), labels)
+
+
+def _distinct_objects(entries: list[Any], name: str) -> tuple[Array, list[Any], bool]:
+    """As `_distinct`, for text and other Python objects."""
+    try:
+        codes = dict.fromkeys(entries, -1)
+    except TypeError as error:
+        raise InputError(f"The column {name!r} holds an {error}. Give numbers or text.") from error
+    labels = [label for label in codes if not is_missing(label)]
+    codes |= zip(labels, range(len(labels)))
+    return np.fromiter(map(codes.__getitem__, entries), np.intp, len(entries)), labels, False
+
+
+def _distinct(column: Any, name: str) -> tuple[Array, list[Any], bool]:
+    """Each row's code (-1 if it has no label), the labels, and whether they came ordered."""
+    # The dataframe libraries number their own text many times faster than Python can.
+    if hasattr(column, "factorize"):
+        is_ordered = bool(getattr(column.dtype, "ordered", False))
+        codes, labels = column.factorize(sort=is_ordered)
+        return codes, labels.tolist(), is_ordered
+    if hasattr(column, "is_null"):
+        import polars as pl
+
+        if getattr(getattr(column, "type", None), "ordered", False):  # Arrow's ordered dictionary
+            whole = column.combine_chunks() if hasattr(column, "combine_chunks") else column
+            order = pl.Series(whole.dictionary).cast(pl.String)
+            column = pl.Series(whole.dictionary_decode()).cast(pl.String).cast(pl.Enum(order))
+        column = column if isinstance(column, pl.Series) else pl.Series(column)
+        if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+            texts = column.unique().drop_nulls().sort().cast(pl.String)
+            codes = column.cast(pl.Enum(texts)).to_physical().cast(pl.Int64).fill_null(-1)
+            return codes.to_numpy(), texts.to_list(), column.dtype == pl.Enum
+    # NumPy would spell the numbers and gaps among a list's text as text.
+    array = np.asarray(as_array(column), object if isinstance(column, list | tuple) else None)
+    is_gap = np.ma.getmask(column) if isinstance(column, np.ma.MaskedArray) else np.False_
+    if array.dtype.kind in "fmM":
+        is_gap = is_gap | np.isnan(array)
+    elif array.dtype.kind in "OUST":
+        return _distinct_objects(np.where(is_gap, None, array).tolist(), name)
+    present = array[~is_gap] if is_gap.any() else array
+    if not len(present):
+        return np.full(len(array), -1), [], False
+    rows = Partition.of(as_labels(present, f"The column {name!r}"))
+    codes = rows.codes
+    if is_gap.any():
+        codes = np.full(len(array), -1)
+        codes[~is_gap] = rows.codes
+    return codes, present[rows.examples].tolist(), False
