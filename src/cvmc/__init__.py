@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cvmc._version import __version__
-from cvmc.core.accumulator import Accumulator, estimate
+from cvmc.core.accumulator import Accumulator
 from cvmc.core.errors import ControlMeanError, EstimateWarning, InputError
 from cvmc.core.findings import Finding
 from cvmc.core.means import Mean
 from cvmc.core.result import Estimate
+from cvmc.estimation import estimate
 
 if TYPE_CHECKING:
     from cvmc import (
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         statistics,
         survey,
     )
+    from cvmc.distributions.delta_gamma import delta_gamma
     from cvmc.integration import expect
     from cvmc.simulation import compare, simulate
     from cvmc.views import plot, report
@@ -37,6 +39,7 @@ __all__ = [
     "__version__",
     "compare",
     "controls",
+    "delta_gamma",
     "estimate",
     "expect",
     "gradients",
@@ -55,6 +58,7 @@ __all__ = [
 # Everything above the core loads on first use, so that `import cvmc` costs little more than NumPy.
 _HOMES = {
     "compare": "simulation",
+    "delta_gamma": "distributions.delta_gamma",
     "expect": "integration",
     "simulate": "simulation",
     "plot": "views",

@@ -1,8 +1,8 @@
-"""The estimator's two front doors: all the rows at once, or a chunk at a time."""
+"""The one regression, on all the rows at once or on a chunk at a time."""
 
 import copy
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from typing import Any, Self, TypeAlias
@@ -17,9 +17,9 @@ from cvmc.core.errors import InputError
 from cvmc.core.estimation import regress
 from cvmc.core.findings import listing, warn_of
 from cvmc.core.fits.long_run import BATCHES_PER_CONTROL
-from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients, declare_means
+from cvmc.core.inputs.declared import DeclaredMeans, declare_coefficients, declare_means, pilot_of
 from cvmc.core.inputs.options import ErrorName, FitName, Options, RowOrder, require_affordable
-from cvmc.core.inputs.rows import Rows, read_rows
+from cvmc.core.inputs.rows import Rows, concatenated, read_rows
 from cvmc.core.means import Means
 from cvmc.core.result import Estimate, finish
 from cvmc.core.statistic import MEAN, Equation, Statistic, anchor
@@ -33,99 +33,9 @@ Coefficients: TypeAlias = ArrayLike | Mapping[str, float | Sequence[float]] | Es
 
 # From this many columns, the fit's solves gain from BLAS's own threads.
 _THREADED_SOLVES = 256
+# A statistic's columns are computed in pieces of this many numbers, which bounds their memory.
+_PIECE_SIZE = 8 * TILE_SIZE
 _TABLES = Context(can_reorder=True)
-
-
-def estimate(
-    values: Table,
-    controls: Table | None = None,
-    means: Means | None = None,
-    *,
-    statistic: Statistic | None = None,
-    fit: FitName = "auto",
-    coefficients: Coefficients | None = None,
-    weights: ArrayLike | None = None,
-    log_weights: ArrayLike | None = None,
-    groups: ArrayLike | None = None,
-    row_order: RowOrder = "serial",
-    error: ErrorName = "jackknife",
-    check_means: bool = True,
-) -> Estimate:
-    """Estimate the mean of `values`, less the noise that controls of known mean can predict.
-
-    The estimate is the regression of the values on the controls, read off at the known means. For
-    rows that do not fit in memory use `Accumulator`; to draw until an accuracy is met, use
-    `simulate`.
-
-    Parameters
-    ----------
-    values : (n,) or (n, m) array, series or dataframe
-        One row a draw, and one column a target. PyTorch, JAX and CuPy arrays are summed on their
-        own device.
-    controls : (n,) or (n, k) array, series or dataframe, optional
-    means : float, sequence, mapping or Mean
-        The controls' true means, matched by name where both have names.
-    statistic : Statistic, optional
-        What to estimate in place of the mean, from `cvmc.statistics`.
-    fit : {"auto", "ols", "ridge", "unbiased", "long-run"}
-        ``"auto"`` is least squares where that clearly helps, scaled down where it does not, and
-        ridge when there are nearly as many controls as rows. ``"unbiased"`` adjusts each block of
-        rows with coefficients fitted on the others. ``"long-run"`` minimises the variance of the
-        mean of correlated rows, such as a Markov chain's.
-    coefficients : float, sequence, mapping or Estimate, optional
-        Fixed coefficients, or the result of a pilot run on other draws.
-    weights : (n,) array, optional
-        Importance weights of any scale. The means must hold under the weighted distribution.
-    log_weights : (n,) array, optional
-        Their logarithms instead, up to a constant. They cannot overflow.
-    groups : (n,) labels, optional
-        The independent unit of each row: an antithetic pair, a replicate, a donor.
-    row_order : {"serial", "arbitrary"}
-        ``"serial"`` allows for correlation between neighbouring rows. ``"arbitrary"`` declares the
-        rows independent, so they may have been sorted.
-    error : {"jackknife", "textbook"}
-        ``"textbook"`` is the residual mean square over n. It is for comparison with other tools:
-        its intervals are often too narrow.
-    check_means : bool
-        Whether to test the declared means against the sample.
-
-    Returns
-    -------
-    Estimate
-
-    Raises
-    ------
-    ControlMeanError
-        If the sample contradicts a declared mean beyond reasonable doubt.
-    InputError
-        For NaN, text, mismatched lengths and other input that has no right answer.
-
-    Notes
-    -----
-    The error is a delete-one-block jackknife, which includes the noise in the coefficients. Where
-    the blocks show no dependence it is sharpened with the variance of single rows. The interval
-    allows for skew, heavy tails and the part of the controls' range that no row reached.
-
-    References
-    ----------
-    Lavenberg and Welch (1981), A perspective on the use of control variables to increase the
-    efficiency of Monte Carlo simulations. Nelson (1990), Control variate remedies.
-
-    Examples
-    --------
-    >>> import cvmc
-    >>> u = np.random.default_rng(1).random(10_000)
-    >>> result = cvmc.estimate(u**2, u, 0.5)
-    >>> round(result.value, 2), round(result.variance_reduction_factor)
-    (0.33, 16)
-    """
-    options = Options(fit, coefficients, row_order, error, check_means)
-    rows = read_rows(
-        values, controls, weights, groups, log_weights=log_weights, stay_on_device=True
-    )
-    result = finish(estimate_rows(rows, means, options, statistic))
-    warn_of(result.findings)
-    return result
 
 
 def estimate_rows(
@@ -138,7 +48,12 @@ def estimate_rows(
     """The draft of `estimate`, for rows that are already read."""
     _require_rows(rows.n)
     require_affordable(rows.n, rows.controls.width)
-    schema, rows = Schema.of(rows, means, options, statistic)
+    schema = Schema.of(rows, means, options, statistic)
+    if schema.equation is not MEAN:
+        if rows.n > schema.piece_length:
+            summary = Summary.of_sums(schema.extended(schema.stream_for(rows), rows).total())
+            return schema.equation.solve(schema.column_means(summary, options, context))
+        rows = schema.summands(rows)
     # Once woken by a solve, BLAS's threads spin on the cores that a long pass needs.
     is_pass_heavy = rows.n * rows.width >= TILE_SIZE and rows.width < _THREADED_SOLVES
     with serial_blas() if is_pass_heavy else nullcontext():
@@ -165,32 +80,63 @@ class Schema:
     @classmethod
     def of(
         cls, rows: Rows, means: Means | None, options: Options, statistic: Statistic | None
-    ) -> tuple["Schema", Rows]:
-        """The schema, and the rows as they are to be summed."""
+    ) -> "Schema":
+        """The schema of these rows, on which it anchors the statistic."""
         declared, has_groups = declare_means(means, rows.controls), rows.labels is not None
         names, equation = rows.values.names, anchor(statistic, rows.values, rows.weights)
+        columns = rows.values
         if equation is not MEAN:
-            rows = replace(rows, values=equation.columns(rows.values))
-        summed, is_scalar = rows.values.names, rows.values.is_vector
+            columns = equation.columns(columns.sliced(slice(1)).on_host())
+        summed, is_scalar = columns.names, columns.is_vector
         if options.coefficients is not None:
+            pilot = pilot_of(options.coefficients)
+            if equation is not MEAN and pilot and pilot.names != summed:
+                raise InputError(
+                    f"A pilot's result cannot fix the coefficients of {statistic!r:.60}, which are "
+                    "fitted for several columns of its own. Leave the pilot out, and use "
+                    "fit='unbiased' if no row may choose its own coefficients."
+                )
             declare_coefficients(options.coefficients, declared.names, summed)
         batches = BATCHES_PER_CONTROL * rows.controls.width * (options.fit == "long-run")
         layout = layout_for(options.row_order, has_groups, batches)
         has_weights = rows.weights is not None
-        return cls(
-            names, summed, is_scalar, has_weights, has_groups, declared, layout, equation
-        ), rows
+        return cls(names, summed, is_scalar, has_weights, has_groups, declared, layout, equation)
 
-    def conformed(self, rows: Rows, first_row: int) -> Rows:
-        """Later rows as they are to be summed."""
+    @property
+    def piece_length(self) -> int:
+        return max(_PIECE_SIZE // len(self.summed), 1)
+
+    def summands(self, rows: Rows) -> Rows:
+        """The rows with the equation's columns in place of their values."""
+        if self.equation is MEAN:
+            return rows
+        return replace(rows, values=self.equation.columns(rows.values.on_host()))
+
+    def stream_for(self, rows: Rows) -> Stream:
+        """An empty stream for rows like these."""
+        first = rows if self.equation is MEAN else self.summands(rows.sliced(slice(1)))
+        return Stream(self.layout, first.precision)
+
+    def extended(self, stream: Stream, rows: Rows) -> Stream:
+        """`stream` with more rows, whose columns are in order."""
+        if self.equation is MEAN:
+            return stream.extended(rows)
+        rows.values.on_host().require_finite(stream.n)
+        if rows.n > self.piece_length:  # a later piece may be refused, which must lose nothing
+            stream = stream.compacted()
+        return stream.extended(rows, self._pieces(rows))
+
+    def _pieces(self, rows: Rows) -> Iterator[Rows]:
+        for start in range(0, rows.n, self.piece_length):
+            yield self.summands(rows.sliced(slice(start, start + self.piece_length)))
+
+    def conformed(self, rows: Rows) -> Rows:
+        """Later rows, with their columns in the order of the first."""
         self.require_same_extras(rows.weights is not None, rows.labels is not None)
         values, controls = (
             rows.values.ordered_as(self.names),
             rows.controls.ordered_as(self.declared.names),
         )
-        if self.equation is not MEAN:
-            values.require_finite(first_row)
-            values = self.equation.columns(values)
         if values is rows.values and controls is rows.controls:
             return rows
         return replace(rows, values=values, controls=controls)
@@ -212,10 +158,11 @@ class Schema:
 class Accumulator:
     """`estimate` in one pass and constant memory, for rows in chunks or on many workers.
 
-    It takes `estimate`'s options. Any chunking of the same rows gives the same value and standard
-    error. Accumulators can be pickled, and ``a + b`` holds the rows of `a` followed by those of
-    `b`. A group label means the same group in every chunk and every accumulator. Several
-    threads may update one accumulator.
+    It takes `estimate`'s options. Any chunking of the same rows gives the same mean and standard
+    error. A `statistic` is anchored on the first rows, which must be like the rest; they are held
+    until there are enough. Accumulators can be pickled, and ``a + b`` holds the rows of `a`
+    followed by those of `b`. A group label means the same group in every chunk and every
+    accumulator. Several threads may update one accumulator.
 
     Examples
     --------
@@ -245,19 +192,21 @@ class Accumulator:
         self.statistic = statistic
         self.options = Options(fit, _own_copy(coefficients), row_order, error, check_means)
         self.state: tuple[Schema, Stream] | None = None
+        self._held: tuple[Rows, ...] = ()
+        self._held_rows = 0
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: entry for name, entry in vars(self).items() if name != "_lock"}
-        return state | {"state": self.compacted_state()}
+        return state if self._held else state | {"state": self.compacted_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update({"_held": (), "_held_rows": 0} | state, _lock=threading.Lock())
 
     @property
     def n(self) -> int:
         """The rows so far."""
-        return 0 if self.state is None else self.state[1].n
+        return self._held_rows if self.state is None else self.state[1].n
 
     def update(
         self,
@@ -272,32 +221,50 @@ class Accumulator:
 
         Weights must be on one scale in every chunk. `log_weights` can be, however large they are.
         """
-        return self.add(
-            read_rows(
-                values,
-                controls,
-                weights,
-                groups,
-                self.n,
-                log_weights=log_weights,
-                stay_on_device=True,
-            )
+        rows = read_rows(
+            values, controls, weights, groups, self.n, log_weights=log_weights, stay_on_device=True
         )
+        if rows.n and isinstance(self.statistic, Statistic):
+            with self._lock:
+                if self.state is None and self.n + rows.n < self.statistic.anchor_draws:
+                    self._held += (concatenated([self._like_those_held(rows)]),)
+                    self._held_rows += rows.n
+                    return self
+        return self.add(rows)
 
     def add(self, rows: Rows) -> Self:
-        """`update`, for rows that are already read."""
+        """`update`, for rows that are already read. However few, they anchor the statistic."""
         if rows.n:
             with self._lock:
-                self.state = self._extended(rows)
+                self.state, self._held = self._extended(rows), ()
         return self
 
     def _extended(self, rows: Rows) -> tuple[Schema, Stream]:
         require_affordable(self.n + rows.n, rows.controls.width)
         if self.state is None:
-            schema, rows = Schema.of(rows, self.means, self.options, self.statistic)
-            return schema, Stream(schema.layout, rows.precision).extended(rows)
+            return self._anchored_on(
+                *self._held, self._like_those_held(rows) if self._held else rows
+            )
         schema, stream = self.state
-        return schema, stream.extended(schema.conformed(rows, stream.n))
+        return schema, schema.extended(stream, schema.conformed(rows))
+
+    def _like_those_held(self, rows: Rows) -> Rows:
+        """The rows, checked and with their columns in the order of the first that are held."""
+        rows = rows.on_host()
+        first = self._held[0] if self._held else rows
+        rows = Schema.of(
+            first, self.means, replace(self.options, coefficients=None), None
+        ).conformed(rows)
+        rows.require_finite(self.n)
+        return rows
+
+    def _anchored_on(self, *chunks: Rows) -> tuple[Schema, Stream]:
+        rows = chunks[0] if len(chunks) == 1 else concatenated(chunks)
+        schema = Schema.of(rows, self.means, self.options, self.statistic)
+        stream = schema.stream_for(rows)
+        for chunk in chunks:
+            stream = schema.extended(stream, chunk)
+        return schema, stream
 
     def estimate(self, *, warn: bool = True) -> Estimate:
         """The estimate from the rows so far. With ``warn=False``, findings are only recorded."""
@@ -325,6 +292,9 @@ class Accumulator:
         A statistic is anchored on the first rows, so the accumulators of other workers must start
         from this and not from new.
         """
+        with self._lock:
+            if self._held:
+                self.state, self._held = self._anchored_on(*self._held), ()
         empty = copy.copy(self)
         if empty.state is not None:
             schema, stream = empty.state
@@ -334,6 +304,9 @@ class Accumulator:
     def compacted_state(self) -> tuple[Schema, Stream] | None:
         """The state in a form that later updates leave untouched."""
         with self._lock:
+            if self._held:  # more rows may come, so this anchor is not kept
+                schema, stream = self._anchored_on(*self._held)
+                return schema, stream.compacted()
             self.state = self.state and (self.state[0], self.state[1].compacted())
             return self.state
 
@@ -359,7 +332,7 @@ class Accumulator:
             )
         require_affordable(self.n + other.n, len(schema.declared.names))
         merged = copy.copy(self)
-        merged.state = schema, first[1] + last[1]
+        merged.state, merged._held = (schema, first[1] + last[1]), ()
         return merged
 
     def __radd__(self, other: int) -> "Accumulator":

@@ -36,6 +36,13 @@ class Statistic(ABC):
         """The draws that a simulation should take before it anchors the equation."""
         return 2
 
+    def bound_to(self, values: Columns, given: object) -> tuple["Statistic", Columns]:
+        """This statistic and the values, with any columns that it was given moved into those.
+
+        `given` is the values as the user gave them, whose row labels the columns must share.
+        """
+        return self, values
+
     @abstractmethod
     def equation(self, values: Columns, weights: Array | None) -> Equation:
         """The equation, anchored on these finite rows: all of a table, or the first of a run."""

@@ -1,17 +1,18 @@
 """The coefficients of a linear or logistic regression, from the means of its score and Hessian."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Literal
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, Array, column_norms, power_of_two_below
+from cvmc.core.arrays import EPS, Array, Table, column_norms, power_of_two_below
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
-from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.alignment import require_aligned
+from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.statistic import Equation, Statistic
 
 # p coefficients need p(p + 3)/2 columns, which is 1,430 at this limit.
@@ -32,9 +33,10 @@ class Regression(Statistic):
 
     Parameters
     ----------
-    predictors : name or sequence of names
+    predictors : name, sequence of names, or table
         The columns of the values that are predictors, by name or position. Every other column is
-        a response. The intercept is added, and comes first.
+        a response. In `cvmc.estimate`, it can instead be a table of the predictors, with a row for
+        each value. The intercept is added, and comes first.
     family : {"normal", "binomial"}
         Least squares, or logistic regression of responses between 0 and 1.
 
@@ -67,31 +69,43 @@ class Regression(Statistic):
     (('intercept', 'u'), [-0.17, 1.0])
     """
 
-    predictors: str | int | Sequence[str | int]
+    predictors: str | int | Sequence[str | int] | Table
     family: Literal["normal", "binomial"] = "normal"
 
     def __post_init__(self) -> None:
         if self.family not in ("normal", "binomial"):
             raise InputError(f"family is {self.family!r}. Choose 'normal' or 'binomial'.")
-        object.__setattr__(self, "predictors", self.labels)
-        if len(self.labels) > MOST_PREDICTORS:
-            raise InputError(
-                f"There are {len(self.labels):,} predictors, and at most {MOST_PREDICTORS} are "
-                "allowed. Give their names or positions among the values' columns."
-            )
+        if (labels := _as_labels(self.predictors)) is not None:
+            object.__setattr__(self, "predictors", labels)
+            if len(labels) > MOST_PREDICTORS:
+                raise InputError(
+                    f"There are {len(labels):,} predictors, and at most {MOST_PREDICTORS} are "
+                    "allowed. Keep those that matter."
+                )
 
     @property
     def labels(self) -> tuple[str | int, ...]:
         """The predictors' names or positions."""
-        given = self.predictors
-        labels = (given,) if isinstance(given, str) or not np.iterable(given) else tuple(given)
-        if np.ndim(given) > 1 or not all(isinstance(label, str | Integral) for label in labels):
+        if (labels := _as_labels(self.predictors)) is None:
             raise InputError(
-                "predictors must be the names or positions of columns of the values. Put the "
-                "response and the predictors in one table, as in "
-                "estimate(frame[['y', 'x']], statistic=Regression('x'))."
+                "Here the predictors must be the names or positions of columns of the values. Put "
+                "the response and the predictors in one table, and use Regression(['x1', 'x2'])."
             )
-        return tuple(str(label) if isinstance(label, str) else int(label) for label in labels)
+        return labels
+
+    def bound_to(self, values: Columns, given: object) -> tuple[Statistic, Columns]:
+        if _as_labels(self.predictors) is not None:
+            return self, values
+        table, values = as_columns(self.predictors, "predictors"), values.on_host()
+        if table.n != values.n:
+            raise InputError(f"values has {values.n} rows, but predictors has {table.n}.")
+        if shared := [name for name in table.names if name in values.names]:
+            raise InputError(f"{listing(shared)} is both a response and a predictor. Rename one.")
+        require_aligned({"values": given, "predictors": self.predictors})
+        vectors = tuple(part.vector(j) for part in (values, table) for j in range(part.width))
+        return replace(self, predictors=table.names), Columns(
+            "values", vectors, values.names + table.names
+        )
 
     @property
     def anchor_draws(self) -> int:
@@ -128,6 +142,20 @@ class Regression(Statistic):
             design[kept].copy(),
             shares[kept] / (shares[kept].sum() or 1),
         )
+
+
+def _as_labels(given: object) -> tuple[str | int, ...] | None:
+    """The names or positions in `given`, or None if it is a table. Positions never repeat."""
+    if isinstance(given, Mapping) or len(getattr(given, "shape", ())) > 1:
+        return None
+    entries = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if all(isinstance(entry, str) for entry in entries):
+        return tuple(map(str, entries))
+    is_positions = not hasattr(given, "shape") or isinstance(given, Integral)
+    if is_positions and all(isinstance(entry, str | Integral) for entry in entries):
+        labels = tuple(str(entry) if isinstance(entry, str) else int(entry) for entry in entries)
+        return labels if len(set(labels)) == len(labels) else None
+    return None
 
 
 def _position(label: str | int, names: tuple[str, ...]) -> int:

@@ -91,7 +91,7 @@ class Columns:
     def vector(self, column: int) -> Array:
         return self.data[column] if isinstance(self.data, tuple) else self.data[:, column]
 
-    def sliced(self, rows: slice) -> "Columns":
+    def sliced(self, rows: slice | Array) -> "Columns":
         if isinstance(self.data, tuple):
             return replace(self, data=tuple(column[rows] for column in self.data))
         return replace(self, data=self.data[rows])
@@ -152,7 +152,7 @@ class DeviceColumns(Columns):
     def vector(self, column: int) -> Array:
         return to_host(self.data[:, column])
 
-    def sliced(self, rows: slice) -> Columns:
+    def sliced(self, rows: slice | Array) -> Columns:
         return replace(self, data=self._chosen(rows))
 
     def on_host(self) -> Columns:

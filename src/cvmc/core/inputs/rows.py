@@ -1,6 +1,7 @@
 """Values, controls, weights and group labels that belong together, row by row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,7 +56,7 @@ class Rows:
         """The chosen rows as a new matrix: controls first, then values."""
         return np.concatenate([self.controls.take(rows), self.values.take(rows)], axis=1)
 
-    def sliced(self, rows: slice) -> "Rows":
+    def sliced(self, rows: slice | Array) -> "Rows":
         return Rows(
             self.values.sliced(rows),
             self.controls.sliced(rows),
@@ -76,6 +77,32 @@ class Rows:
         self.controls.require_finite(first_row)
 
 
+def no_controls(n: int) -> Columns:
+    return Columns("controls", np.empty((n, 0)))
+
+
+def concatenated(chunks: Sequence[Rows]) -> Rows:
+    """A copy of the chunks' rows as one chunk. They have the same columns, in the same order."""
+    log_scale = max(chunk.log_scale for chunk in chunks)
+    chunks = [chunk.on_host().on_scale(log_scale) for chunk in chunks]
+
+    def table(parts: list[Columns]) -> Columns:
+        data = np.concatenate([part.take(slice(None)) for part in parts])
+        spacing = np.maximum.reduce([part.precision for part in parts])
+        return replace(parts[0], data=data, source_spacing=spacing)
+
+    def column(parts: list[Array | None]) -> Array | None:
+        return None if parts[0] is None else np.concatenate([x for x in parts if x is not None])
+
+    return Rows(
+        table([chunk.values for chunk in chunks]),
+        table([chunk.controls for chunk in chunks]),
+        column([chunk.weights for chunk in chunks]),
+        column([chunk.labels for chunk in chunks]),
+        log_scale,
+    )
+
+
 def read_rows(
     values: object,
     controls: object,
@@ -93,7 +120,7 @@ def read_rows(
     relative, log_scale = read_weights(weights, log_weights, first_row) or (None, 0.0)
     rows = Rows(
         targets,
-        Columns("controls", np.empty((targets.n, 0)))
+        no_controls(targets.n)
         if controls is None
         else as_columns(controls, "controls", stay_on_device=True),
         relative,

@@ -1,6 +1,7 @@
 """Rows as they arrive: a buffer, and the block sums that it is emptied into."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,12 +56,18 @@ class Stream:
         """The rows that are not summed yet."""
         return self.buffer.sliced(slice(self.buffered)) if self.buffer and self.buffered else None
 
-    def extended(self, rows: Rows) -> "Stream":
-        """This stream with more rows. It keeps no reference to the caller's arrays."""
+    def extended(self, rows: Rows, pieces: Iterable[Rows] | None = None) -> "Stream":
+        """This stream with more rows. It keeps no reference to the caller's arrays.
+
+        With `pieces`, those are summed in place of `rows`, from which they were computed.
+        """
         scale = None
         if rows.weights is not None and len(self.weight_scales) < 2:
             scale = WeightScale.of(rows.weights, rows.log_scale)
-        return self._noting(rows.precision, (scale,) if scale else ())._with(rows)
+        stream = self._noting(self.precision, (scale,) if scale else ())
+        for piece in [rows] if pieces is None else pieces:
+            stream = stream._noting(piece.precision, ())._with(piece)
+        return stream
 
     def total(self) -> BlockSums:
         """The sums of all the rows, of which there must be some."""
