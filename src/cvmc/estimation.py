@@ -144,7 +144,9 @@ def estimate(
         else:
             if distribution is None:
                 declare_means(means, rows.controls)
-            plain = partial(estimate_rows, options=replace(options, coefficients=None), statistic=statistic)
+            plain = partial(
+                estimate_rows, options=replace(options, coefficients=None), statistic=statistic
+            )
             rows = replace(rows, controls=no_controls(rows.n))
             draft = estimate_by_level(rows, places, dict.fromkeys(places), plain).noting(
                 overall_means("means_within=True", "give means as a mapping by level")

@@ -117,7 +117,9 @@ def side_by_side(drafts: Mapping[Hashable, Draft]) -> Draft:
         names = [str(level) if draft.is_scalar else f"{name}[{level}]" for name in draft.names]
         keys = {"target": draft.names, **draft.keys, "group": [level] * len(names)}
         findings = tuple(
-            replace(f, message=f"In the level {level!r}: {f.message}", targets=f.targets or draft.names)
+            replace(
+                f, message=f"In the level {level!r}: {f.message}", targets=f.targets or draft.names
+            )
             for f in draft.findings
         )
         plain = draft.plain and replace(draft.plain, keys=keys)

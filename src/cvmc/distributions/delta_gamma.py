@@ -1,10 +1,12 @@
 """The law of a quadratic function of normal variables, by inverting its generating function."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
+from scipy.optimize.elementwise import find_root
 
 from cvmc.core.arrays import EPS, Array, covariance_factor
 from cvmc.core.devices import to_host
@@ -13,9 +15,15 @@ from cvmc.core.errors import InputError
 # The inversion runs along a ray this far from the imaginary axis, on whichever side the integrand
 # decays. Beyond 45 degrees a normal term would grow, so half of that leaves most room on each side.
 _TILT = np.pi / 8
-# The trapezoidal rule in log distance errs by about exp(−2π·_TILT/_STEP), which is 4e-14.
+# The trapezoidal rule in u errs by about exp(−2π·_TILT/_STEP), which is 4e-14. The distance along
+# the ray is exp(u − exp(−u))/100, which wastes few nodes near the origin.
 _STEP = 0.08
-_LOG_DISTANCES = np.arange(-32, 60, _STEP)
+_NODES = np.arange(-3.5, 64, _STEP)
+_DISTANCES, _WEIGHTS = np.exp(_NODES - np.exp(-_NODES)) / 100, _STEP * (1 + np.exp(-_NODES))
+# The ray and its length are chosen on one node in this many.
+_COARSE = 8
+# These points, in standard deviations from the mean, bracket the quantiles.
+_BRACKETS = np.sinh(np.linspace(-4.8, 4.8, 193))
 # The integrand is cut where its logarithm first falls below this.
 _NEGLIGIBLE = -36.0
 # The points that are inverted at once, which bounds the memory.
@@ -101,7 +109,7 @@ class _Quadratic(stats.rv_continuous):
 
     def __init__(self, linear: Array, squares: Array, **options: Any) -> None:
         self.linear, self.squares = linear, squares
-        self.rays = np.exp(_LOG_DISTANCES + 1j * (np.pi / 2 + np.array([[_TILT], [-_TILT]])))
+        self.rays = _DISTANCES * np.exp(1j * (np.pi / 2 + np.array([[_TILT], [-_TILT]])))
         self.logs = np.zeros_like(self.rays)
         for b, square in zip(linear, squares):
             shrink = 1 - 2 * square * self.rays
@@ -121,6 +129,18 @@ class _Quadratic(stats.rv_continuous):
 
     def _pdf(self, x: Array) -> Array:  # type: ignore[override]
         return np.asarray(self._inverted(x, 1).clip(0))
+
+    def _ppf(self, q: Array) -> Array:  # type: ignore[override]
+        above = self._bracket_shares.searchsorted(q).clip(1, len(_BRACKETS) - 1)
+        ends = _BRACKETS[above - 1], _BRACKETS[above]
+        found = find_root(
+            lambda x, q: self._cdf(x) - q, ends, args=(q,), tolerances={"fatol": 1e-13}
+        )
+        return np.asarray(np.where(np.isnan(found.x), ends[1], found.x))
+
+    @cached_property
+    def _bracket_shares(self) -> Array:
+        return np.maximum.accumulate(self._cdf(_BRACKETS))
 
     def _stats(self) -> tuple[float, float, None, None]:  # type: ignore[override]
         return 0.0, 1.0, None, None
@@ -142,12 +162,15 @@ class _Quadratic(stats.rv_continuous):
 
     def _along_ray(self, x: Array, power: int) -> Array:
         """P(X > x) = θ/π + ∫ Im M(s)·exp(−sx) dt/(πt), along s = t·exp(iθ)."""
-        sizes = self.logs.real - x[:, None, None] * self.rays.real
-        is_cut = np.logical_or.accumulate(sizes < _NEGLIGIBLE, axis=2)
+        sizes = self.logs.real[:, ::_COARSE] - x[:, None, None] * self.rays.real[:, ::_COARSE]
+        is_kept = np.logical_and.accumulate(sizes > _NEGLIGIBLE, axis=2)
         # The ray on which the integrand stays smaller loses least to cancellation.
-        side = np.where(is_cut, 0, np.logaddexp(0, sizes)).sum(axis=2).argmin(axis=1)
-        rays, is_kept = self.rays[side], ~is_cut[np.arange(len(x)), side]
-        terms = np.exp(self.logs[side] - x[:, None] * rays, where=is_kept, out=np.zeros_like(rays))
+        side = (np.maximum(sizes + 1, 0) * is_kept).sum(axis=2).argmin(axis=1)
+        lengths = _COARSE * is_kept[np.arange(len(x)), side].sum(axis=1)
+        nodes = slice(lengths.max(initial=1))
+        rays, weights = self.rays[side, nodes], _WEIGHTS[nodes] / np.pi
+        logs = self.logs[side, nodes] - x[:, None] * rays
+        terms = np.exp(np.where(np.arange(len(weights)) < lengths[:, None], logs, -np.inf))
         if power:
-            return np.asarray((terms * rays).imag.sum(axis=1) * _STEP / np.pi)
-        return np.asarray((np.angle(rays[:, 0]) + terms.imag.sum(axis=1) * _STEP) / np.pi)
+            return np.asarray((terms * rays).imag @ weights)
+        return np.asarray(np.angle(rays[:, 0]) / np.pi + terms.imag @ weights)
