@@ -16,6 +16,7 @@ UV = [sys.executable, "-m", "uv", "--quiet"]
 DRAWS = ROOT / "examples" / "cmdstan"
 USES = {
     "plot": "import cvmc; cvmc.report(cvmc.estimate([1.0, 2, 4]), 'report.html')",
+    "survey": "from cvmc.core.extras import require; require('pyreadstat', 'survey')",
     "dask": "import cvmc, distributed; cvmc.simulate",
     "jax": "import cvmc; cvmc.gradients.jax.Elbo",
     "torch": "import cvmc; cvmc.gradients.torch.Elbo",

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import numpy as np
+import polars as pl
 import pytest
 
 import cvmc
@@ -54,6 +55,26 @@ def test_a_colleague_can_check_the_result(page_of):
     assert page.after("Time")[0].endswith(" s")
     assert {"The mechanism", "Residuals", "The running estimate"} <= set(page.plots)
     assert "80% interval" in page.plots["Intervals"]
+
+
+def test_a_survey_report_names_its_file_design_and_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    options = "--target spend --by owner --weights weight --strata region --clusters village"
+    options += f" --total income=3.6e5 --subset income>30 --report {tmp_path / 'r.html'}"
+    assert main(f"survey households.csv {options}".split()) == 0
+    page, weights = Page(tmp_path / "r.html"), pl.read_csv("households.csv")["weight"]
+    facts = [page.after(name)[0] for name in ("File", "Target", "Domains", "Strata", "Clusters")]
+    assert facts == ["households.csv", "spend", "owner", "region (3)", "village (24)"]
+    assert "Mean of spend by owner" in page.pieces
+    assert "income>30" in page.after("Subset")[0]
+    spread = [weights.min(), weights.mean(), weights.max(), weights.std(ddof=0) / weights.mean()]
+    assert list(map(float, page.after("design", 4))) == pytest.approx(spread, abs=0.005)
+    assert not any(word in page.text.lower() for word in ("seed", "pilot", "draws"))
+
+
+def test_a_table_had_no_seed_or_pilot(rng, page_of):
+    text = page_of(cvmc.estimate(*results.square(rng, 500), 0.5)).text.lower()
+    assert not any(word in text for word in ("seed", "pilot", "not recorded"))
 
 
 def test_a_doubtful_mean_and_an_untested_one_are_told_apart(rng, page_of):

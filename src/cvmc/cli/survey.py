@@ -1,24 +1,28 @@
 """`cvmc survey`: design-based estimates, with calibrated weights."""
 
-import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
-from unicodedata import normalize
+from typing import Annotated, Literal
 
 import polars as pl
 from cyclopts import Parameter
 
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input, require_writable
 from cvmc.cli.reading import DEFAULT_READING, Reading, empty_row_findings
+from cvmc.cli.survey_columns import Condition, SurveyColumns, is_constant
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.core.inputs.levels import MISSING_LABELS
 from cvmc.core.result import finish
 from cvmc.files import WEIGHTS, replacing
 from cvmc.survey import CalibratedDesign, Design
 from cvmc.survey.adjustments import Method
-from cvmc.survey.levels import MISSING_LABELS
-from cvmc.tables import Table, read_table
+from cvmc.survey.question import NanPolicy
+from cvmc.survey.replicates import ReplicateMethod
+from cvmc.survey.stages import SingleCluster
+from cvmc.survey.totals_file import KnownTotals, add_total, read_totals_file
+from cvmc.tables import read_table
 from cvmc.tables.reading import expand_wildcards
 
 _DESIGN = Parameter(group="Design", negative=())
@@ -35,10 +39,23 @@ def run(
     weights: Annotated[str, _DESIGN],
     statistic: Annotated[Literal["mean", "total", "proportions"], _ESTIMATE] = "mean",
     over: Annotated[str | None, _ESTIMATE] = None,
+    quantile: Annotated[Sequence[float], _ESTIMATE] = (),
+    predictor: Annotated[Sequence[str], _ESTIMATE] = (),
+    factor: Annotated[Sequence[str], _ESTIMATE] = (),
+    family: Annotated[Literal["normal", "binomial"], _ESTIMATE] = "normal",
     by: Annotated[Sequence[str], _ESTIMATE] = (),
+    subset: Annotated[Sequence[str], _ESTIMATE] = (),
+    nan_policy: Annotated[NanPolicy, _ESTIMATE] = "raise",
+    missing: Annotated[Sequence[str], _ESTIMATE] = (),
     strata: Annotated[Sequence[str], _DESIGN] = (),
     clusters: Annotated[Sequence[str], _DESIGN] = (),
     population_sizes: Annotated[Sequence[str], _DESIGN] = (),
+    single_cluster: Annotated[SingleCluster, _DESIGN] = "adjust",
+    replicate_weights: Annotated[Sequence[str], _DESIGN] = (),
+    replicate_method: Annotated[ReplicateMethod, _DESIGN] = "jk1",
+    fay_coefficient: Annotated[float | None, _DESIGN] = None,
+    replicate_scale: Annotated[Sequence[float], _DESIGN] = (),
+    totals: Annotated[Path | None, _CALIBRATION] = None,
     total: Annotated[Sequence[str], _CALIBRATION] = (),
     count: Annotated[Sequence[str], _CALIBRATION] = (),
     size: Annotated[float | None, _CALIBRATION] = None,
@@ -49,12 +66,13 @@ def run(
     reading: Reading = DEFAULT_READING,
     output: Output = DEFAULT_OUTPUT,
 ) -> None:
-    """Estimate means, totals and ratios from a survey sample, calibrated to known totals.
+    """Estimate means, totals, quantiles or a regression from a survey, calibrated to known totals.
 
     Parameters
     ----------
     file
-        A CSV, Parquet, Excel or other table with one row a respondent; - is standard input.
+        A CSV, Parquet, Excel, Stata, SPSS or SAS transport file with one row a respondent; - is
+        standard input.
     target
         A column to estimate. Repeat it, or use a wildcard, for several.
     weights
@@ -63,14 +81,42 @@ def run(
         What to estimate. Proportions are those of the categories in one target.
     over
         Estimate the ratio of each target's total to this column's.
+    quantile
+        Estimate the quantile at this level, such as 0.5 for the median. Repeat it for several.
+    predictor
+        Regress the target on this numeric column. Repeat it, or use a wildcard, for several.
+    factor
+        Regress the target on this column of categories, with the first as the reference.
+    family
+        Linear regression (normal), or logistic regression of a target of 0 and 1 (binomial).
     by
         Estimate within each level of this column. Repeat it to cross several.
+    subset
+        Estimate among the rows that meet a condition, such as 'age>=18' or region=north. Repeat it
+        for several; two labels for one column mean either of them.
+    nan_policy
+        Refuse missing answers (raise), or estimate among those who answered (omit).
+    missing
+        COLUMN=CODE: a code that stands for no answer, as 99 often does.
     strata
         The column of strata.
     clusters
         The column of first-stage clusters. Repeat it for a second stage.
     population_sizes
         How many units a stage drew from, as a column or a number. Repeat it for a second stage.
+    single_cluster
+        What a stratum with one cluster adds to the variance: its distance from the mean of all
+        clusters (adjust), the mean of the other strata (average), nothing (certainty), or an error.
+    replicate_weights
+        The columns of replicate weights, usually as a wildcard. The weights' own is left out.
+    replicate_method
+        How the replicate weights were made.
+    fay_coefficient
+        The coefficient of Fay's method, unless the weights show it.
+    replicate_scale
+        The multiplier of the replicates' squared deviations. Give one, or one for each replicate.
+    totals
+        A table of known totals, with the columns column, category and total.
     total
         COLUMN=TOTAL: a numeric column's population total.
     count
@@ -86,83 +132,132 @@ def run(
     keep
         A column, such as an identifier, to write beside the exported weights.
     """
-    totals = _known_totals(total, count)
-    is_calibrated = bool(totals) or size is not None
-    is_categorical = statistic == "proportions"
+    files = expand_wildcards([file])
+    inputs = [*files, *filter(None, [totals])]
+    require_not_input(output.report, inputs)
+    if export_weights is not None:
+        require_not_input(export_weights, [*inputs, *filter(None, [output.report])])
+        require_writable(export_weights, WEIGHTS)
+    known = _known_totals(totals, total, count, reading)
+    is_calibrated, is_categorical = bool(known) or size is not None, statistic == "proportions"
     if not is_calibrated and (method != "linear" or weight_ratio_bounds or export_weights):
-        raise InputError("There is nothing to calibrate to. Give --total, --count or --size.")
-    if over is not None and statistic != "mean":
-        raise InputError(f"--over asks for a ratio, and --statistic for {statistic}. Give one.")
+        raise InputError(
+            "There is nothing to calibrate to. Give --totals, --total, --count or --size."
+        )
     if keep and export_weights is None:
         raise InputError("--keep adds a column to --export-weights, which was not given.")
-    files = expand_wildcards([file])
-    require_not_input(output.report, files)
-    if export_weights is not None:
-        require_not_input(export_weights, [*files, *filter(None, [output.report])])
-        require_writable(export_weights, WEIGHTS)
+    is_regression = bool(predictor or factor)
+    asked = {
+        f"--statistic {statistic}": statistic != "mean",
+        "--over": over,
+        "--quantile": quantile,
+        "a regression": is_regression,
+    }
+    if len(chosen := [option for option, is_given in asked.items() if is_given]) > 1:
+        raise InputError(f"{' and '.join(chosen)} ask for different estimates. Give one.")
+    if family != "normal" and not is_regression:
+        raise InputError("--family is that of a regression. Add --predictor or --factor.")
 
-    margins = [name for name, known in totals.items() if isinstance(known, dict)]
-    numbers = [name for name in (weights, *population_sizes) if not _is_constant(name)]
-    numbers += [name for name in totals if name not in margins]
-    labels = [*strata, *clusters, *by, *margins, *keep]
-    (labels if is_categorical else numbers).extend([*target, *([over] if over else [])])
-    table = read_table(files, numbers, labels, **reading.options)
+    conditions = [Condition.of(text, "--subset") for text in subset]
+    codes = [Condition.of(text, "--missing") for text in missing]
+    margins = [name for name in known if isinstance(known[name], dict)]
+    design_numbers = [name for name in (weights, *population_sizes) if not is_constant(name)]
+    design_numbers += [*replicate_weights, *(name for name in known if name not in margins)]
+    design_labels = [*strata, *clusters, *margins]
+    numbers, labels = [*predictor, *filter(None, [over])], [*by, *factor]
+    (labels if is_categorical else numbers).extend(target)
+    answers = [*numbers, *labels]
+    for condition in conditions:
+        (numbers if condition.is_ordering else labels).append(condition.column)
+    required = [*design_numbers, *design_labels]
+    options = reading.options
+    options["optional"] = [x for x in (*numbers, *labels, *keep) if x not in required]
+    options["not_missing"] = [*reading.not_missing, *(f"{x.column}={x.operand}" for x in codes)]
+    table = read_table(
+        files, [*design_numbers, *numbers], [*design_labels, *labels, *keep], **options
+    )
+    columns = SurveyColumns(table, codes)
 
-    def columns(asked: Sequence[str]) -> list[str] | None:
-        return [name for pattern in asked for name in table.matches[pattern]] or None
+    def one(text: str) -> str | float:
+        return float(text) if is_constant(text) else table.name(text)
 
-    sizes: list[str | float] = []
-    for size_or_name in population_sizes:
-        sizes += (
-            [float(size_or_name)] if _is_constant(size_or_name) else table.matches[size_or_name]
-        )
+    sizes = [x for text in population_sizes for x in table.matches.get(text) or [float(text)]]
+    replicates = [name for name in columns.names(replicate_weights) if name != one(weights)]
+    named = columns.names([*by, *margins, *(target if is_categorical else ())])
     design = Design(
-        _frame(table),
-        weights=float(weights) if _is_constant(weights) else table.name(weights),
-        strata=columns(strata),
-        clusters=columns(clusters),
+        columns.frame(named, columns.names(factor)),
+        weights=one(weights),
+        strata=columns.names(strata) or None,
+        clusters=[name for text in clusters for name in table.matches[text]] or None,
         population_sizes=sizes or None,
-        not_missing=MISSING_LABELS,  # the reader has refused those that are not names
+        single_cluster=single_cluster,
+        replicate_weights=replicates if replicate_weights else None,
+        replicate_method=replicate_method,
+        fay_coefficient=fay_coefficient,
+        replicate_scale=replicate_scale or None,
+        not_missing=MISSING_LABELS,  # the reader has made gaps of those that are not names
     )
     weighted: Design | CalibratedDesign = design
     if is_calibrated:
-        known = {table.name(name): value for name, value in totals.items()}
-        if len(known) < len(totals):
-            raise InputError(
-                f"Among {listing(list(totals), most=12)}, one column is spelled in two ways. Spell "
-                "it alike in every --count, and give it no more than one --total."
-            )
         weighted = design.calibrate(
-            known, method=method, size=size, weight_ratio_bounds=weight_ratio_bounds
+            _as_spelled(known, columns),
+            method=method,
+            size=size,
+            weight_ratio_bounds=weight_ratio_bounds,
         )
-    names = columns(target) or []
-    if is_categorical and len(names) > 1:
-        raise InputError(f"Proportions are of one column, but there are {len(names)} targets.")
+    members = columns.members(conditions) if conditions else None
+    if nan_policy == "raise":
+        columns.require_answers(columns.names(answers), members, files[0])
+    part = weighted if members is None else weighted.subset(members.to_numpy())
+    names = columns.names(target)
+    if (is_categorical or is_regression) and len(names) > 1:
+        raise InputError(f"That estimate is of one column, but there are {len(names)} targets.")
+    estimator = getattr(part, statistic)
+    if over is not None:
+        estimator = partial(part.ratio, denominator=table.name(over))
+    elif quantile:
+        estimator = partial(part.quantile, q=quantile if len(quantile) > 1 else quantile[0])
+    elif is_regression:
+        predictors = columns.names([*predictor, *factor])
+        estimator = partial(part.regression, predictors=predictors, family=family)
     targets = names if len(names) > 1 else names[0]
-    if over is None:
-        result = getattr(weighted, statistic)(targets, by=columns(by))
-    else:
-        result = weighted.ratio(targets, table.name(over), by=columns(by))
+    result = estimator(targets, by=columns.names(by) or None, nan_policy=nan_policy)
     if export_weights is not None:
-        kept = [table.labels[name] for name in dict.fromkeys(columns(keep) or [])]
-        _export(export_weights, kept, design, weighted)
-    output.show(finish(result.draft.noting(*empty_row_findings(table.empty_rows))))
+        _export(export_weights, [table.labels[x] for x in columns.names(keep)], design, weighted)
+    sources = {"file": files, "totals_file": totals and str(totals), "subset": list(subset)}
+    given = {name: source for name, source in sources.items() if source}
+    output.show(finish(result.draft.noting(*empty_row_findings(table.empty_rows), **given)))
 
 
-def _known_totals(totals: Sequence[str], counts: Sequence[str]) -> dict[str, Any]:
-    known: dict[str, Any] = {}
+def _known_totals(
+    file: Path | None, totals: Sequence[str], counts: Sequence[str], reading: Reading
+) -> KnownTotals:
+    """The totals in the file, and those given as options."""
+    known = {} if file is None else read_totals_file(file, **reading.options)
     for text in counts:
         key, count = _assignment(text, "--count", "COLUMN:CATEGORY=COUNT, as in age:young=850")
-        name, colon, category = map(str.strip, normalize("NFC", key).partition(":"))
-        if not colon or category in known.setdefault(name, {}):
-            raise InputError(f"--count is {text!r}. Give COLUMN:CATEGORY=COUNT, once a category.")
-        known[name][category] = count
+        name, colon, category = map(str.strip, key.partition(":"))
+        if not colon:
+            raise InputError(f"--count is {text!r}. Give COLUMN:CATEGORY=COUNT.")
+        add_total(known, name, category, count)
     for text in totals:
         name, total = _assignment(text, "--total", "COLUMN=TOTAL, as in income=6.3e4")
-        if name in known:
-            raise InputError(f"{name!r} has more than one --total, or a --count too. Keep one.")
-        known[name] = total
+        add_total(known, name, None, total)
     return known
+
+
+def _as_spelled(known: KnownTotals, columns: SurveyColumns) -> KnownTotals:
+    """The totals under the file's own names for their columns and categories."""
+    spelled = {columns.table.name(name): total for name, total in known.items()}
+    if len(spelled) < len(known):
+        raise InputError(
+            f"Among {listing(list(known), most=12)}, one column is spelled in two ways. Spell it "
+            "alike in every count, and give it no more than one total."
+        )
+    return {
+        name: columns.counts(name, total) if isinstance(total, dict) else total
+        for name, total in spelled.items()
+    }
 
 
 def _assignment(text: str, option: str, form: str) -> tuple[str, float]:
@@ -173,26 +268,6 @@ def _assignment(text: str, option: str, form: str) -> tuple[str, float]:
         raise InputError(
             f"{option} is {text!r}. Give {form}, with a decimal point and no thousands separator."
         ) from None
-
-
-def _is_constant(text: str) -> bool:
-    """Whether an option gives a number, and not a column's name."""
-    return re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", text, re.IGNORECASE) is not None
-
-
-def _frame(table: Table) -> dict[str, pl.Series]:
-    """All the columns. Labels that spell numbers become numbers, so that 2 sorts before 10."""
-    # An accented letter has two encodings that look alike, and must not make two labels.
-    frame = {labels.name: labels.str.normalize("NFC") for labels in table.labels}
-    frame |= table.numbers.to_dict()
-    for labels in table.labels:
-        for kind in (pl.Int64, pl.Float64):
-            numbers = labels.cast(kind, strict=False)
-            is_finite = not numbers.has_nulls() and numbers.is_finite().all()
-            if is_finite and (numbers.cast(pl.String) == labels).all():
-                frame[labels.name] = numbers
-                break
-    return frame
 
 
 def _export(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
@@ -9,11 +10,12 @@ from numpy.typing import ArrayLike
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
+from cvmc.core.inputs.frame import Names, as_names
 from cvmc.core.memory import keep_freed_memory
 from cvmc.survey.adjustments import Bounds, CalibrationFunction, Method
 from cvmc.survey.calibration import calibrate, calibrate_by_ratio
 from cvmc.survey.checks import check_totals
-from cvmc.survey.frame import Frame, Names, as_names
+from cvmc.survey.frame import SurveyFrame
 from cvmc.survey.replicates import ReplicateMethod, read_replicates
 from cvmc.survey.sample import WeightedSample
 from cvmc.survey.stages import SingleCluster, lonely_findings, read_stages
@@ -114,7 +116,7 @@ class Design(WeightedSample):
         not_missing: str | Collection[str] = (),
     ) -> None:
         keep_freed_memory()
-        table = Frame(frame, not_missing)
+        table = SurveyFrame(frame, not_missing)
         numbers = table.numbers_or_constant(weights, "weights").copy()
         if numbers.min() < 0 or not numbers.any():
             raise InputError(
@@ -144,7 +146,7 @@ class Design(WeightedSample):
 
     def calibrate(
         self,
-        totals: DeclaredTotals | None = None,
+        totals: DeclaredTotals | str | PathLike[str] | None = None,
         *,
         method: Method = "linear",
         size: float | None = None,
@@ -157,9 +159,10 @@ class Design(WeightedSample):
 
         Parameters
         ----------
-        totals : mapping
+        totals : mapping or path
             For a numeric column, its population total (not its mean). For a column of
-            categories, a mapping from each to its count.
+            categories, a mapping from each to its count. A file holds them in the columns
+            ``column``, ``category`` and ``total``.
         method : {"linear", "ratio", "raking", "logit"}
             ``"linear"`` is the regression estimator, and may give negative weights. ``"ratio"``
             scales all weights to meet one numeric total. ``"raking"`` keeps them positive.
@@ -200,6 +203,10 @@ class Design(WeightedSample):
                 "A subset cannot be calibrated, since the totals describe the whole population. "
                 "Calibrate the design first, and then take the subset."
             )
+        if isinstance(totals, str | PathLike):
+            from cvmc.survey.totals_file import read_totals_file
+
+            totals = read_totals_file(totals, not_missing=list(self._frame.not_missing))
         frame, design = self._frame, self._weighting
         weights = design.weights
         auxiliaries = build_auxiliaries(frame, weights, read_totals(frame, weights, totals, size))

@@ -9,8 +9,8 @@ import numpy as np
 from cvmc.core.arrays import EPS, TINY, Array, power_of_two_below
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.core.inputs.levels import Levels, Partition
 from cvmc.survey.frame import Members
-from cvmc.survey.levels import Levels, Partition
 from cvmc.survey.matrix import Block, Matrix, OneHot
 
 # The result holds the covariance of every pair of estimates.

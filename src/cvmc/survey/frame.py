@@ -1,19 +1,15 @@
-"""The sample's table, read one named column at a time."""
+"""The sample's table, with its missing answers and its subsets."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence, Sized
-from functools import reduce
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.core.findings import listing
 from cvmc.core.inputs.alignment import require_aligned
-from cvmc.core.inputs.columns import Columns, as_columns
-from cvmc.survey.levels import Levels, as_array, is_categorical, is_missing, read_levels
+from cvmc.core.inputs.frame import Frame, missing_label
+from cvmc.core.inputs.levels import Levels
 
-Names = str | Sequence[str]
 # Which rows an estimate is about, or None for all of them.
 Members: TypeAlias = "Array | None"
 
@@ -23,39 +19,8 @@ _OMITTING = (
 )
 
 
-class Frame:
-    """A dataframe or a mapping of columns. `role` says in messages what a column is wanted for."""
-
-    def __init__(self, table: Any, not_missing: str | Collection[str] = ()) -> None:
-        self.not_missing = {not_missing} if isinstance(not_missing, str) else set(not_missing)
-        if isinstance(table, Mapping) or hasattr(table, "iloc"):
-            self.names = list(table)
-        else:
-            import narwhals.stable.v2 as nw
-
-            wrapped = nw.from_native(table, pass_through=True)
-            if not isinstance(wrapped, nw.DataFrame):
-                raise InputError(
-                    f"frame is a {type(table).__name__}. Give a dataframe held in memory, or a "
-                    "mapping from names to columns."
-                )
-            self.names = wrapped.columns
-        self.table = table
-        self.n = _shape(table[self.names[0]])[0] if self.names else 0
-        if self.n < 2:
-            raise InputError(f"frame has {self.n} rows. A sample needs at least two.")
-        if isinstance(table, Mapping):
-            require_aligned({"frame": table})
-        # Columns are read when they are needed, by which time the table may have been sorted.
-        self._first_column = table[self.names[0]]
-
-    def numbers(self, name: str, role: str) -> Array:
-        """A column as finite float64. It may be the frame's own memory, so never write to it."""
-        columns = self._numeric(name, role)
-        numbers = np.ascontiguousarray(columns.data[0], np.float64)
-        if not np.isfinite(numbers).all():
-            columns.require_finite()
-        return numbers
+class SurveyFrame(Frame):
+    """A frame that also tells which members of a subset have answered."""
 
     def numbers_or_constant(self, source: str | float, role: str) -> Array:
         """The named column, or one number repeated on every row."""
@@ -63,22 +28,9 @@ class Frame:
             return Frame({role: np.full(self.n, source)}).numbers(role, role)
         return self.numbers(source, role)  # type: ignore[arg-type]
 
-    def levels(self, names: Names, role: str, declared: Collection[Hashable] = ()) -> Levels:
-        """The labels in a column, or their combinations in several. Every row needs one.
-
-        The `declared` labels are known to be names, even if they look like missing values.
-        """
-        each = []
-        for name in as_names(names, role):
-            each.append(levels := read_levels(self._column(name, role), name))
-            if (gaps := levels.gaps({*self.not_missing, *declared})) is not None:
-                remedy = "Fill it in, or give such rows a label of their own."
-                raise _missing_label(name, levels, gaps, remedy)
-        return reduce(Levels.crossed, each)
-
     def answers(self, name: str, role: str, members: Members, omit: bool) -> tuple[Array, Members]:
         """A numeric column, and those `members` who answered. Only they are sure to be finite."""
-        numbers = np.ascontiguousarray(self._numeric(name, role).data[0], np.float64)
+        numbers = self.numbers_with_gaps(name, role)
         is_finite = np.isfinite(numbers)
         if is_finite.all():
             return numbers, members
@@ -96,98 +48,28 @@ class Frame:
         self, name: str, role: str, members: Members, omit: bool
     ) -> tuple[Levels, Members]:
         """A column of labels, and those `members` who have one."""
-        levels = read_levels(self._column(name, role), name)
-        gaps = levels.gaps(self.not_missing)
+        levels, gaps = self.levels_with_gaps(name, role)
         if gaps is None:
             return levels, members
         if not omit and (refused := gaps if members is None else gaps & members).any():
-            raise _missing_label(name, levels, refused, _OMITTING)
+            raise missing_label(name, levels, refused, _OMITTING)
         return levels, ~gaps if members is None else ~gaps & members
-
-    def holds_categories(self, name: str, role: str) -> bool:
-        """Whether the column is one of text or categories."""
-        return is_categorical(self._column(name, role))
 
     def mask(self, given: object) -> Array:
         """The rows on which a column of flags, or the named one, is true. A gap counts as false."""
         if isinstance(given, str):
-            flags = self._numeric(given, "mask").data[0]
-        elif _shape(given) != (self.n,):
+            flags = self.numbers_with_gaps(given, "mask")
+        elif np.shape(given) != (self.n,):
             raise InputError(
-                f"mask is a {type(given).__name__} of shape {_shape(given)}. Give one true or "
+                f"mask is a {type(given).__name__} of shape {np.shape(given)}. Give one true or "
                 f"false for each of the frame's {self.n:,} rows, or the name of such a column."
             )
         else:
             require_aligned({"the frame": self._first_column, "mask": given})
-            flags = as_columns({"mask": _with_nan(given)}, "mask").data[0]
+            flags = Frame({"mask": given}).numbers_with_gaps("mask", "mask")
         if (is_other := (flags != 0) & (flags != 1) & ~np.isnan(flags)).any():
             raise InputError(
                 f"mask is {flags[is_other.argmax()]:g} at row {is_other.argmax()}. Give true or "
                 "false for each row, such as frame['age'] >= 18."
             )
         return np.asarray(flags == 1)
-
-    def _numeric(self, name: str, role: str) -> Columns:
-        return as_columns({name: _with_nan(self._column(name, role))}, role).on_host()
-
-    def _column(self, name: str, role: str) -> Any:
-        """The column as the table holds it, checked to have one entry for each row."""
-        if not isinstance(name, str | int):
-            raise InputError(
-                f"{role} is a {type(name).__name__}. Give the name of a column of the frame."
-            )
-        if name not in self.names:
-            raise InputError(
-                f"{role}: the frame has no column {name!r}. It has {listing(self.names, most=12)}."
-            )
-        column = self.table[name]
-        if _shape(column) != (self.n,):
-            raise InputError(
-                f"{role}: column {name!r} has shape {_shape(column)}, and the frame has "
-                f"{self.n:,} rows. Each name must belong to one column with one entry a row."
-            )
-        require_aligned(
-            {"the frame as it was given": self._first_column, f"its column {name!r} now": column}
-        )
-        return column
-
-
-def _with_nan(column: Any) -> Any:
-    """A column as an array in which every kind of missing value is NaN."""
-    array = as_array(column)
-    if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
-        return array.astype(np.float64).filled(np.nan)
-    if isinstance(array, list | tuple) or str(getattr(array, "dtype", "")) == "object":
-        return [np.nan if is_missing(entry) else entry for entry in array]
-    return array
-
-
-def _missing_label(name: str, levels: Levels, gaps: Array, remedy: str) -> InputError:
-    """The error for the first of the rows that lack a label."""
-    row = int(gaps.argmax())
-    label = levels.label_at(row)
-    if label is None:
-        return InputError(f"The column {name!r} has no label at row {row}. {remedy}")
-    text = label.decode("latin-1") if isinstance(label, bytes) else label
-    return InputError(
-        f"The column {name!r} holds {text!r} at row {row}, which marks a missing value. {remedy} "
-        f"If it is a name, pass not_missing={text!r} to Design."
-    )
-
-
-def _shape(column: object) -> tuple[int, ...]:
-    """A column's shape, without the conversion that `np.shape` makes of a list or Arrow array."""
-    return getattr(column, "shape", None) or (len(column) if isinstance(column, Sized) else 0,)
-
-
-def is_several(names: object) -> bool:
-    """Whether this is a collection of names, such as a slice of a pandas frame's columns."""
-    return isinstance(names, list | tuple | np.ndarray) or hasattr(names, "get_loc")
-
-
-def as_names(names: Any, role: str) -> list[Any]:
-    """One name or several, as a list."""
-    listed = list(names) if is_several(names) else [names]
-    if not listed:
-        raise InputError(f"{role} is empty. Give at least one column's name.")
-    return listed

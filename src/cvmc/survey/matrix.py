@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.inputs.levels import Partition
 from cvmc.core.threads import map_over_cores
-from cvmc.survey.levels import Partition
 
 # Rows multiplied at a time, so that the weighted copy stays in cache.
 _TILE = 4096

@@ -8,10 +8,11 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.frame import Names, as_names
+from cvmc.core.inputs.levels import Levels
 from cvmc.core.inputs.options import require_choice
 from cvmc.survey.estimands import Domains, Variable
-from cvmc.survey.frame import Frame, Members, Names, as_names
-from cvmc.survey.levels import Levels
+from cvmc.survey.frame import Members, SurveyFrame
 
 NanPolicy = Literal["raise", "omit"]
 
@@ -23,7 +24,7 @@ class Question:
     """Reads the columns of one estimate, and narrows `members` to the rows that have them all."""
 
     def __init__(
-        self, frame: Frame, members: Members, by: Names | None, nan_policy: NanPolicy
+        self, frame: SurveyFrame, members: Members, by: Names | None, nan_policy: NanPolicy
     ) -> None:
         require_choice("nan_policy", nan_policy, get_args(NanPolicy))
         self.frame, self.members, self.omit = frame, members, nan_policy == "omit"

@@ -19,7 +19,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import require_choice
 from cvmc.core.threads import map_over_cores
-from cvmc.survey.frame import Frame
+from cvmc.survey.frame import SurveyFrame
 from cvmc.survey.matrix import Matrix
 
 ReplicateMethod = Literal["jk1", "jkn", "brr", "fay", "sdr", "bootstrap"]
@@ -73,7 +73,7 @@ class ReplicateWeights:
 
 
 def read_replicates(
-    frame: Frame,
+    frame: SurveyFrame,
     weights: Array,
     names: Sequence[str],
     method: ReplicateMethod,

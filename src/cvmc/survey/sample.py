@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,12 +14,13 @@ from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, warn_of
 from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.frame import Names, as_names, is_several
+from cvmc.core.inputs.levels import Levels
 from cvmc.core.result import Estimate, finish
 from cvmc.statistics import Quantile, Regression
 from cvmc.survey.estimands import Estimand, Variable
 from cvmc.survey.estimation import estimate, with_plain
-from cvmc.survey.frame import Frame, Members, Names, as_names, is_several
-from cvmc.survey.levels import Levels
+from cvmc.survey.frame import Members, SurveyFrame
 from cvmc.survey.quantiles import estimate_quantiles
 from cvmc.survey.question import NanPolicy, Question
 from cvmc.survey.regression import estimate_regression
@@ -37,7 +38,7 @@ class WeightedSample:
 
     def __init__(
         self,
-        frame: Frame,
+        frame: SurveyFrame,
         weighting: Weighting,
         columns: Mapping[str, Sequence[str | float]],
         findings: tuple[Finding, ...],
@@ -256,13 +257,13 @@ class WeightedSample:
     ) -> Estimate:
         """Run an estimator, record what it was asked, and warn of its findings."""
         design = self._weighting
-        details = {
+        details: dict[str, Any] = {
             "statistic": kind,
             "targets": list(targets),
             "by": question.by,
             "design": self._columns,
             "strata": design.stages[0].parents.count,
-            "weight_spread": design.spread,
+            "weight_spread": {"design": (design.uncalibrated or design).spread},
         }
         if self._members is not None:
             details["subset_rows"] = int(np.count_nonzero(self._members))
@@ -271,6 +272,8 @@ class WeightedSample:
         if (calibration := design.calibration) is not None:
             auxiliaries = calibration.auxiliaries
             details["totals"] = dict(zip(auxiliaries.names, auxiliaries.totals.tolist()))
+            details["estimated_totals"] = auxiliaries.estimates.tolist()
+            details["weight_spread"]["calibrated"] = design.spread
             details["weight_ratios"] = calibration.ratio_range
         draft = with_plain(estimator, design, targets)
         findings = (*self.findings, *question.findings(), *draft.findings)

@@ -9,9 +9,10 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
+from cvmc.core.inputs.frame import Names, as_names
+from cvmc.core.inputs.levels import Levels, Partition
 from cvmc.core.inputs.options import require_choice
-from cvmc.survey.frame import Frame, Names, as_names
-from cvmc.survey.levels import Levels, Partition
+from cvmc.survey.frame import SurveyFrame
 from cvmc.survey.matrix import Block, OneHot, class_sums
 
 # A table of units by classes with more cells than this is kept sparse.
@@ -115,7 +116,7 @@ def lonely_findings(stages: Sequence[Stage], rule: SingleCluster) -> tuple[Findi
 
 
 def read_stages(
-    frame: Frame,
+    frame: SurveyFrame,
     strata: Names | None,
     clusters: Names | None,
     population_sizes: str | float | Sequence[str | float] | None,
@@ -150,7 +151,7 @@ def read_stages(
 
 
 def _stage(
-    frame: Frame,
+    frame: SurveyFrame,
     parents: Partition,
     labels: Sequence[Levels],
     source: Sequence[str | float],
@@ -191,7 +192,7 @@ def _nested(units: Partition, parents: Partition) -> Partition:
 
 
 def _population(
-    frame: Frame,
+    frame: SurveyFrame,
     source: str | float,
     parents: Partition,
     drawn: Array,

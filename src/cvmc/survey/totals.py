@@ -17,9 +17,9 @@ from cvmc.core.arrays import TINY, Array, power_of_two_below
 from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
+from cvmc.core.inputs.levels import Levels, Partition
 from cvmc.core.records import ControlTable
-from cvmc.survey.frame import Frame
-from cvmc.survey.levels import Levels, Partition
+from cvmc.survey.frame import SurveyFrame
 from cvmc.survey.matrix import Block, Matrix, OneHot
 
 # A column's total, or the count of each of its categories. A category's label has any type.
@@ -52,7 +52,7 @@ class Totals:
 
 
 def read_totals(
-    frame: Frame, weights: Array, totals: DeclaredTotals | None, size: float | None
+    frame: SurveyFrame, weights: Array, totals: DeclaredTotals | None, size: float | None
 ) -> Totals:
     """Check the declared totals and counts, and find the population's size that they imply."""
     if totals is None or hasattr(totals, "keys"):
@@ -127,7 +127,11 @@ def require_plausible(
 
 
 def _margin(
-    frame: Frame, weights: Array, name: str, given: Mapping[Hashable, float], size: float | None
+    frame: SurveyFrame,
+    weights: Array,
+    name: str,
+    given: Mapping[Hashable, float],
+    size: float | None,
 ) -> Margin:
     """Match the declared counts to a column's categories."""
     levels = frame.levels(name, "totals", declared=given)
@@ -243,7 +247,7 @@ class Auxiliaries:
         return np.concatenate([leading, coefficients[dense:]])
 
 
-def build_auxiliaries(frame: Frame, weights: Array, known: Totals) -> Auxiliaries:
+def build_auxiliaries(frame: SurveyFrame, weights: Array, known: Totals) -> Auxiliaries:
     """Read the columns that have totals, and put them in the working basis."""
     names, totals = list(known.numeric), list(known.numeric.values())
     columns = [frame.numbers(name, "totals") for name in names]

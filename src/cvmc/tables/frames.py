@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -55,6 +56,11 @@ def read_frame(scan: pl.LazyFrame, place: str, request: Request) -> Iterator[Tab
                 f"{place}, column {header.names[j]!r}: it holds {types[j].base_type()}, where a "
                 "number or a label is needed. Convert the column."
             )
+    orders = {
+        name: {label: label for label in kind.categories}
+        for name, kind in schema.items()
+        if isinstance(kind, pl.Enum)
+    }
     size = _BATCH_CELLS // len(used) + 1
     for start in range(0, scan.select(pl.len()).collect().item(), size):
         batch = scan.slice(start, size)
@@ -71,4 +77,4 @@ def read_frame(scan: pl.LazyFrame, place: str, request: Request) -> Iterator[Tab
             # Float32 stays as it is, so that the fit knows its precision.
             numbers = [x if x.dtype == pl.Float32 else x.cast(pl.Float64) for x in numbers]
             table = reader.checked(pl.DataFrame(numbers), pl.DataFrame(labels), records)
-        yield table or reader.convert(records(slice(None)))
+        yield replace(table or reader.convert(records(slice(None))), categories=orders)

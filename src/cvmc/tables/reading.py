@@ -23,6 +23,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.tables.delimited import read_delimited
 from cvmc.tables.frames import read_frame, scan_folder, scan_numpy
+from cvmc.tables.labelled import SIGNATURES, read_labelled
 from cvmc.tables.lines import BLOCK_BYTES, Replayed
 from cvmc.tables.names import NameIndex
 from cvmc.tables.table import Options, Request, Table, joined
@@ -144,10 +145,16 @@ def _tables(file: IO[bytes], place: str, request: Request) -> Iterator[Table]:
     for signature, codec in _COMPRESSED.items():
         if re.match(signature, head):
             return _tables(io.BufferedReader(Replayed(b"", codec.open(whole))), place, request)
+
+    def rewound() -> IO[bytes]:
+        return file if file.seekable() and file.seek(0) == 0 else io.BytesIO(whole.read())
+
     for signature, scan in _SCANNERS.items():
         if re.match(signature, head):
-            source = file if file.seekable() and file.seek(0) == 0 else io.BytesIO(whole.read())
-            return read_frame(scan(source, request), place, request)
+            return read_frame(scan(rewound(), request), place, request)
+    for signature, function in SIGNATURES.items():
+        if re.match(signature, head):
+            return read_labelled(rewound(), function, place, request)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return read_workbook(whole.read(), place, request)
     return read_delimited(whole, head, place, request)

@@ -59,6 +59,8 @@ class Table:
     records: Records  # the line numbers and text of a slice of the rows
     empty_rows: int = 0  # the rows that were skipped because every cell is empty
     settings: Mapping[str, str] = field(default_factory=dict)  # Stan's "# key = value" comments
+    # For columns of codes or ordered categories, the text of each, in their order.
+    categories: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @property
     def n(self) -> int:

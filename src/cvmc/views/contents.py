@@ -16,6 +16,7 @@ from cvmc.views import estimate_sections as parts
 from cvmc.views import plot
 from cvmc.views.page import Highlight, Page, Picture, Section
 from cvmc.views.plot.canvas import MOST_ROWS
+from cvmc.views.survey import survey_page
 
 
 @singledispatch
@@ -29,6 +30,8 @@ def page_of(result: Any, level: float) -> Page:
 
 @page_of.register
 def _estimate(result: Estimate, level: float) -> Page:
+    if "weight_spread" in result.details:
+        return survey_page(result, level)
     count, table = len(result.names), result.cells(level)
     if result.plain is not result:  # a phone shows each cell apart from its neighbours
         table[0][-2] = "plain std. error"

@@ -16,7 +16,8 @@ _MOST_COEFFICIENT_COLUMNS, _MOST_ENTRIES = 8, 12
 _SHOWN_ELSEWHERE = ("seed", "seconds", "pilot_draws")
 
 
-def highlights(result: Estimate, level: float) -> list[Highlight]:
+def highlights(result: Estimate, level: float, method: str = "controls") -> list[Highlight]:
+    """A single estimate beside the one without `method`, which is the field's word for controls."""
     if len(result.names) > 1:
         return []
 
@@ -30,8 +31,8 @@ def highlights(result: Estimate, level: float) -> list[Highlight]:
     gain = result.cells(level)[1][-1]
     return [
         of("Estimate", result),
-        of("Plain, without controls", result.plain),
-        Highlight("Gain", gain, "less variance than without controls"),
+        of(f"Plain, without {method}", result.plain),
+        Highlight("Gain", gain, f"less variance than without {method}"),
     ]
 
 
@@ -85,23 +86,24 @@ def _coefficients(result: Estimate) -> Section:
 
 def _budget(result: Estimate, more: Mapping[str, Any]) -> Section:
     details, groups = {**more, **result.details}, result.n_groups
-    facts = {
-        "Rows": f"{result.n:,}",
-        "Independent groups": "none declared" if groups is None else f"{groups:,}",
-        "Pilot draws": f"{details['pilot_draws']:,}" if details.get("pilot_draws") else "none",
-    }
+    facts = {"File": in_words(details["file"])} if details.get("file") else {}
+    facts[f"{result.draft.context.unit.capitalize()}s"] = f"{result.n:,}"
+    if groups is not None:
+        facts["Independent groups"] = f"{groups:,}"
+    if details.get("pilot_draws"):
+        facts["Pilot draws"] = f"{details['pilot_draws']:,}"
     if "pilot" in result.fitted_on and "pilot_draws" not in details:
         facts["Pilot draws"] = "a separate run; see Coefficients"
     if result.converged is not None:
         facts["Tolerance"] = "met" if result.converged else "NOT met"
-    return Section("Budget and method", facts=facts | run_facts(details))
+    return Section("Data and method", facts=facts | run_facts(details))
 
 
 def run_facts(details: Mapping[str, Any]) -> dict[str, str]:
-    facts = {"Time": f"{details['seconds']:,.3f} s" if "seconds" in details else "not recorded"}
+    facts = {"Time": f"{details['seconds']:,.3f} s"} if "seconds" in details else {}
     for key, entry in details.items():
         if key not in _SHOWN_ELSEWHERE and entry is not None:
-            facts[key.replace("_", " ").capitalize()] = _in_words(entry)
+            facts[key.replace("_", " ").capitalize()] = in_words(entry)
     return facts
 
 
@@ -178,14 +180,16 @@ def _check(control: Control, is_doubted: bool) -> str:
     )
 
 
-def _in_words(entry: Any, is_inner: bool = False) -> str:
+def in_words(entry: Any, separator: str = "; ", is_inner: bool = False) -> str:
     """A number, a text, or the first entries of nested containers."""
     entry = entry.tolist() if hasattr(entry, "tolist") else entry
     if isinstance(entry, Mapping):
-        parts = [f"{key}: {_in_words(entry[key], True)}" for key in list(entry)[:_MOST_ENTRIES]]
+        parts = [
+            f"{key}: {in_words(entry[key], is_inner=True)}" for key in list(entry)[:_MOST_ENTRIES]
+        ]
     elif isinstance(entry, list | tuple):
-        parts = [_in_words(each, True) for each in entry[:_MOST_ENTRIES]]
+        parts = [in_words(each, is_inner=True) for each in entry[:_MOST_ENTRIES]]
     else:
         return f"{entry:.6g}" if isinstance(entry, float) else str(entry)
     more = [f"{len(entry) - len(parts):,} more"] * (len(entry) > len(parts))
-    return f"({', '.join(parts + more)})" if is_inner else "; ".join(parts + more)
+    return f"({', '.join(parts + more)})" if is_inner else separator.join(parts + more)

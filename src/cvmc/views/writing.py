@@ -26,7 +26,8 @@ def report(result: Any, path: str | os.PathLike[str], *, confidence_level: float
 
     It holds the estimate beside the plain one; the findings; each control with its declared mean,
     the reason given and the check of that mean; where the coefficients came from; the budget;
-    plots; and the versions and seed. It has no scripts and asks nothing of the network. The plots
+    plots; and the versions and any seed. A survey's report shows its design, weights and totals
+    instead of controls. It has no scripts and asks nothing of the network. The plots
     show up to 1,024 of the rows, so share it only with those who may see them.
 
     Parameters
@@ -81,10 +82,11 @@ def _drawn(pictures: Sequence[Picture]) -> Iterator[tuple[Picture, str]]:
 def _provenance(page: Page) -> Section:
     seed = page.details.get("seed")
     facts = {
-        "Seed": "not recorded" if seed is None else str(seed),
         "cvmc": __version__,
         "Python": platform.python_version(),
         **{name: version(name) for name in ("NumPy", "SciPy", "Matplotlib")},
         "System": f"{platform.system()} {platform.machine()}",
     }
-    return Section("Versions and seed", facts=facts)
+    if seed is None:
+        return Section("Versions", facts=facts)
+    return Section("Versions and seed", facts={"Seed": str(seed)} | facts)

@@ -60,7 +60,7 @@ class Frame:
             each.append(levels := read_levels(self._column(name, role), name))
             if (gaps := levels.gaps({*self.not_missing, *declared})) is not None:
                 remedy = "Fill it in, or give such rows a label of their own."
-                raise _missing_label(name, levels, gaps, remedy)
+                raise missing_label(name, levels, gaps, remedy)
         return reduce(Levels.crossed, each)
 
     def numbers_with_gaps(self, name: str, role: str) -> Array:
@@ -111,7 +111,7 @@ def _with_nan(column: Any) -> Any:
     return array
 
 
-def _missing_label(name: str, levels: Levels, gaps: Array, remedy: str) -> InputError:
+def missing_label(name: str, levels: Levels, gaps: Array, remedy: str) -> InputError:
     """The error for the first of the rows that lack a label."""
     row = int(gaps.argmax())
     label = levels.label_at(row)

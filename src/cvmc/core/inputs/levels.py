@@ -135,14 +135,17 @@ def read_levels(column: Any, name: str) -> Levels:
     Ordered categories keep their order, and other labels are sorted.
     """
     codes, labels, is_ordered = _distinct(column, name)
-    order = list(range(len(labels)))
+    # Arrow keeps NaN apart from null.
+    order = [level for level, label in enumerate(labels) if not is_missing(label)]
     if not is_ordered:
         try:
             order.sort(key=labels.__getitem__)
         except TypeError:  # numbers among text
             order.sort(key=lambda level: str(labels[level]))
     if order != list(range(len(labels))):
-        codes, labels = np.append(np.argsort(order), -1)[codes], [labels[level] for level in order]
+        ranks = np.full(len(labels) + 1, -1)
+        ranks[order] = range(len(order))
+        codes, labels = ranks[codes], [labels[level] for level in order]
     if codes.min() < 0:
         codes, labels = np.where(codes < 0, len(labels), codes), [*labels, None]
     return Levels(Partition(codes, len(labels)), labels)
