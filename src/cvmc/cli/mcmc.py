@@ -1,4 +1,4 @@
-"""`cvmc mcmc`: posterior means and standard deviations from CmdStan's files."""
+"""`cvmc mcmc`: the posterior table from CmdStan's files."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,6 +15,9 @@ def run(
     *samples: Annotated[Path, Parameter(required=True)],
     diagnostics: Annotated[list[Path] | None, _Several] = None,
     var_names: Annotated[list[str] | None, _Several] = None,
+    quantiles: Annotated[tuple[float, ...], _Several] = (0.05, 0.5, 0.95),
+    model: Path | None = None,
+    data: Path | None = None,
     order: int | None = None,
     output: Output = DEFAULT_OUTPUT,
 ) -> None:
@@ -29,9 +32,24 @@ def run(
         name are read from beside them.
     var_names
         The variables to show, such as theta or theta[0]. A leading ~ leaves one out.
+    quantiles
+        The levels of the quantiles, each between 0 and 1.
+    model
+        The compiled model, for a run without diagnostic files. It is run to compute the gradients.
+    data
+        The model's data. By default, the file that the sample files name.
     order
         Use zero-variance polynomials of this order, which are quicker and usually less accurate.
     """
-    require_not_input(output.report, [*samples, *(diagnostics or ())])
+    require_not_input(output.report, [*samples, *(diagnostics or ()), *filter(None, (model, data))])
     method: Literal["auto"] | Polynomial = "auto" if order is None else Polynomial(order)
-    output.show(summary(samples, diagnostics=diagnostics, var_names=var_names, method=method))
+    table = summary(
+        samples,
+        model=model,
+        var_names=var_names,
+        quantiles=quantiles,
+        diagnostics=diagnostics,
+        data=data,
+        method=method,
+    )
+    output.show(table)

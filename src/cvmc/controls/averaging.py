@@ -86,7 +86,7 @@ class Average:
         coupled = alone + self._feedback / total
         is_larger = folds.error(coupled).standard_error > folds.error(alone).standard_error
         deviations = np.where(is_larger[:, None], coupled, alone)
-        dropped = 1 - _share_worth_keeping(plain, deviations)
+        dropped = 1 - share_worth_keeping(plain, deviations)
         residuals += dropped[:, None] * (table - residuals)
         deviations += dropped[:, None] * (plain - deviations)
         shares *= 1 - dropped
@@ -118,7 +118,7 @@ class Average:
         return ControlTable(names, zeros, zeros, reasons, means, untested, untested, np.array(used))
 
 
-def _share_worth_keeping(plain: Array, adjusted: Array) -> Array:
+def share_worth_keeping(plain: Array, adjusted: Array) -> Array:
     """How much of each adjustment minimises the jackknife's variance, unless it clearly helps.
 
     Held-out variance misses what the coefficients' noise costs, which can outweigh a small gain.

@@ -7,6 +7,7 @@ import numpy as np
 
 from cvmc.controls.stein_support import Support
 from cvmc.core.arrays import Array
+from cvmc.core.devices import detached, is_foreign
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns, as_columns
 
@@ -96,7 +97,8 @@ def as_rows(table: Any, role: str, leading: tuple[int, ...]) -> Columns:
         return as_columns(table, role)
     rows, trailing = int(np.prod(leading)), shape[len(leading) :]
     flat = (rows, int(np.prod(trailing))) if trailing else (rows,)
-    return as_columns(np.asanyarray(table).reshape(flat), role)
+    array = detached(table) if is_foreign(table) else np.asanyarray(table)
+    return as_columns(array.reshape(flat), role)
 
 
 def _read(table: Any, role: str) -> tuple[Columns, tuple[int, ...]]:

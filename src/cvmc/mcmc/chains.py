@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cvmc.controls.folds import Folds
 from cvmc.controls.stein_inputs import (
     ScoredDraws,
     as_rows,
@@ -44,9 +45,17 @@ class Chains(ScoredDraws):
         return np.asarray(relative / relative.sum())
 
     @cached_property
+    def is_move(self) -> Array:
+        """Whether each draw differs from the one before. A Metropolis chain repeats the others."""
+        return np.r_[True, (self.draws[1:] != self.draws[:-1]).any(axis=1)]
+
+    @cached_property
     def moves(self) -> int:
-        """How many draws differ from the one before. A Metropolis chain repeats the others."""
-        return 1 + int(np.count_nonzero((self.draws[1:] != self.draws[:-1]).any(axis=1)))
+        return int(np.count_nonzero(self.is_move))
+
+    @cached_property
+    def folds(self) -> Folds:
+        return Folds.of(self.shares, self.correlation_length)
 
     @cached_property
     def correlation_length(self) -> float:

@@ -15,8 +15,10 @@ from cvmc.mcmc.chains import Chains
 from cvmc.mcmc.recorded_density import LEAST_JUMP
 
 # (rows, points) -> (log density, scores) at the (m, d) points. Any parameters that are not
-# coordinates keep the values that they have in those rows of the draws.
-Density: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+# coordinates keep the values that they have in those rows of the draws. Without scores, slopes
+# come from differences over this share of a segment.
+_DIFFERENCE = 1e-6
+Density: TypeAlias = Callable[[Array, Array], tuple[Array, Array | None]]
 
 _SEGMENTS, _PIECES, _BISECTIONS = 64, 6, 12
 _OVERSHOOT = 1.3
@@ -44,7 +46,12 @@ def find_discontinuity(chains: Chains, density: Density) -> Discontinuity | None
         """Places along the segments, with the log density and its slope there, as (3, m)."""
         points = starts[segments] + places[:, None] * spans[segments]
         heights, scores = density(rows[segments], points)
-        slopes = np.nan_to_num((scores * spans[segments]).sum(axis=1), posinf=0, neginf=0)
+        if scores is None:
+            nearby = density(rows[segments], points - _DIFFERENCE * spans[segments])[0]
+            slopes = (heights - nearby) / _DIFFERENCE
+        else:
+            slopes = (scores * spans[segments]).sum(axis=1)
+        slopes = np.nan_to_num(slopes, posinf=0, neginf=0)
         return np.stack([places, np.where(np.isfinite(heights), heights, -np.inf), slopes])
 
     live = np.arange(len(rows))

@@ -1,7 +1,7 @@
 """Posterior expectations from draws and their scores."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,15 +11,19 @@ from cvmc.controls.family import Family, Inputs, Points
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
+from cvmc.core.inputs.columns import Columns
 from cvmc.core.result import Estimate, finish
 from cvmc.core.statistic import Statistic, anchor
 from cvmc.mcmc.auto import estimate_auto
 from cvmc.mcmc.chains import Chains, read_chains
 from cvmc.mcmc.frames import unbounded_frame
 from cvmc.mcmc.functional import ControlFunctional
-from cvmc.mcmc.guards import Evidence, guarded_estimate
+from cvmc.mcmc.guards import Evidence, guarded_estimates, heights_only
+from cvmc.mcmc.indicators import Coordinates, with_steps_removed
 from cvmc.mcmc.polynomial import Polynomial
-from cvmc.mcmc.targets import Targets
+from cvmc.mcmc.quantiles import Quantiles
+from cvmc.mcmc.targets import Targets, plain_means
+from cvmc.statistics import Quantile
 
 Method: TypeAlias = Literal["auto"] | Polynomial | ControlFunctional | Family
 
@@ -56,9 +60,11 @@ def estimate(
     log_density : array or callable, optional
         The log density at each draw, up to a constant and in the same coordinates, or a function
         that gives it for one (d,) draw. The scores are tested against it, which finds jumps and
-        scores of another density. If they fail, the result is the plain estimate, with a warning.
+        scores of another density. A function is also searched for jumps and undeclared bounds.
+        On failure the result is the plain estimate, with a warning.
     statistic : Statistic, optional
-        What to estimate in place of the mean, from `cvmc.statistics`.
+        What to estimate in place of the mean, from `cvmc.statistics`. A `Quantile` gets controls
+        that cancel the step in its indicator, as does a probability under ``"auto"``.
     method : "auto", Polynomial, ControlFunctional or cvmc.controls.Family
         ``"auto"`` fits several families of vector fields, judges them on held-out runs of draws,
         and averages them for each target; ``details["chosen"]`` has the weights. In high dimension
@@ -100,11 +106,12 @@ def estimate(
     >>> round(result.value, 3), round(result.plain.value, 3)
     (0.798, 0.783)
     """
+    function = heights_only(lambda _, point: log_density(point)) if callable(log_density) else None
     draft = estimate_quietly(
         values,
         draws,
         scores,
-        Evidence(log_density),
+        Evidence(log_density, function=function),
         support=support,
         statistic=statistic,
         method=method,
@@ -127,33 +134,53 @@ def estimate_quietly(
     method: Method = "auto",
     weights: Any = None,
     log_weights: Any = None,
-    names: Sequence[str] | None = None,
-    coordinate_names: Sequence[str] | None = None,
 ) -> Draft:
-    """`estimate`, with findings recorded but not warned of, and labels for values and draws."""
+    """`estimate`, with findings recorded but not warned of."""
+    require_method(method)
+    chains = read_chains(values, draws, scores, support, weights, log_weights)
+    if isinstance(statistic, Quantile):
+        estimator = partial(_estimate_quantiles, chains, statistic, method)
+        return guarded_estimates(chains, evidence, estimator)[0]
+    equation = anchor(statistic, chains.values, chains.weights)
+    columns = equation.columns(chains.values)
+    (means,) = guarded_estimates(
+        chains, evidence, lambda usable: [estimate_columns(columns, chains, usable, method)]
+    )
+    return equation.solve(means)
+
+
+def require_method(method: Method) -> None:
     is_auto = isinstance(method, str) and method == "auto"
     if not (is_auto or isinstance(method, Polynomial | ControlFunctional | Family)):
         raise InputError(
             f"method is {method!r}. Give 'auto', cvmc.mcmc.Polynomial(...), "
             "cvmc.mcmc.ControlFunctional(...) or an instance of your own cvmc.controls.Family."
         )
-    chains = read_chains(
-        values, draws, scores, support, weights, log_weights, names, coordinate_names
-    )
-    equation = anchor(statistic, chains.values, chains.weights)
-    chains = replace(chains, values=equation.columns(chains.values))
-    means = guarded_estimate(chains, evidence, lambda usable: estimate_columns(usable, method))
-    return equation.solve(means)
 
 
-def estimate_columns(chains: Chains, method: Method) -> Draft:
-    """The adjusted means of the columns of ``chains.values``, with no test of the scores."""
+def estimate_columns(
+    columns: Columns, chains: Chains, usable: Chains | None, method: Method
+) -> Draft:
+    """The means of `columns`, adjusted with the coordinates of `usable`, or plain if it is None."""
+    if usable is None:
+        return plain_means(replace(chains, values=columns))
+    usable = replace(usable, values=columns)
     if isinstance(method, str):
-        return estimate_auto(chains)
+        return with_steps_removed(usable, estimate_auto)
     if isinstance(method, Family):
-        return _estimate_with_family(chains, method)
-    method.require_affordable(chains)
-    return method.estimate(chains)
+        return _estimate_with_family(usable, method)
+    method.require_affordable(usable)
+    return method.estimate(usable)
+
+
+def _estimate_quantiles(
+    chains: Chains, statistic: Quantile, method: Method, usable: Chains | None
+) -> list[Draft]:
+    coordinates, levels = usable and Coordinates.of(usable), np.atleast_1d(statistic.q).tolist()
+    quantiles = Quantiles.of(chains.values, levels, chains, coordinates, keep_rows=True)
+    draft = quantiles.solve(usable and estimate_columns(quantiles.columns, chains, usable, method))
+    is_scalar = chains.values.is_vector and np.ndim(statistic.q) == 0
+    return [draft.select([0], is_scalar=True) if is_scalar else draft]
 
 
 def _estimate_with_family(chains: Chains, family: Family) -> Draft:

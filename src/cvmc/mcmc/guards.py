@@ -12,7 +12,7 @@ from the sharpest to the bluntest, and the first failure withdraws all the contr
 A jump or a bound may lie across several coordinates and show in only one, so none is kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from cvmc.controls.stein_inputs import as_rows, require_finite, shape_of
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
@@ -28,7 +29,6 @@ from cvmc.mcmc.checks import check_chains
 from cvmc.mcmc.discontinuities import Density, find_discontinuity
 from cvmc.mcmc.edges import cut_coordinate, is_nearly_normal
 from cvmc.mcmc.recorded_density import LEAST_ROWS, contradicts_scores, resolution
-from cvmc.mcmc.targets import Targets
 
 # Chances over all the coordinates or targets together.
 _EDGE_CHANCE, _SHIFT_CHANCE = 2e-3, 1e-5
@@ -46,6 +46,8 @@ class Evidence:
         Its value at each draw, or a function of one draw.
     density
         The model, which can be evaluated anywhere.
+    function
+        The user's own log density. It is searched as a model is, but may leave a bound out.
     is_partial
         Whether the density has parameters that are not among the draws.
     is_unconfirmed
@@ -56,21 +58,25 @@ class Evidence:
 
     log_density: Any = None
     density: Density | None = None
+    function: Density | None = None
     is_partial: bool = False
     is_unconfirmed: bool = False
     divergences: int = 0
 
 
-def guarded_estimate(
-    chains: Chains, evidence: Evidence, estimator: Callable[[Chains], Draft]
-) -> Draft:
-    """The estimator's result if the scores pass, and otherwise the plain one, with the findings."""
+def guarded_estimates(
+    chains: Chains, evidence: Evidence, estimator: Callable[[Chains | None], Sequence[Draft]]
+) -> list[Draft]:
+    """The estimator's results if the scores pass, and otherwise those that it gives for None.
+
+    It receives the chains with only their usable coordinates. The first result has the findings.
+    """
     heights = _read_log_density(evidence.log_density, chains)
     moving, findings = without_idle_coordinates(chains)
     usable, unscored = _without_constant_scores(moving)
     untested = _why_untested(chains, heights)
     with np.errstate(all="ignore"):
-        fault = _search(chains, evidence.density)
+        fault = _search(chains, evidence.density or evidence.function)
         if not fault and usable is not None and heights is not None and not untested:
             is_partial = evidence.is_partial or bool(unscored)
             fault = (
@@ -82,22 +88,34 @@ def guarded_estimate(
             fault = _edge(usable) or _wall(usable, evidence.divergences)
     findings += [*unscored, *fault, *doubts]
     if usable is not None and not (fault or is_doubted):
-        result = estimator(usable)
-        if not (fault := _shift(result)):
+        first, *others = results = estimator(usable)
+        if not (fault := _shift(results)):
             if evidence.is_unconfirmed and not untested:
                 untested = "the sampler recorded no log density to show that this is its model"
-            return replace(result, findings=(*findings, *result.findings, *_untested(untested)))
+            findings += [*first.findings, *_untested(untested)]
+            return [replace(first, findings=tuple(findings)), *others]
         findings += fault
-    plain = Targets.of(chains).plain
-    details = {"method": "plain averages"}
-    return replace(plain, findings=(*findings, *plain.findings), details=details)
+    first, *others = (draft.noting(method="plain averages") for draft in estimator(None))
+    return [replace(first, findings=(*findings, *first.findings)), *others]
+
+
+def heights_only(log_density: Callable[[int, Array], Any]) -> Density:
+    """A user's log density, as a function of a row's number and a point, for the search."""
+
+    def height(row: int, point: Array) -> float:
+        try:
+            return float(to_host(log_density(row, point)).item())
+        except (ValueError, ArithmeticError):  # as math.log leaves its domain
+            return -np.inf
+
+    return lambda rows, points: (np.array(list(map(height, rows, points))), None)
 
 
 def _read_log_density(given: Any, chains: Chains) -> Array | None:
     if given is None:
         return None
     if callable(given):
-        given = np.reshape([np.asarray(given(draw)) for draw in chains.draws], (chains.n, -1))
+        given = np.reshape([to_host(given(draw)) for draw in chains.draws], (chains.n, -1))
         given = given.reshape(*chains.leading, -1).squeeze(-1) if given.size == chains.n else given
     if (shape := shape_of(given, "log_density")) != chains.leading:
         raise InputError(
@@ -192,17 +210,19 @@ def _wall(chains: Chains, divergences: int) -> list[Finding]:
     return [Finding("wrong-scores", message, doubt=True)]
 
 
-def _shift(result: Draft) -> list[Finding]:
+def _shift(results: Sequence[Draft]) -> list[Finding]:
     """Controls remove noise, so they cannot move an estimate by much more than the plain error."""
-    plain = result.plain or result
-    level, shifts = 1 - _SHIFT_CHANCE / len(result.names), result.values - plain.values
-    below, above = plain.margins(level)
-    own_below, own_above = result.margins(level)
-    is_moved = (shifts > above + own_below) | (-shifts > below + own_above)
-    if not is_moved.any():
+    level, moved = 1 - _SHIFT_CHANCE / sum(len(result.names) for result in results), []
+    for result in results:
+        plain = result.plain or result
+        (below, above), (own_below, own_above) = plain.margins(level), result.margins(level)
+        shifts = result.values - plain.values
+        is_moved = (shifts > above + own_below) | (-shifts > below + own_above)
+        moved += [result.names[j] for j in is_moved.nonzero()[0]]
+    if not moved:
         return []
     message = (
-        f"The controls moved {listing(result.names, is_moved.nonzero()[0])} by far more than the "
+        f"The controls moved {listing(moved)} by far more than the "
         f"plain error, {_WITHDRAWN} The density may have a jump or an undeclared bound, the scores "
         "may belong to another one, or the chains may not have mixed."
     )

@@ -71,7 +71,8 @@ def contradicts_scores(chains: Chains, log_density: Array, *, is_partial: bool) 
     """
     rows = slice(None, None, -(-chains.n // _MOST_ROWS))
     draws, scores, heights = chains.draws[rows], chains.scores[rows], log_density[rows]
-    rounding = _ROUNDING * (np.abs(heights) + np.abs(draws * scores).sum(axis=1))
+    sizes = np.abs(heights) + np.abs(draws * scores).sum(axis=1)
+    rounding = max(_ROUNDING, chains.precision) * sizes
     taper, _ = chains.support.tapered(draws, scores, chains.centre)
     if taper is not None:  # the Jacobian of the map to the whole line
         heights = heights + np.log(np.maximum(taper, 1e-16)).sum(axis=1)
@@ -97,7 +98,8 @@ def contradicts_scores(chains: Chains, log_density: Array, *, is_partial: bool) 
     if not is_partial and (_has_step(first, step) or _has_step(second, step)):
         return True
     controls = np.hstack([_stein_controls(first), _stein_controls(second)])
-    return off_zero(controls.T, chains.shares[rows], _CHANCE, least=LEAST_JUMP + step / 2)
+    least = LEAST_JUMP + step / 2 + chains.precision * float(np.median(sizes))
+    return off_zero(controls.T, chains.shares[rows], _CHANCE, least=least)
 
 
 def _remainder(

@@ -1,19 +1,22 @@
-"""Posterior means and standard deviations from a sampler's own output."""
+"""The posterior table from a sampler's own output."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.mcmc.adapters import Posterior, read_posterior
-from cvmc.mcmc.adapters.score_function import each_draw
-from cvmc.mcmc.estimation import Method
-from cvmc.mcmc.summary_moments import summarise
+from cvmc.mcmc.adapters.arviz import with_groups
+from cvmc.mcmc.adapters.score_function import with_log_density
+from cvmc.mcmc.estimation import Method, require_method
 from cvmc.mcmc.summary_quantities import Derived, chosen_quantities
+from cvmc.mcmc.summary_statistics import summarise
 from cvmc.mcmc.summary_table import Summary
+from cvmc.statistics.knots import read_levels
 
 
 def summary(
@@ -21,13 +24,17 @@ def summary(
     *,
     model: Any = None,
     var_names: str | Sequence[str] | None = None,
+    group: str | Sequence[str] = "posterior",
+    quantiles: ArrayLike = (0.05, 0.5, 0.95),
     diagnostics: Any = None,
+    data: Any = None,
+    discard: int | None = None,
     derived: Derived | None = None,
     support: Any = None,
     log_density: Any = None,
     method: Method = "auto",
 ) -> Summary:
-    """Tabulate posterior means and standard deviations, as accurate as from far longer chains.
+    """Tabulate posterior means, sds and quantiles, as accurate as from far longer chains.
 
     The gradient of the log density predicts much of the noise in each average, which is then
     subtracted. The gradient's sign and the parameters' transforms are handled here. The chains
@@ -39,8 +46,8 @@ def summary(
     posterior
         One of:
 
-        - CmdStan's CSV files (paths, a wildcard or a folder), or a cmdstanpy fit, sampled with
-          diagnostic files;
+        - CmdStan's CSV files (paths, a wildcard or a folder), or a cmdstanpy fit;
+        - emcee's sampler, or its backend;
         - NumPyro's `MCMC`;
         - BlackJAX's stacked states after warm-up, or ``(states, infos)``;
         - a `DataTree` or `InferenceData`, as from PyMC and nutpie, or a dictionary of arrays with
@@ -49,11 +56,21 @@ def summary(
         Where scores come from when `posterior` has none: a PyMC model (by default that of an
         enclosing ``with``); a Bambi model; NumPyro's `MCMC`, or its model bound to the data; or a
         function from one draw, as a dictionary, to a dictionary of gradients of the log density.
-        For BlackJAX it is the log density itself, which gradient-free kernels need.
+        For BlackJAX it is the log density itself, which gradient-free kernels need. For emcee it
+        is the gradient of the sampler's own function, and takes the same point. For a Stan run
+        without diagnostic files it is the `CmdStanModel`, or the path of its executable.
     var_names : str or sequence of str, optional
         Variables, or labels such as ``"theta[0]"``. A leading ``~`` leaves one out.
+    group : str or sequence of str
+        ArviZ's groups to summarise, such as ``"log_likelihood"`` or ``"posterior_predictive"``.
+    quantiles : float or sequence of float
+        The levels of the quantiles. An empty sequence leaves them out.
     diagnostics : path or sequence of paths, optional
         CmdStan's diagnostic files, if they are not beside the sample files that name them.
+    data : path or mapping, optional
+        The data of a Stan `model`; by default, the file that the sample files name.
+    discard : int, optional
+        The steps of warm-up to drop from an emcee run, which must be given for one.
     derived : callable or mapping, optional
         More quantities: a dictionary of arrays with axes (chain, draw, ...), or a function that
         makes one from the dictionary of variables.
@@ -71,6 +88,15 @@ def summary(
     -------
     Summary
 
+    Notes
+    -----
+    R-hat and the effective sample sizes describe the draws, and owe nothing to the controls.
+
+    References
+    ----------
+    Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), Rank-normalization, folding, and
+    localization: an improved R-hat for assessing convergence of MCMC.
+
     Examples
     --------
     >>> import cvmc
@@ -81,17 +107,23 @@ def summary(
     ('x',)
     >>> bool(abs(table.sd[0] - np.pi / 3**0.5) < 4 * table.mcse_sd[0] and table.gain[0] > 20)
     True
+    >>> bool(abs(table.q95[0] - np.log(19)) < 4 * table.mcse_q95[0])
+    True
     """
-    output = read_posterior(posterior, model, diagnostics)
+    require_method(method)
+    levels = np.atleast_1d(read_levels(quantiles)).tolist() if np.size(quantiles) else []
+    output = read_posterior(posterior, model, diagnostics, data, discard)
     if output.needs_support:
         output = _with_support(output, support)
     if callable(log_density):
-        heights = [log_density(draw) for draw in each_draw(output.variables)]
-        log_density = np.reshape(heights, next(iter(output.variables.values())).shape[:2])
-    if log_density is not None:
+        output = with_log_density(output, log_density)
+    elif log_density is not None:
         output = replace(output, log_density=log_density)
+    output = with_groups(output, posterior, [group] if isinstance(group, str) else list(group))
     names, values = chosen_quantities(output, var_names, derived)
-    result = summarise(output, names, values, "real" if support is None else support, method)
+    result = summarise(
+        output, names, values, levels, "real" if support is None else support, method
+    )
     warn_of(result.findings)
     return result
 
@@ -105,4 +137,5 @@ def _with_support(output: Posterior, support: Any) -> Posterior:
             "the bounds, as support={'scale': (0, None)}."
         )
     # A sampler that maps bounds away records the density of another space.
-    return output if isinstance(support, str) else replace(output, log_density=None)
+    is_same_space = isinstance(support, str) or output.is_untransformed
+    return output if is_same_space else replace(output, log_density=None)

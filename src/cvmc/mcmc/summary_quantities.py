@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.mcmc.adapters.posterior import Posterior, Variables, labels_of, side_by_side
-from cvmc.mcmc.guards import Evidence
+from cvmc.mcmc.guards import Evidence, heights_only
 
 Derived: TypeAlias = Mapping[str, Any] | Callable[[dict[str, Array]], Mapping[str, Any]]
 
@@ -17,7 +18,7 @@ Derived: TypeAlias = Mapping[str, Any] | Callable[[dict[str, Array]], Mapping[st
 def chosen_quantities(
     posterior: Posterior, var_names: str | Sequence[str] | None, derived: Derived | None
 ) -> tuple[list[str], Array]:
-    """Labels, and values of shape (chain, draw, quantity), in the order asked for."""
+    """Labels, and values of shape (quantity, chain, draw), in the order asked for."""
     added = _derived(posterior, derived)
     variables = {**posterior.variables, **added}
     labels = {
@@ -47,8 +48,10 @@ def chosen_quantities(
     if not chosen:
         raise InputError(f"var_names is {var_names!r}, which leaves nothing to summarise.")
     flat = {name: _as_real(name, variables[name]) for name in dict(chosen)}
-    starts = dict(zip(flat, np.cumsum([0, *(len(labels[name]) for name in flat)])))
-    values = side_by_side(list(flat.values()))[..., [starts[name] + j for name, j in chosen]]
+    by_element = {
+        name: array.reshape(*array.shape[:2], len(labels[name])) for name, array in flat.items()
+    }
+    values = np.array([by_element[name][..., j] for name, j in chosen])
     return [labels[name][j] for name, j in chosen], values
 
 
@@ -80,9 +83,15 @@ def evidence(posterior: Posterior) -> Evidence:
         heights, scores = model(rows, named)
         return heights.astype(float), side_by_side([scores[name][None] for name in shapes])[0]
 
+    def height(row: int, point: Array) -> Any:
+        assert posterior.function is not None
+        parts = zip(shapes.items(), np.split(point, ends[:-1]))
+        return posterior.function(row, {name: x.reshape(shape)[()] for (name, shape), x in parts})
+
     return Evidence(
         posterior.log_density,
         None if model is None else density,
+        None if posterior.function is None else heights_only(height),
         is_partial=posterior.is_partial,
         is_unconfirmed=posterior.is_unconfirmed,
         divergences=0 if posterior.diverging is None else int(posterior.diverging.sum()),
@@ -115,7 +124,7 @@ def _derived(posterior: Posterior, derived: Derived | None) -> dict[str, Array]:
     given = derived(dict(posterior.variables)) if callable(derived) else derived
     if not isinstance(given, Mapping):
         raise InputError(f"derived gives a {type(given).__name__}. Give a dictionary of arrays.")
-    added = {str(name): np.asarray(array) for name, array in given.items()}
+    added = {str(name): to_host(array) for name, array in given.items()}
     leading = next(iter(posterior.variables.values())).shape[:2]
     for name, array in added.items():
         if array.shape[:2] != leading:

@@ -1,7 +1,8 @@
-"""The table of posterior means and standard deviations."""
+"""The posterior table."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,19 +10,31 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.findings import Finding
+from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.result import Estimate
 from cvmc.core.tabular import Tabular, strict_json
-from cvmc.core.text import as_factor, to_precision
+from cvmc.core.text import aligned, as_factor, to_precision, wrapped
+from cvmc.statistics.quantile import quantile_name
 
-_COLUMNS = ("mean", "sd", "mcse_mean", "mcse_sd", "plain_mcse", "gain")
+_DIAGNOSTICS = ("r_hat", "ess_bulk", "ess_tail")
 _MORE_COLUMNS = ("plain_mean", "plain_sd", "plain_mcse_sd", "gain_sd")
+# A longer table no longer fits a screen, so its short variables are printed first.
+_SCREEN_ROWS = 20
+
+
+def variable_sizes(names: Sequence[str]) -> Array:
+    """For each label, how many of the labels belong to its variable."""
+    variables = [name.partition("[")[0] for name in names]
+    sizes = Counter(variables)
+    return np.array([sizes[variable] for variable in variables])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summary(Tabular):
-    """Posterior means and standard deviations, with their Monte Carlo errors.
+    """Posterior means, standard deviations and quantiles, with their Monte Carlo errors.
 
     Each array has one entry for each of `names`. An error that the draws cannot measure is NaN.
+    Each column of the dataframe is also an attribute, such as ``q5``, ``mcse_q5`` or ``gain_q5``.
 
     Attributes
     ----------
@@ -33,6 +46,11 @@ class Summary(Tabular):
         The same without controls.
     gain, gain_sd : array
         How many times longer the chains would have to be for this accuracy without controls.
+    levels : tuple of float
+    quantiles, mcse_quantiles, plain_quantiles, plain_mcse_quantiles, gain_quantiles : array
+        The same for the quantiles, with one column for each of `levels`.
+    r_hat, ess_bulk, ess_tail : array
+        The rank-normalised diagnostics of the draws. The tails are the 5% and 95% points.
     estimate : Estimate
         The means of the quantities that vary and are finite, whose positions in `names` are
         `estimated`. Its `apply` gives functions of them, and its `details` the controls chosen.
@@ -42,22 +60,37 @@ class Summary(Tabular):
     """
 
     names: tuple[str, ...]
+    levels: tuple[float, ...]
     mean: Array
-    sd: Array
     mcse_mean: Array
-    mcse_sd: Array
     gain: Array
-    gain_sd: Array
     plain_mean: Array
-    plain_sd: Array
     plain_mcse: Array
+    sd: Array
+    mcse_sd: Array
+    gain_sd: Array
+    plain_sd: Array
     plain_mcse_sd: Array
+    quantiles: Array
+    mcse_quantiles: Array
+    gain_quantiles: Array
+    plain_quantiles: Array
+    plain_mcse_quantiles: Array
+    r_hat: Array
+    ess_bulk: Array
+    ess_tail: Array
     estimate: Estimate
     estimated: Array
     sampler: str
     chains: int
     divergences: int | None
     findings: tuple[Finding, ...]
+
+    def __getattr__(self, name: str) -> Array:
+        prefix, mark, _ = name.rpartition("q")
+        if mark and f"{prefix}quantiles" in vars(self) and name in (own := self._by_level(prefix)):
+            return own[name]
+        raise AttributeError(f"A Summary has no attribute {name!r}.")
 
     @property
     def n(self) -> int:
@@ -99,33 +132,101 @@ class Summary(Tabular):
         """A pandas dataframe indexed by label, as ArviZ's summary is."""
         return super().to_pandas(confidence_level).set_index("name")
 
+    def to_text(self, confidence_level: float = 0.95, *, most_rows: int | None = None) -> str:
+        """The posterior and then its Monte Carlo errors, as two tables that fit a terminal."""
+        table, notes = self._shown(confidence_level, most_rows)
+        split = table[0].index("mcse_mean")
+        posterior = aligned([row[:split] for row in table])
+        errors = aligned([[row[0], *row[split:]] for row in table])
+        return "\n".join([*posterior, "", *errors, *map(wrapped, notes), *self._finding_lines()])
+
+    def shown_rows(self, most_rows: int | None = None) -> Array:
+        """The positions of the rows to show, in order. No variable is crowded out by a long one."""
+        rows, sizes = np.arange(len(self.names)), variable_sizes(self.names)
+        if len(rows) <= min(_SCREEN_ROWS, most_rows or _SCREEN_ROWS):
+            return rows
+        seen, places = Counter[str](), []
+        for name in self.names:
+            seen[variable := name.partition("[")[0]] += 1
+            places.append(seen[variable])
+        rows = np.sort(np.lexsort((sizes, places))[:most_rows])
+        return rows[np.argsort(sizes[rows], kind="stable")]
+
     def cells(
         self, confidence_level: float = 0.95, most_rows: int | None = None
     ) -> list[list[str]]:
-        """A header, then one row of formatted cells for each quantity."""
-        low, high = self.confidence_interval(confidence_level)
-        table = [["", *_COLUMNS, f"mean, {100 * confidence_level:g}% interval"]]
-        for j, name in enumerate(self.names[:most_rows]):
-            errors = self.mcse_mean[j], self.mcse_sd[j], self.plain_mcse[j]
-            step = max(errors[0], (high[j] - low[j]) / 8)  # an exact fit has a wider interval
-            interval = f"[{to_precision(low[j], step)}, {to_precision(high[j], step)}]"
+        """A header, then one row of formatted cells for each quantity. No interval is among them."""
+        require_confidence_level(confidence_level)
+        labels = list(self._by_level(""))
+        estimates = np.column_stack([self.mean, self.sd, self.quantiles])
+        errors = np.column_stack([self.mcse_mean, self.mcse_sd, self.mcse_quantiles])
+        header = ["", "mean", "sd", *labels, *_DIAGNOSTICS]
+        table = [[*header, *(f"mcse_{x}" for x in ("mean", "sd", *labels)), "plain_mcse", "gain"]]
+        for j in self.shown_rows(most_rows).tolist():
+            # Three digits of the posterior's own spread, which a heavy tail must not inflate.
+            spread = (
+                min(self.sd[j], np.ptp(self.quantiles[j]) or math.inf) if labels else self.sd[j]
+            )
+            steps = np.fmax(errors[j], spread / 10)
             table.append(
                 [
-                    name,
-                    to_precision(self.mean[j], step),
-                    to_precision(self.sd[j], max(errors[1], 1e-7 * self.sd[j])),
-                    *("-" if math.isnan(error) else to_precision(error, error) for error in errors),
+                    self.names[j],
+                    *map(to_precision, estimates[j], steps),
+                    _cell(self.r_hat[j], ".3f"),
+                    *(_cell(size[j], ",.0f") for size in (self.ess_bulk, self.ess_tail)),
+                    *map(_cell, (*errors[j], self.plain_mcse[j])),
                     as_factor(self.gain[j]),
-                    "-" if math.isnan(low[j]) else interval,
                 ]
             )
         return table
 
     def notes(self) -> list[str]:
         text = f"{self.chains:,} chain{'s' * (self.chains > 1)} of {self.n // self.chains:,} draws"
-        return [f"{text} from {self.sampler}; method: {self.estimate.details.get('method')}."]
+        reading = "mcse is the Monte Carlo error of a figure, and not the posterior's spread."
+        if len(self.levels) > 1:
+            ends = min(self.levels), max(self.levels)
+            low, high = map(_label, ends)
+            reading = (
+                f"{low} to {high} is a {100 * (ends[1] - ends[0]):g}% credible interval. {reading}"
+            )
+        return [
+            f"{text} from {self.sampler}; method: {self.estimate.details.get('method')}.",
+            reading,
+        ]
+
+    def _length(self) -> int:
+        return len(self.names)
+
+    def _by_level(self, prefix: str) -> dict[str, Array]:
+        table = getattr(self, f"{prefix}quantiles")
+        return {prefix + _label(level): column for level, column in zip(self.levels, table.T)}
 
     def _columns(self, confidence_level: float) -> Mapping[str, Any]:
+        def named(*keys: str) -> dict[str, Array]:
+            return {key: getattr(self, key) for key in keys}
+
         low, high = self.confidence_interval(confidence_level)
-        first, more = ({key: getattr(self, key) for key in k} for k in (_COLUMNS, _MORE_COLUMNS))
-        return {"name": list(self.names), **first, "low": low, "high": high, **more}
+        return {
+            "name": list(self.names),
+            **named("mean", "sd"),
+            **self._by_level(""),
+            **named("mcse_mean", "mcse_sd"),
+            **self._by_level("mcse_"),
+            **named(*_DIAGNOSTICS, "plain_mcse", "gain", *_MORE_COLUMNS),
+            **self._by_level("plain_"),
+            **self._by_level("plain_mcse_"),
+            **self._by_level("gain_"),
+            "low": low,
+            "high": high,
+        }
+
+
+def _label(level: float) -> str:
+    return quantile_name("", level).strip()
+
+
+def _cell(number: float, form: str | None = None) -> str:
+    """A number in this form, or else to two digits."""
+    if math.isnan(number):
+        return "-"
+    return to_precision(number, number) if form is None else format(number, form)

@@ -6,7 +6,6 @@ import numpy as np
 
 from cvmc.controls.averaging import Average
 from cvmc.controls.family import Points
-from cvmc.controls.folds import Folds
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import EPS, Array, column_norms
 from cvmc.core.draft import Adjustment, Context, Draft
@@ -25,6 +24,12 @@ CHAINS = Context(
 )
 
 
+def plain_means(chains: Chains) -> Draft:
+    """The means of the values without controls."""
+    rows = read_rows(chains.values, None, chains.weights, None)
+    return estimate_rows(rows, None, Options(), context=CHAINS)
+
+
 @dataclass(frozen=True)
 class Targets:
     """`table` is the (m, n) values, less their plain means and over their spread, `scale`."""
@@ -38,9 +43,7 @@ class Targets:
 
     @classmethod
     def of(cls, chains: Chains) -> "Targets":
-        plain = estimate_rows(
-            read_rows(chains.values, None, chains.weights, None), None, Options(), context=CHAINS
-        )
+        plain = plain_means(chains)
         table = np.subtract(chains.values.take(slice(None)), plain.values, order="F")
         shares = chains.shares
         varies = ~np.isnan(plain.standard_error)
@@ -50,7 +53,7 @@ class Targets:
 
     def average(self, chains: Chains, points: Points) -> Average:
         """An average of no controls yet, on folds of consecutive draws."""
-        return Average(points, self.table, Folds.of(chains.shares, chains.correlation_length))
+        return Average(points, self.table, chains.folds)
 
     def averaged(self, average: Average, **details: object) -> Draft:
         """The result of an average, whose details give each target's weight on each kind of set."""

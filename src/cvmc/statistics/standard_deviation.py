@@ -45,7 +45,10 @@ class StandardDeviation(Statistic):
 
 @dataclass(frozen=True, eq=False)
 class _TwoMoments(Equation):
-    """The columns are z and z², for z = (value − centre)/scale, so that nothing cancels."""
+    """The columns are the values, then z² for z = (value − centre)/scale, so that nothing cancels.
+
+    One fit of these therefore gives the means as well.
+    """
 
     names: tuple[str, ...]
     is_scalar: bool
@@ -53,13 +56,16 @@ class _TwoMoments(Equation):
     scale: Array
 
     def columns(self, values: Columns) -> Columns:
-        standardised = (values.take(slice(None)) - self.centre) / self.scale
+        table = values.take(slice(None))
         names = (*self.names, *(f"{name} squared" for name in self.names))
-        return Columns("values", np.hstack([standardised, standardised**2]), names)
+        return Columns(
+            "values", np.hstack([table, ((table - self.centre) / self.scale) ** 2]), names
+        )
 
     def solve(self, means: Draft) -> Draft:
         def deviations(moments: Array) -> Array:
-            first, second = moments.reshape(2, -1)
+            mean, second = moments.reshape(2, -1)
+            first = (mean - self.centre) / self.scale
             return np.asarray(np.sqrt(np.maximum(second - first**2, 0)) * self.scale)
 
         return means.mapped(deviations, self.names, is_scalar=self.is_scalar)

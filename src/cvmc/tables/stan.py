@@ -72,7 +72,7 @@ def read_stan_chains(paths: Sequence[str | PathLike[str]]) -> list[tuple[StanFil
 
     If no path is a diagnostic file, those that the sample files name are read from beside them.
     """
-    files = [_read(Path(path)) for path in paths]
+    files = [read_stan_file(Path(path)) for path in paths]
     samples = [file for file in files if not file.is_diagnostic]
     diagnostics = [file for file in files if file.is_diagnostic]
     if not samples:
@@ -88,13 +88,27 @@ def read_stan_chains(paths: Sequence[str | PathLike[str]]) -> list[tuple[StanFil
         _partner(diagnostic, samples)
     for sample, diagnostic in pairs:
         _require_same_rows(sample, diagnostic)
+    _require_equal_lengths(samples)
+    return pairs
+
+
+def read_stan_samples(paths: Sequence[str | PathLike[str]]) -> list[StanFile]:
+    """Each chain's sample file. Any diagnostic files among the paths are passed over."""
+    samples = [file for file in map(read_stan_file, map(Path, paths)) if not file.is_diagnostic]
+    if not samples:
+        raise InputError(f"None of the {len(paths)} files is a sample file. Give one a chain.")
+    _require_one_run(samples)
+    _require_equal_lengths(samples)
+    return samples
+
+
+def _require_equal_lengths(samples: Sequence[StanFile]) -> None:
     if len({len(file.rows) for file in samples}) > 1:
         lengths = [f"{file.path} has {len(file.rows):,}" for file in samples]
         raise InputError(
             f"The chains have different numbers of draws: {', '.join(lengths)}. Give finished "
             "chains of one run."
         )
-    return pairs
 
 
 def _columns(path: Path) -> tuple[Mapping[str, str], Sequence[str], Array]:
@@ -121,7 +135,7 @@ def _columns(path: Path) -> tuple[Mapping[str, str], Sequence[str], Array]:
     return table.settings, table.header, table.numbers.to_numpy()
 
 
-def _read(path: Path) -> StanFile:
+def read_stan_file(path: Path) -> StanFile:
     settings, header, columns = _columns(path)
     if settings.get("method", "sample") not in ("sample", "sampling"):
         raise InputError(
@@ -170,10 +184,11 @@ def _diagnostics_beside(samples: Sequence[StanFile]) -> list[StanFile]:
                 f"{sample.path} holds no scores, and its diagnostic file was not given and is not "
                 "beside it. Name the diagnostic files too. CmdStan writes them with `output "
                 "diagnostic_file=FILE`, and cmdstanpy with save_diagnostics=True (in version 1, "
-                "save_latent_dynamics=True)."
+                "save_latent_dynamics=True). Or give the compiled model, as model= or --model, to "
+                "compute the scores now."
             )
         paths += present
-    files = [_read(path) for path in dict.fromkeys(paths)]
+    files = [read_stan_file(path) for path in dict.fromkeys(paths)]
     files = [file for file in files if file.is_diagnostic]
     return [file for file in files if any(map(file.is_chain_of, samples))] or files
 

@@ -1,6 +1,6 @@
 """ArviZ's containers, with scores from nutpie's statistics, a model or a score function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from inspect import signature
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.mcmc.adapters.bambi import as_sampled
 from cvmc.mcmc.adapters.libraries import comes_from
 from cvmc.mcmc.adapters.numpyro import from_numpyro_model, model_of
-from cvmc.mcmc.adapters.posterior import Posterior, Variables
+from cvmc.mcmc.adapters.posterior import Posterior, Ticks, Variables
 from cvmc.mcmc.adapters.pymc import from_pymc_model, model_in_context
 from cvmc.mcmc.adapters.score_function import from_score_function
 
@@ -35,11 +36,7 @@ def from_arviz(data: Any, model: Any) -> Posterior:
             f"This {type(data).__name__} has no posterior with the dimensions 'chain' and 'draw'. "
             "Give the sampler's whole result, before any stacking or extraction."
         )
-    arrays = _by_chain(posterior)
-    variables = {name: array.values for name, array in arrays.items()}
-    ticks = {
-        name: [array[axis].values for axis in array.dims[2:]] for name, array in arrays.items()
-    }
+    variables, ticks = _labelled(_by_chain(posterior))
     statistics = _statistics(_group(data, "sample_stats"), posterior)
     diverging = None
     if "diverging" in statistics:  # several steps may each have their own flag
@@ -56,6 +53,35 @@ def from_arviz(data: Any, model: Any) -> Posterior:
             searchable = _from_model(model, posterior, _recorded(statistics))
             scored = searchable if searchable.density and not searchable.is_unconfirmed else scored
     return replace(scored, sampler=sampler, variables=variables, ticks=ticks, diverging=diverging)
+
+
+def with_groups(output: Posterior, data: Any, groups: Sequence[str]) -> Posterior:
+    """The output with the variables of these groups, in place of the posterior's alone.
+
+    Groups often share a name, so with several, those outside the posterior are ``group.name``.
+    """
+    variables, ticks, posterior = {}, {}, _group(data, "posterior")
+    for group in groups:
+        own, labels = output.variables, output.ticks
+        if group != "posterior":
+            found = None if posterior is None else _group(data, group)
+            if found is None or not set(_AXES) <= set(found.dims) or group.startswith("prior"):
+                raise InputError(
+                    f"group has {group!r}, but this {type(data).__name__} has no such group of "
+                    "posterior draws. Give a DataTree or InferenceData with a group such as "
+                    "'log_likelihood' or 'posterior_predictive'. Stan's generated quantities are "
+                    "among the posterior's variables."
+                )
+            own, labels = _labelled(_of_same_draws(found, posterior, group))
+        prefix = f"{group}." * (len(groups) > 1 and group != "posterior")
+        variables |= {prefix + name: array for name, array in own.items()}
+        ticks |= {prefix + name: axes for name, axes in labels.items()}
+    return replace(output, variables=variables, ticks=ticks)
+
+
+def _labelled(arrays: Mapping[str, Any]) -> tuple[Variables, Ticks]:
+    ticks = {name: [x[axis].values for axis in x.dims[2:]] for name, x in arrays.items()}
+    return {name: array.values for name, array in arrays.items()}, ticks
 
 
 def _recorded(statistics: Mapping[str, Any]) -> Array | None:
@@ -135,13 +161,17 @@ def _statistics(statistics: Any, posterior: Any) -> dict[str, Any]:
     # Sequential Monte Carlo has statistics for its stages, and none for its draws.
     if statistics is None or "draw" not in statistics.dims or "beta" in statistics:
         return {}
+    return _of_same_draws(statistics, posterior, "sample_stats")
+
+
+def _of_same_draws(dataset: Any, posterior: Any, group: str) -> dict[str, Any]:
     kept = {axis: posterior[axis].values for axis in _AXES}
     try:
-        is_whole = all(np.array_equal(statistics[axis].values, kept[axis]) for axis in _AXES)
-        return _by_chain(statistics if is_whole else statistics.sel(kept))
+        is_whole = all(np.array_equal(dataset[axis].values, kept[axis]) for axis in _AXES)
+        return _by_chain(dataset if is_whole else dataset.sel(kept))
     except KeyError as error:
         raise InputError(
-            "The posterior group has chains or draws that sample_stats lacks. Select from both "
+            f"The posterior group has chains or draws that {group} lacks. Select from both "
             "groups at once."
         ) from error
 
@@ -153,7 +183,7 @@ def _columns(array: Any) -> Variables:
 
 
 def _arrays(data: Mapping[Any, Any]) -> dict[str, Array]:
-    variables = {str(name): np.asarray(array) for name, array in data.items()}
+    variables = {str(name): to_host(array) for name, array in data.items()}
     shapes = sorted({array.shape[:2] for array in variables.values()})
     if len(shapes) != 1 or len(shapes[0]) != 2:
         raise InputError(

@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,20 +16,35 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
 from cvmc.mcmc.adapters.posterior import Posterior
 
+if TYPE_CHECKING:
+    from cvmc.tables.stan import StanFile
+
 # In "a.2:1.3", dots lead an array's indices and the colon a tuple's member.
-_INDEX = re.compile(r"\.([1-9][0-9]{0,8}|real|imag)(?=[.:]|$)")
+INDEX = re.compile(r"\.([1-9][0-9]{0,8}|real|imag)(?=[.:]|$)")
 
 
 def from_cmdstan(paths: Sequence[str | PathLike[str]]) -> Posterior:
     """Read sample and diagnostic files, given by path, wildcard or folder."""
     from cvmc.tables.stan import read_stan_chains
 
-    samples, diagnostics = zip(*read_stan_chains([f for path in paths for f in _expanded(path)]))
-    variables, ticks = _variables(samples[0].names, np.stack([file.rows for file in samples]))
+    samples, diagnostics = zip(*read_stan_chains(stan_files(paths)))
     names, count = diagnostics[0].names, len(diagnostics[0].names) // 3
     positions = np.stack([file.rows[:, :count] for file in diagnostics])
     gradients = np.stack([file.rows[:, 2 * count :] for file in diagnostics])
-    draws, scores = (_variables(names[:count], table)[0] for table in (positions, -gradients))
+    log_density = np.stack([file.statistics["lp__"] for file in diagnostics])
+    return stan_posterior(samples, names[:count], positions, -gradients, log_density)
+
+
+def stan_posterior(
+    samples: Sequence["StanFile"],
+    names: Sequence[str],
+    positions: Array,
+    gradients: Array,
+    log_density: Array,
+) -> Posterior:
+    """The sample files' variables, with the (chain, draw, ·) arrays of the named coordinates."""
+    variables, ticks = stan_variables(samples[0].names, np.stack([file.rows for file in samples]))
+    draws, scores = (stan_variables(names, table)[0] for table in (positions, gradients))
     diverging = np.concatenate([file.statistics.get("divergent__", []) for file in samples]) > 0
     findings, rows, planned = [], len(samples[0].rows), samples[0].planned_rows
     if planned is not None and rows < planned:
@@ -39,10 +54,13 @@ def from_cmdstan(paths: Sequence[str | PathLike[str]]) -> Posterior:
         )
         findings.append(Finding("short-files", message))
     flags = diverging if diverging.size else None
-    log_density = np.stack([file.statistics["lp__"] for file in diagnostics])
     return Posterior(
         "CmdStan", variables, draws, scores, ticks, flags, tuple(findings), log_density=log_density
     )
+
+
+def stan_files(paths: Sequence[str | PathLike[str]]) -> list[Path]:
+    return [file for path in paths for file in _expanded(path)]
 
 
 def _expanded(path: str | PathLike[str]) -> list[Path]:
@@ -66,13 +84,13 @@ def _start(path: Path) -> bytes:
         return file.read(32)
 
 
-def _variables(
+def stan_variables(
     names: Sequence[str], table: Array
 ) -> tuple[dict[str, Array], dict[str, list[list[Any]]]]:
     """Columns gathered into arrays, and their ticks. Stan counts from 1, and ArviZ from 0."""
     elements: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
     for column, name in enumerate(names):
-        parts = _INDEX.split(name)
+        parts = INDEX.split(name)
         elements["".join(parts[::2])][tuple(parts[1::2])] = column
     variables, ticks = {}, {}
     for name, columns in elements.items():

@@ -8,24 +8,50 @@ from cvmc.core.errors import InputError
 from cvmc.mcmc.adapters.arviz import from_arviz
 from cvmc.mcmc.adapters.blackjax import from_blackjax, states_in
 from cvmc.mcmc.adapters.cmdstan import from_cmdstan
+from cvmc.mcmc.adapters.cmdstan_model import from_compiled_model
+from cvmc.mcmc.adapters.emcee import from_emcee
 from cvmc.mcmc.adapters.libraries import comes_from
 from cvmc.mcmc.adapters.numpyro import from_numpyro
 from cvmc.mcmc.adapters.posterior import Posterior
 
 
-def read_posterior(posterior: Any, model: Any = None, diagnostics: Any = None) -> Posterior:
+def read_posterior(
+    posterior: Any,
+    model: Any = None,
+    diagnostics: Any = None,
+    data: Any = None,
+    discard: int | None = None,
+) -> Posterior:
     """Read any of the outputs that `cvmc.mcmc.summary` lists."""
-    if (paths := _paths(posterior)) is not None:
-        return from_cmdstan(paths + _diagnostic_paths(diagnostics, model))
+    kind, is_emcee = type(posterior).__name__, comes_from(posterior, "emcee")
+    if discard is not None and not is_emcee:
+        raise InputError(
+            f"discard is for emcee's sampler, but posterior is a {kind}. Leave it out, and give "
+            "the draws after warm-up."
+        )
+    paths, written = _paths(posterior), []
     run = getattr(posterior, "runset", posterior)  # where cmdstanpy 1 keeps a fit's paths
     if hasattr(run, "csv_files"):
+        paths = list(run.csv_files)
         written = [path for path in getattr(run, "diagnostic_files", None) or () if path]
-        return from_cmdstan([*run.csv_files, *(_diagnostic_paths(diagnostics, model) or written)])
-    if diagnostics is not None:
+    if paths is not None:
+        named = [] if diagnostics is None else _paths(diagnostics)
+        if named is None:
+            raise InputError(
+                f"diagnostics is a {type(diagnostics).__name__}. Give a list of paths."
+            )
+        if model is None and data is None:
+            return from_cmdstan(paths + (named or written))
+        if named:
+            raise InputError("Give either Stan's diagnostic files or its model and data, not both.")
+        return from_compiled_model(paths, model, data)
+    if diagnostics is not None or data is not None:
         raise InputError(
-            f"diagnostics names CmdStan's files, but posterior is a {type(posterior).__name__}. "
-            "Give the sample files or the cmdstanpy fit as posterior."
+            f"diagnostics and data are for CmdStan's runs, but posterior is a {kind}. Give the "
+            "sample files or the cmdstanpy fit as posterior."
         )
+    if is_emcee and hasattr(posterior, "get_chain"):
+        return from_emcee(posterior, model, discard)
     if comes_from(posterior, "numpyro") and hasattr(posterior, "sampler"):
         return from_numpyro(posterior)
     if comes_from(posterior, "xarray", "arviz") or isinstance(posterior, Mapping):
@@ -33,8 +59,8 @@ def read_posterior(posterior: Any, model: Any = None, diagnostics: Any = None) -
     if (found := states_in(posterior)) is not None:
         return from_blackjax(*found, model)
     raise InputError(
-        f"posterior is a {type(posterior).__name__}. Give CmdStan's files, the result of "
-        "cmdstanpy's sample, NumPyro's MCMC, BlackJAX's states, or a DataTree or InferenceData as "
+        f"posterior is a {kind}. Give CmdStan's files, the result of cmdstanpy's sample, "
+        "NumPyro's MCMC, BlackJAX's states, emcee's sampler, or a DataTree or InferenceData as "
         "from PyMC. For arrays of draws and scores, use cvmc.mcmc.estimate."
     )
 
@@ -42,15 +68,3 @@ def read_posterior(posterior: Any, model: Any = None, diagnostics: Any = None) -
 def _paths(given: Any) -> list[Any] | None:
     entries = list(given) if isinstance(given, list | tuple) else [given]
     return entries if all(isinstance(entry, str | PathLike) for entry in entries) else None
-
-
-def _diagnostic_paths(diagnostics: Any, model: Any) -> list[Any]:
-    if model is not None:
-        raise InputError(
-            f"model is a {type(model).__name__}, but Stan's scores come from its diagnostic "
-            "files. Leave model out, and name those files with diagnostics=."
-        )
-    paths = [] if diagnostics is None else _paths(diagnostics)
-    if paths is None:
-        raise InputError(f"diagnostics is a {type(diagnostics).__name__}. Give a list of paths.")
-    return paths

@@ -13,6 +13,7 @@ from cvmc.core.findings import Finding, listing
 
 # Named arrays whose first two axes are (chain, draw).
 Variables: TypeAlias = Mapping[str, Array]
+Ticks: TypeAlias = Mapping[str, Sequence[Sequence[Any]]]
 # (rows, points) -> (log density, scores), each with one leading axis. Parameters that the points
 # leave out keep their values in those rows of the draws, counted chain by chain.
 ModelDensity: TypeAlias = Callable[[Array, Mapping[str, Array]], tuple[Array, Mapping[str, Array]]]
@@ -37,25 +38,31 @@ class Posterior:
         Its (chain, draw) values in the space of `draws`, up to a constant, if they are known.
     density
         The model, if it can be evaluated away from the draws.
+    function
+        The user's own log density, of a row's number and the parameters that differ from it.
     is_partial, is_unconfirmed
         Whether `draws` leaves parameters out, and whether nothing that the sampler recorded shows
         the model to be the one sampled.
     needs_support
         Whether the space of `draws` is the user's own, whose bounds no sampler has mapped away.
+    is_untransformed
+        Whether the sampler is known to have moved in that space, and recorded its density.
     """
 
     sampler: str
     variables: Variables
     draws: Variables
     scores: Variables
-    ticks: Mapping[str, Sequence[Sequence[Any]]] = field(default_factory=dict)
+    ticks: Ticks = field(default_factory=dict)
     diverging: Array | None = None
     findings: tuple[Finding, ...] = ()
     log_density: Array | None = None
     density: ModelDensity | None = None
+    function: Callable[[int, Mapping[str, Array]], Any] | None = None
     is_partial: bool = False
     is_unconfirmed: bool = False
     needs_support: bool = False
+    is_untransformed: bool = False
 
 
 def labels_of(name: str, array: Array, ticks: Sequence[Sequence[Any]] | None = None) -> list[str]:

@@ -1,11 +1,13 @@
 """Scores from the user's own function of one draw."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 from cvmc.mcmc.adapters.posterior import Posterior, Variables, side_by_side
 
@@ -21,6 +23,20 @@ def each_draw(variables: Variables) -> Iterator[dict[str, Any]]:
         yield {name: array[at] for name, array in variables.items()}
 
 
+def with_log_density(output: Posterior, log_density: Callable[[dict[str, Any]], Any]) -> Posterior:
+    """The output with the user's function of one draw, and with its value at each."""
+    variables = output.variables
+    leading = next(iter(variables.values())).shape[:2]
+
+    def function(row: int, moved: Mapping[str, Array]) -> Any:
+        at = divmod(int(row), leading[1])
+        return log_density({**{name: array[at] for name, array in variables.items()}, **moved})
+
+    heights = np.reshape([to_host(log_density(draw)) for draw in each_draw(variables)], leading)
+    # Only a score function's coordinates are sure to be the variables that the function takes.
+    return replace(output, log_density=heights, function=function if output.needs_support else None)
+
+
 def from_score_function(
     score: Callable[[dict[str, Any]], Any], variables: Variables, recorded: Array | None
 ) -> Posterior:
@@ -33,7 +49,7 @@ def from_score_function(
         raise InputError(f"The score function returned a {type(rows[0]).__name__}. {_CONTRACT}")
     scores = {}
     for name in rows[0]:
-        gradients = np.array([np.asarray(row[name]) for row in rows])
+        gradients = np.array([to_host(row[name]) for row in rows])
         if name not in variables or gradients.shape[1:] != variables[name].shape[2:]:
             raise InputError(
                 f"The score function returned {name!r} with shape {gradients.shape[1:]}, and the "

@@ -1,0 +1,241 @@
+"""Posterior quantiles: the distribution function at an anchor, with controls, and a Newton step.
+
+1. The sample quantile is the first anchor t. The step control alone (`indicators`) estimates
+   P(y ≤ t), and a Newton step moves the anchor to where that meets the level.
+2. At the new anchor the indicator is regressed on the step control and a few smooth ones. What is
+   left has no step, so the caller may adjust it further, as it would any other column.
+3. A last Newton step, which is now short, gives the quantile and scales its error.
+
+A quantile that lies on an atom, as those of counts do, is left plain.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cvmc.controls.folds import Folds
+from cvmc.core.arrays import TINY, Array
+from cvmc.core.draft import Draft
+from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.threads import map_over_cores
+from cvmc.core.uncertainty import Uncertainty
+from cvmc.mcmc.chains import Chains
+from cvmc.mcmc.indicators import Coordinates, Index, controlled, tiles
+from cvmc.mcmc.targets import CHAINS
+from cvmc.statistics.quantile import LEAST_BEYOND, quantile_name
+
+# The slope of the quantile function is taken over this many normal deviates each side of the level,
+# times n^(−1/5). That is 0.3 at 4,000 draws, where its noise is 6% at the 5% point.
+_BANDWIDTH = 1.6
+# So this share of the last Newton step is counted as error.
+_SLOPE_ERROR = 0.1
+
+
+class _Anchored(NamedTuple):
+    """Each field has one entry, or one row, a quantile.
+
+    Attributes
+    ----------
+    plain, anchor, lowest, highest
+        The sample quantile, the anchor, and the range of the draws.
+    slope
+        The derivative of the quantile function; 0 on an atom.
+    share
+        The estimate of P(y ≤ anchor).
+    plain_deviations, deviations
+        What deleting each block does to the plain share and to that one.
+    atom_error, allowance
+        What the blocks do not measure: of a quantile on an atom, and of one with controls.
+    rows
+        The draws' terms of `share`, if they are kept.
+    """
+
+    plain: Array
+    anchor: Array
+    lowest: Array
+    highest: Array
+    slope: Array
+    share: Array
+    plain_deviations: Array
+    deviations: Array
+    atom_error: Array
+    allowance: Array
+    rows: Array
+
+
+@dataclass(frozen=True)
+class Quantiles:
+    """Some quantities' quantiles before the last step. Entries run by quantity, then by level."""
+
+    targets: Sequence[str]
+    levels: Array
+    folds: Folds
+    anchored: _Anchored
+    has_controls: bool
+
+    @classmethod
+    def of(
+        cls,
+        values: Columns,
+        levels: Sequence[float],
+        chains: Chains,
+        coordinates: Coordinates | None,
+        *,
+        keep_rows: bool,
+    ) -> "Quantiles":
+        """Anchor the quantiles of `values`. Without `coordinates` they are the plain ones."""
+        table, folds = values.take(slice(None)).T, chains.folds
+
+        @np.errstate(all="ignore")
+        def anchor_tile(tile: slice) -> list[Array]:
+            own = np.ascontiguousarray(table[tile])
+            sample = _Sample.of(own, chains)
+            index = None if coordinates is None else coordinates.index_of(own, sample.ordered)
+            found = [_anchor(sample, index, level, folds, keep_rows) for level in levels]
+            return [np.stack(parts, axis=1) for parts in zip(*found)]
+
+        fields = map(np.concatenate, zip(*map_over_cores(anchor_tile, tiles(*table.shape))))
+        count = len(table) * len(levels)
+        anchored = _Anchored(*(field.reshape(count, *field.shape[2:]) for field in fields))
+        return cls(values.names, np.array(levels), folds, anchored, coordinates is not None)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(quantile_name(name, level) for name in self.targets for level in self.levels)
+
+    @property
+    def columns(self) -> Columns:
+        """The rows that were kept, whose means are the shares at the anchors."""
+        return Columns("values", self.anchored.rows.T, self.names)
+
+    def solve(self, shares: Draft | None = None) -> Draft:
+        """The quantiles, from a better estimate of the means of `columns` if there is one."""
+        at, folds, names = self.anchored, self.folds, self.names
+        levels = np.tile(self.levels, len(self.targets))
+        keys = {"target": np.repeat(self.targets, len(self.levels)).tolist(), "level": levels}
+
+        def scaled(deviations: Array) -> Uncertainty:
+            return folds.error(-at.slope[:, None] * deviations).plus_unshared(at.atom_error)
+
+        context = CHAINS._replace(knows_tails=True, skipped=("few-rows", "exact-fit"))
+        plain = Draft(
+            at.plain, scaled(at.plain_deviations), names, folds.n, keys=keys, context=context
+        ).noting(*_too_extreme(self.levels, folds.effective_rows))
+        if not self.has_controls:
+            return plain
+        step, error, result = at.slope * (levels - at.share), scaled(at.deviations), plain
+        if shares is not None:
+            bare = replace(shares, plain=None, scatter=None, sample=None, trace=None)
+            stepped = bare.mapped(lambda share: at.slope * (levels - share), names)
+            step, error = stepped.values, stepped.error.plus_unshared(at.atom_error)
+            result = replace(plain, adjustment=stepped.adjustment, details=stepped.details)
+            result = result.noting(*stepped.findings)
+        error = error.plus_unshared(np.hypot(at.allowance, _SLOPE_ERROR * step))
+        with np.errstate(all="ignore"):
+            gains = np.where(at.slope > 0, plain.standard_error / error.standard_error, 1.0) ** 2
+        values = np.clip(at.anchor + step, at.lowest, at.highest)
+        return replace(result, values=values, error=error, plain=plain, known_gains=gains)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Some quantities' draws: as they came, in order, and the level at which each of those stands."""
+
+    values: Array
+    ordered: Array
+    places: Array
+    is_move: Array
+
+    @classmethod
+    def of(cls, values: Array, chains: Chains) -> "_Sample":
+        if chains.weights is None:
+            places = np.broadcast_to(np.linspace(0, 1, chains.n), values.shape)
+        else:
+            shares = chains.shares[values.argsort()]
+            places = shares.cumsum(axis=1) - shares / 2
+        return cls(values, np.sort(values), places, chains.is_move)
+
+    def quantiles(self, levels: Array) -> Array:
+        """The (k, quantity) sample quantiles at (k,) or (quantity, k) levels."""
+        levels = np.broadcast_to(levels, (len(self.values), levels.shape[-1]))
+        return np.array([np.interp(*own) for own in zip(levels, self.places, self.ordered)]).T
+
+    def tied(self, points: Array) -> Array:
+        """The share of the distinct draws that equal the next value from each point, less one."""
+        places = [row.searchsorted(point) for row, point in zip(self.ordered[:, :-1], points)]
+        is_tied = self.values == self.ordered[np.arange(len(points)), places][:, None]
+        count = np.count_nonzero(is_tied & self.is_move, axis=1)
+        return np.asarray(np.maximum(count - 1, 0) / np.count_nonzero(self.is_move))
+
+
+def _anchor(
+    sample: _Sample, index: Index | None, level: float, folds: Folds, keep_rows: bool
+) -> _Anchored:
+    from scipy.special import ndtr, ndtri
+
+    values, n, deviate = sample.values, folds.effective_rows, ndtri(level)
+    spread, width = (level * (1 - level)) ** 0.5, _BANDWIDTH * n**-0.2
+    low, plain, high = sample.quantiles(ndtr(deviate + width * np.array([-1, 0, 1])))
+    slope = (high - low) / (2 * width) * (2 * np.pi) ** 0.5 * np.exp(deviate**2 / 2)
+    rows = (values <= plain[:, None]).astype(np.float64)
+    share, centred = folds.centred(rows)
+    deviations = plain_deviations = folds.deviations(centred)
+    tied = sample.tied(plain)
+    is_atom = (tied > spread / n**0.5 / 2) | (slope == 0)
+    atom_error, anchor, allowance = np.zeros(len(values)), plain, np.zeros(len(values))
+    if is_atom.any():
+        slope[is_atom] = 0
+        atom_error = _atom_error(sample, plain, level, folds) * is_atom
+    if index is not None:
+        control = index.step_control(index.threshold(sample.ordered, plain))
+        offset, control = folds.centred(control)
+        weighted = control * folds.shares
+        coefficient = np.vecdot(weighted, rows) / np.maximum(np.vecdot(weighted, control), TINY)
+        anchor = plain + slope * (level - share + np.clip(coefficient, 0, 1) * offset)
+        anchor = np.clip(anchor, low, high)
+        indicators = (values <= anchor[:, None]).astype(np.float64)
+        rows = controlled(indicators, index, index.threshold(sample.ordered, anchor), folds)
+        share, centred = folds.centred(rows)
+        deviations = folds.deviations(centred)
+        # One more draw could differ: by a whole step unless the index follows the values exactly.
+        allowance = slope * np.hypot(np.where(index.is_exact, spread, 1) / n, tied / 2)
+    lowest, highest = sample.ordered[:, [0, -1]].T
+    return _Anchored(
+        plain,
+        anchor,
+        lowest,
+        highest,
+        slope,
+        share,
+        plain_deviations,
+        deviations,
+        atom_error,
+        allowance,
+        rows if keep_rows else np.empty((len(rows), 0)),
+    )
+
+
+def _atom_error(sample: _Sample, quantile: Array, level: float, folds: Folds) -> Array:
+    """Half the distance to the further end of Woodruff's (1952) interval, which may be 0."""
+    _, sides = folds.centred(np.sign(sample.values - quantile[:, None]))
+    deviations = folds.deviations(sides)
+    effective = (sides * sides) @ folds.shares / np.maximum(np.vecdot(deviations, deviations), TINY)
+    margin = 2 * np.sqrt(level * (1 - level) / np.clip(effective, 1, folds.effective_rows))
+    ends = sample.quantiles(level + margin[:, None] * [-1, 1])
+    return np.asarray(np.abs(ends - quantile).max(axis=0) / 1.95)
+
+
+def _too_extreme(levels: Array, draws: float) -> list[Finding]:
+    tails = np.minimum(levels, 1 - levels)
+    if tails.min() * draws >= LEAST_BEYOND:
+        return []
+    extreme = levels[tails * draws < LEAST_BEYOND].tolist()
+    message = (
+        f"Fewer than {LEAST_BEYOND} draws lie beyond the quantiles at {listing(extreme)}, so they "
+        "are biased towards the centre and their errors are too small. Take at least "
+        f"{LEAST_BEYOND / tails.min():,.0f} draws."
+    )
+    return [Finding("few-beyond", message, doubt=True)]

@@ -1,0 +1,219 @@
+"""Means, standard deviations and quantiles, from one test of the scores and one fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.arrays import Array
+from cvmc.core.checks.interval import SHARED_CODES
+from cvmc.core.draft import Draft
+from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.result import finish
+from cvmc.mcmc.adapters import Posterior
+from cvmc.mcmc.chains import Chains, read_chains
+from cvmc.mcmc.diagnostics import diagnose, mixing_findings
+from cvmc.mcmc.estimation import Method, estimate_columns
+from cvmc.mcmc.guards import guarded_estimates
+from cvmc.mcmc.indicators import Coordinates
+from cvmc.mcmc.quantiles import Quantiles
+from cvmc.mcmc.summary_quantities import coordinates, evidence
+from cvmc.mcmc.summary_table import Summary, variable_sizes
+from cvmc.statistics import StandardDeviation
+
+# A quantile costs the method as much as a mean does, and has most of its gain already. So the
+# method adjusts all the quantiles of a table this short, and otherwise those of this many scalars.
+_SHORT_TABLE, _MOST_SCALARS = 20, 6
+# The time to map an error through a function grows with the square of its entries.
+_SOLVED_AT_ONCE = 64
+
+
+def summarise(
+    posterior: Posterior,
+    names: Sequence[str],
+    values: Array,
+    levels: Sequence[float],
+    support: Any,
+    method: Method,
+) -> Summary:
+    """The table for `values`, of shape (quantity, chain, draw). Nothing is warned of here."""
+    axes, draws, scores, support = coordinates(posterior, support)
+    precision = float(np.finfo(np.result_type(scores, np.float32)).eps)
+    with np.errstate(invalid="ignore", over="ignore"):
+        centre, reach = values.mean(axis=(1, 2)), np.ptp(values, axis=(1, 2))
+    is_finite = np.isfinite(centre) & np.isfinite(reach)
+    is_constant = is_finite & (reach <= 4 * precision * np.abs(centre))
+    kept = np.flatnonzero(is_finite & ~is_constant)
+    if not kept.size:
+        raise InputError(
+            f"Each of {listing(names)} is constant or not finite, so there is nothing to estimate. "
+            "Choose other quantities or, if these are parameters, find why the chains are stuck."
+        )
+    labels, level = tuple(names[j] for j in kept.tolist()), values[:, 0, 0]
+    varying = values if len(kept) == len(values) else values[kept]
+    chains = read_chains(
+        np.moveaxis(varying, 0, 2), draws, scores, support, None, None, labels, axes
+    )
+    estimator = _Estimator(chains, levels, method)
+    moments, *quantiles = guarded_estimates(chains, evidence(posterior), estimator)
+    diagnostics = diagnose(varying)
+
+    sd, mcse_sd, gain_sd, plain_sd, plain_mcse_sd = estimator.deviations(moments)
+    means = moments.select(range(len(kept)))
+    plain, is_negative = means.plain or means, ~(sd > 0)
+    # A model in single precision rounds its own constants, which no number of draws averages out.
+    floor = precision / 2 * (np.abs(centre[kept]) + plain_sd)
+    with np.errstate(all="ignore"):
+        gains = np.fmin(means.gains, (plain.standard_error / floor) ** 2)
+    means = replace(means, error=means.error.plus_unshared(floor), known_gains=gains)
+    by_level = np.empty((5, len(kept), len(levels)))
+    for chosen, draft in zip(estimator.groups, quantiles):
+        by_level[:, chosen] = _numbers(draft).reshape(5, len(chosen), len(levels))
+    mixing = mixing_findings(diagnostics, labels, *values.shape[1:])
+    findings = (
+        *_divergences(posterior.diverging),
+        *mixing,
+        *posterior.findings,
+        *_set_aside(names, ~is_finite, is_constant, kept[is_negative]),
+        *(f for f in finish(moments).findings if f.code not in {each.code for each in mixing}),
+        *(f for draft in quantiles[:1] for f in draft.findings if f.code == "few-beyond"),
+    )
+
+    def spread_out(numbers: Array, constant: Array | float = np.nan) -> Array:
+        table = np.empty((len(names), *numbers.shape[1:]))
+        table.T[...] = np.where(is_constant, constant, np.nan)
+        table[kept] = numbers
+        return table
+
+    return Summary(
+        tuple(names),
+        tuple(levels),
+        mean=spread_out(means.values, level),
+        mcse_mean=spread_out(means.standard_error),
+        gain=spread_out(means.gains),
+        plain_mean=spread_out(plain.values, level),
+        plain_mcse=spread_out(plain.standard_error),
+        sd=spread_out(np.where(is_negative, plain_sd, sd), 0.0),
+        mcse_sd=spread_out(np.where(is_negative, plain_mcse_sd, np.hypot(mcse_sd, floor))),
+        gain_sd=spread_out(np.where(is_negative, 1.0, gain_sd)),
+        plain_sd=spread_out(plain_sd, 0.0),
+        plain_mcse_sd=spread_out(plain_mcse_sd),
+        quantiles=spread_out(by_level[0], level),
+        mcse_quantiles=spread_out(by_level[1]),
+        gain_quantiles=spread_out(by_level[2]),
+        plain_quantiles=spread_out(by_level[3], level),
+        plain_mcse_quantiles=spread_out(by_level[4]),
+        r_hat=spread_out(diagnostics.r_hat),
+        ess_bulk=spread_out(diagnostics.ess_bulk),
+        ess_tail=spread_out(diagnostics.ess_tail),
+        estimate=finish(
+            replace(means, findings=findings, context=means.context._replace(skipped=SHARED_CODES))
+        ),
+        estimated=kept,
+        sampler=posterior.sampler,
+        chains=values.shape[1],
+        divergences=None if posterior.diverging is None else int(posterior.diverging.sum()),
+        findings=findings,
+    )
+
+
+class _Estimator:
+    """Gives a draft of the means and the mean squares, then one of each group's quantiles."""
+
+    def __init__(self, chains: Chains, levels: Sequence[float], method: Method) -> None:
+        self.chains, self.levels, self.method = chains, levels, method
+        everything = np.arange(chains.values.width)
+        self.parts = np.split(everything, everything[_SOLVED_AT_ONCE::_SOLVED_AT_ONCE])
+        self.equations = [StandardDeviation().equation(self._values(p), None) for p in self.parts]
+        scalars = np.flatnonzero(variable_sizes(chains.values.names) == 1)[:_MOST_SCALARS]
+        self.refined = everything if len(everything) <= _SHORT_TABLE else scalars
+        groups = self.refined, np.setdiff1d(everything, self.refined)
+        self.groups = [group for group in groups if group.size and levels]
+
+    def __call__(self, usable: Chains | None) -> list[Draft]:
+        chains, labels = self.chains, self.chains.values.names
+        frame = Coordinates.of(usable) if usable and self.groups else None
+        quantiles = [
+            Quantiles.of(self._values(g), self.levels, chains, frame, keep_rows=g is self.refined)
+            for g in self.groups
+        ]
+        further = [each.columns for each in quantiles if usable and each.columns.n]
+        tables = [
+            chains.values.take(slice(None)).T,
+            *(
+                equation.columns(self._values(part)).take(slice(None)).T[len(part) :]
+                for equation, part in zip(self.equations, self.parts)
+            ),
+            *(columns.take(slice(None)).T for columns in further),
+        ]
+        names = (*labels, *(f"sd of {x}" for x in labels), *(x for c in further for x in c.names))
+        columns = Columns("values", np.concatenate(tables).T, names)
+        joint = estimate_columns(columns, chains, usable, self.method)
+        moments, shares = np.split(np.arange(len(names)), [2 * len(labels)])
+        return [
+            joint.select(moments),
+            *(q.solve(joint.select(shares) if usable and q.columns.n else None) for q in quantiles),
+        ]
+
+    def deviations(self, moments: Draft) -> Array:
+        """The `_numbers` of the standard deviations."""
+        count = self.chains.values.width
+        plain = moments.plain and replace(moments.plain, sample=None, trace=None)
+        bare = replace(moments, plain=plain, sample=None, trace=None)
+        solved = [
+            e.solve(bare.select(np.r_[p, count + p])) for e, p in zip(self.equations, self.parts)
+        ]
+        return np.hstack([_numbers(draft) for draft in solved])
+
+    def _values(self, chosen: Array) -> Columns:
+        values = self.chains.values
+        names = tuple(values.names[j] for j in chosen.tolist())
+        return Columns("values", values.take(slice(None)).T[chosen].T, names)
+
+
+def _numbers(draft: Draft) -> Array:
+    """The values, their errors and gains, and the plain values and errors, as (5, entries)."""
+    plain = draft.plain or draft
+    return np.array(
+        [draft.values, draft.standard_error, draft.gains, plain.values, plain.standard_error]
+    )
+
+
+def _divergences(diverging: Array | None) -> list[Finding]:
+    if diverging is None or not diverging.any():
+        return []
+    message = (
+        f"{diverging.sum():,} of {diverging.size:,} transitions diverged, so the chains may miss "
+        "part of the posterior. Controls do not repair that, and the errors leave that bias out. "
+        "Raise the target acceptance rate, or reparameterise the model."
+    )
+    return [Finding("divergences", message, doubt=True)]
+
+
+def _set_aside(
+    names: Sequence[str], is_not_finite: Array, is_constant: Array, negative: Array
+) -> list[Finding]:
+    """Findings for the quantities that controls were not used on."""
+    findings = []
+    if is_not_finite.any():
+        message = (
+            f"{listing(names, is_not_finite.nonzero()[0])} is NaN or infinite in some draws, so it "
+            "has no mean. Correct its definition, or leave it out with var_names."
+        )
+        findings.append(Finding("non-finite-quantities", message, doubt=True))
+    if is_constant.any():
+        message = (
+            f"{listing(names, is_constant.nonzero()[0])} is the same in every draw, so it has no "
+            "Monte Carlo error to show. If it marks a rare event, the chains have yet to meet one."
+        )
+        findings.append(Finding("constant-quantities", message))
+    if negative.size:
+        message = (
+            f"With controls, the variance of {listing(names, negative)} is not positive, as "
+            "happens with heavy tails or few draws, so its plain sd is shown. Run longer."
+        )
+        findings.append(Finding("plain-sd", message))
+    return findings
