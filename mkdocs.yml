@@ -57,6 +57,7 @@ nav:
       - benchmarks/speed.md
       - benchmarks/calibration.md
       - benchmarks/mcmc.md
+      - benchmarks/posterior.md
       - benchmarks/expect.md
       - benchmarks/gradients.md
       - benchmarks/latent.md

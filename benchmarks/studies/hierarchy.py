@@ -1,8 +1,8 @@
 """A hierarchical regression shaped like the radon study, with exact quantiles by quadrature.
 
 There are 919 observations in 85 groups of very unequal size: y = a[group] + beta·x + noise, with
-a ~ N(mu, tau²). The coordinates are a, beta, mu, log tau and log sigma. The priors are N(0, 10²) for
-beta and mu, and half-normal(1) for tau and sigma.
+a ~ N(mu, tau²). The coordinates are a, beta, mu, log tau and log sigma. The priors are N(0, 10²)
+for beta and mu, and half-normal(1) for tau and sigma.
 """
 
 from functools import cached_property
@@ -23,7 +23,11 @@ class Hierarchy:
         self.y = effects[self.group] - 0.7 * self.x + 0.76 * rng.normal(size=observations)
         design = np.c_[np.eye(groups)[self.group], self.x, np.zeros(observations)]
         contrast = np.c_[np.eye(groups), np.zeros(groups), -np.ones(groups)]
-        self.gram, self.pull, self.link = design.T @ design, design.T @ self.y, contrast.T @ contrast
+        self.gram, self.pull, self.link = (
+            design.T @ design,
+            design.T @ self.y,
+            contrast.T @ contrast,
+        )
         self.prior = np.diag(np.r_[np.zeros(groups), 0.01, 0.01])
 
     def variables(self, u):
@@ -69,7 +73,7 @@ class Hierarchy:
 
     def quantiles(self, levels):
         """Exact, of shape (parameter, level)."""
-        axes, weights, means, covariances = self.grid
+        _, weights, means, covariances = self.grid
         sds, found = np.sqrt(covariances.diagonal(axis1=1, axis2=2)), []
         for level in levels:
             low, high = means.min(axis=0) - 5, means.max(axis=0) + 5

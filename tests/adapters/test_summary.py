@@ -216,3 +216,63 @@ def test_a_score_function_is_tested_against_the_log_density(draws):
         tree = xarray.DataTree.from_dict({"posterior": posterior, "sample_stats": statistics})
         assert "wrong-scores" not in codes(summary(tree, model=score))
         assert "wrong-scores" in codes(summary(tree, model=wrong))
+
+
+def test_quantiles_and_diagnostics_are_columns(draws):
+    table = summary(draws, model=score, quantiles=(0.025, 0.975))
+    assert np.all(np.abs(table.quantiles - np.log([1 / 39, 39])) < 5 * table.mcse_quantiles)
+    assert table.gain_quantiles.min() > 5
+    frame = table.to_polars()
+    assert frame.columns[1:12] == [
+        *("mean", "sd", "q2.5", "q97.5", "mcse_mean", "mcse_sd", "mcse_q2.5", "mcse_q97.5"),
+        *("r_hat", "ess_bulk", "ess_tail"),
+    ]
+    assert all(np.array_equal(frame[name], getattr(table, name)) for name in frame.columns[1:-2])
+    assert "q2.5 to q97.5 is a 95% credible interval" in str(table)
+    assert not hasattr(table, "q5")
+    assert summary(draws, model=score, quantiles=()).quantiles.shape == (2, 0)
+    with pytest.raises(cvmc.InputError, match="between 0 and 1"):
+        summary(draws, model=score, quantiles=(5, 95))
+
+
+def test_a_long_vector_does_not_hide_the_scalars(draws, rng):
+    x = draws["x"]
+    derived = {
+        "long": x @ rng.normal(size=(2, 60)),
+        "mu": x.sum(axis=2),
+        "sigma": np.exp(x[..., 0]),
+    }
+    table = summary(draws, model=score, derived=derived)
+    for text in (repr(table), table.to_text()):
+        labels = [line.split()[0] for line in text.splitlines()[1:6]]
+        assert labels == ["mu", "sigma", "x[0]", "x[1]", "long[0]"]
+    pytest.importorskip("matplotlib")
+    from matplotlib.figure import Figure
+
+    ax = cvmc.plot.forest(table, Figure().subplots())
+    assert ax.get_yticklabels()[0].get_text() == "mu"
+    np.testing.assert_allclose(ax.collections[0].get_segments()[0][:, 0], table.quantiles[-2, ::2])
+
+
+def test_other_groups_are_summarised_with_the_posterior_s_scores(draws, rng):
+    xarray = pytest.importorskip("xarray")
+
+    def dataset(**arrays):
+        axes = {"chain": [0, 1], "draw": np.arange(400), "side": ["l", "r"]}
+        return xarray.Dataset({name: (tuple(axes), x) for name, x in arrays.items()}, axes)
+
+    x = draws["x"]
+    groups = {
+        "posterior": dataset(x=x).isel(draw=slice(100, None)),
+        "log_likelihood": dataset(y=-(x**2) / 2),
+        "posterior_predictive": dataset(y=x + rng.normal(size=x.shape)),
+    }
+    tree = xarray.DataTree.from_dict(groups)
+    table = summary(tree, model=score, group="log_likelihood")
+    assert table.names == ("y[l]", "y[r]")
+    assert np.all(np.abs(table.mean + SD**2 / 2) < 5 * table.mcse_mean)
+    assert table.gain.min() > 5
+    names = summary(tree, model=score, group=list(groups)).names[::2]
+    assert names == ("x[l]", "log_likelihood.y[l]", "posterior_predictive.y[l]")
+    with pytest.raises(cvmc.InputError, match="no such group"):
+        summary(tree, model=score, group="predictions")

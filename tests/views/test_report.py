@@ -1,5 +1,6 @@
 """The report of every kind of result."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,4 +153,5 @@ def test_every_command_writes_a_report(tmp_path, monkeypatch, command):
     monkeypatch.chdir(EXAMPLES)
     path = tmp_path / "report.html"
     assert main([*command.split(), "--report", str(path), "--confidence-level", "0.9"]) == 0
-    assert any("90% interval" in word for word in Page(path).plots["Intervals"])
+    title = "Credible intervals" if command.startswith("mcmc") else "Intervals"
+    assert any(re.search("90% (credible )?interval", word) for word in Page(path).plots[title])

@@ -47,7 +47,7 @@ class Chains(ScoredDraws):
     @cached_property
     def is_move(self) -> Array:
         """Whether each draw differs from the one before. A Metropolis chain repeats the others."""
-        return np.r_[True, (self.draws[1:] != self.draws[:-1]).any(axis=1)]
+        return np.append(True, (self.draws[1:] != self.draws[:-1]).any(axis=1))
 
     @cached_property
     def moves(self) -> int:

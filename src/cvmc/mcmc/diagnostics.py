@@ -152,4 +152,4 @@ def _effective_size(halves: Array) -> Array:
     extra = np.where(pairs[last] >= 0, evens[last], np.maximum(evens[last], 0))
     time = 2 * np.sum(np.minimum.accumulate(pairs, axis=1), axis=1, where=is_summed) + extra - 1
     size = count * length / np.maximum(time, 1 / np.log10(count * length))
-    return np.where(pooled[:, 0] > 0, size, count * length)
+    return np.asarray(np.where(pooled[:, 0] > 0, size, count * length))

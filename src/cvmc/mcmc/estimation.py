@@ -176,9 +176,11 @@ def estimate_columns(
 def _estimate_quantiles(
     chains: Chains, statistic: Quantile, method: Method, usable: Chains | None
 ) -> list[Draft]:
-    coordinates, levels = usable and Coordinates.of(usable), np.atleast_1d(statistic.q).tolist()
+    coordinates = None if usable is None else Coordinates.of(usable)
+    levels = np.atleast_1d(statistic.q).tolist()
     quantiles = Quantiles.of(chains.values, levels, chains, coordinates, keep_rows=True)
-    draft = quantiles.solve(usable and estimate_columns(quantiles.columns, chains, usable, method))
+    shares = None if usable is None else estimate_columns(quantiles.columns, chains, usable, method)
+    draft = quantiles.solve(shares)
     is_scalar = chains.values.is_vector and np.ndim(statistic.q) == 0
     return [draft.select([0], is_scalar=True) if is_scalar else draft]
 

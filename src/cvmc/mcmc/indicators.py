@@ -82,7 +82,7 @@ class Index:
         bounded = np.tanh(self.z / 2)
         slope = (1 - bounded * bounded) / 2
         controls = np.empty((len(self.z), _SMOOTH_FIELDS, self.z.shape[1]))
-        controls[:, 0], power = self.w, 1.0
+        controls[:, 0], power = self.w, np.ones(1)
         for k in range(1, _SMOOTH_FIELDS):
             controls[:, k] = power * (bounded * self.w + k * slope)
             power = power * bounded
@@ -256,14 +256,19 @@ def with_steps_removed(chains: Chains, estimator: Callable[[Chains], Draft]) -> 
     error = result.error.plus_unshared(0.8 * heights / min(chains.moves, folds.effective_rows))
     with np.errstate(all="ignore"):
         gains = np.where(heights, (plain.standard_error / error.standard_error) ** 2, result.gains)
-    assert result.scatter is not None and plain.scatter is not None
-    scatter = replace(plain.scatter, residual=result.scatter.residual)
+    scatter = (
+        plain.scatter
+        and result.scatter
+        and replace(
+            plain.scatter, residual=result.scatter.residual, rounding=result.scatter.rounding
+        )
+    )
     return replace(
         result,
         error=error,
         plain=plain,
         known_gains=gains,
-        scatter=replace(scatter, rounding=result.scatter.rounding),
+        scatter=scatter,
         sample=plain.sample,
         trace=plain.trace,
     )
@@ -273,4 +278,4 @@ def _two_valued(table: Array) -> Array:
     """The rows that have exactly two values. A few draws rule out most."""
     few = np.sort(table[:, :: max(table.shape[1] // 16, 1)])
     suspects = np.flatnonzero(np.count_nonzero(np.diff(few), axis=1) <= 1)
-    return suspects[np.count_nonzero(np.diff(np.sort(table[suspects])), axis=1) == 1]
+    return suspects.compress(np.count_nonzero(np.diff(np.sort(table[suspects])), axis=1) == 1)

@@ -142,7 +142,7 @@ class Quantiles:
 
 @dataclass(frozen=True)
 class _Sample:
-    """Some quantities' draws: as they came, in order, and the level at which each of those stands."""
+    """Some quantities' draws: as they came, in order, and the level of each of those."""
 
     values: Array
     ordered: Array

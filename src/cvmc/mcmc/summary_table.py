@@ -149,13 +149,13 @@ class Summary(Tabular):
         for name in self.names:
             seen[variable := name.partition("[")[0]] += 1
             places.append(seen[variable])
-        rows = np.sort(np.lexsort((sizes, places))[:most_rows])
+        rows = np.sort(np.lexsort((sizes, np.array(places)))[:most_rows])
         return rows[np.argsort(sizes[rows], kind="stable")]
 
     def cells(
         self, confidence_level: float = 0.95, most_rows: int | None = None
     ) -> list[list[str]]:
-        """A header, then one row of formatted cells for each quantity. No interval is among them."""
+        """A header, then one row of formatted cells for each quantity."""
         require_confidence_level(confidence_level)
         labels = list(self._by_level(""))
         estimates = np.column_stack([self.mean, self.sd, self.quantiles])

@@ -52,16 +52,17 @@ def _estimate(result: Estimate, level: float) -> Page:
 
 @page_of.register
 def _summary(result: Summary, level: float) -> Page:
-    note = (
-        "mcse is the Monte Carlo standard error. The interval is for the posterior mean itself: it "
-        "is not a credible interval."
+    forest = Picture(
+        "Credible intervals",
+        "Where each quantity lies under the posterior, by its quantiles.",
+        partial(plot.forest, result),
     )
-    answer = Section(
-        "Result",
-        [*result.notes(), note],
-        result.cells(level),
-        pictures=list(parts.overview(result, level)),
+    gains = Picture(
+        "Gains",
+        "How many plain draws each draw is worth. Below 1x, the controls did harm.",
+        partial(plot.gains, result),
     )
+    answer = Section("Result", result.notes(), result.cells(level), pictures=[forest, gains])
     run = {"sampler": result.sampler, "chains": result.chains, "divergences": result.divergences}
     sections = [*parts.method(result.estimate, run), *parts.target_plots(result.estimate, level)]
     return Page("Posterior summary", answer, result.findings, sections, result.estimate.details)

@@ -107,14 +107,14 @@ def run_facts(details: Mapping[str, Any]) -> dict[str, str]:
     return facts
 
 
-def overview(result: Any, level: float) -> Iterator[Picture]:
-    """Pictures of all the targets of an estimate or an MCMC summary."""
+def overview(result: Estimate, level: float) -> Iterator[Picture]:
+    """Pictures of all the targets of an estimate."""
     yield Picture(
         "Intervals",
         "They describe the noise of the draws, and not whether the model describes the world.",
         partial(plot.intervals, result, confidence_level=level),
     )
-    if not isinstance(result, Estimate) or (len(result.names) > 1 and result.plain is not result):
+    if len(result.names) > 1 and result.plain is not result:
         caption = "How many plain draws each draw is worth. Below 1x, the controls did harm."
         yield Picture("Gains", caption, partial(plot.gains, result))
     yield plan(result)

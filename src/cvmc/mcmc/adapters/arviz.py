@@ -60,7 +60,9 @@ def with_groups(output: Posterior, data: Any, groups: Sequence[str]) -> Posterio
 
     Groups often share a name, so with several, those outside the posterior are ``group.name``.
     """
-    variables, ticks, posterior = {}, {}, _group(data, "posterior")
+    variables: dict[str, Array] = {}
+    ticks: dict[str, Sequence[Sequence[Any]]] = {}
+    posterior = _group(data, "posterior")
     for group in groups:
         own, labels = output.variables, output.ticks
         if group != "posterior":

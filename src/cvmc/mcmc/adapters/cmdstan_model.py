@@ -119,7 +119,7 @@ def _run(executable: Path, arguments: Sequence[str], folder: Path) -> None:
         )
     except OSError as error:
         raise InputError(
-            f"{executable} cannot be run: {error.strerror}. Give the compiled model, not its source."
+            f"{executable} cannot be run: {error.strerror}. Give the compiled model."
         ) from error
     if done.returncode:
         said = " ".join((done.stderr or done.stdout).split())[-400:]

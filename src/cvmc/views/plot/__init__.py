@@ -1,5 +1,6 @@
 """Plots of results. Each takes a result and optional matplotlib `Axes`, and returns the axes."""
 
+from cvmc.views.plot.forest import forest
 from cvmc.views.plot.progress import convergence, running
 from cvmc.views.plot.regression import contributions, mechanism, residuals
 from cvmc.views.plot.studies import allocation, audit, comparison
@@ -11,6 +12,7 @@ __all__ = [
     "comparison",
     "contributions",
     "convergence",
+    "forest",
     "gains",
     "intervals",
     "mechanism",
