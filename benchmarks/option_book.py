@@ -1,4 +1,4 @@
-"""`python -m benchmarks.option_book`: the 99% loss of books of options, with a delta-gamma control."""
+"""`python -m benchmarks.option_book`: books of options with a delta-gamma control."""
 
 import warnings
 from dataclasses import dataclass

@@ -42,6 +42,8 @@ class Declarations:
         Files of extra rows, which give the mean of each control that is named without one.
     includes_sample
         The sample's own rows are among the extra rows.
+    means_within
+        The means hold within every level of --by, and not only over all the rows.
     check_means
         Test the declared means against the sample.
     coefficients
@@ -55,6 +57,7 @@ class Declarations:
     reason: Repeated = ()
     means_from: Files = ()
     includes_sample: Annotated[bool, Parameter(negative=())] = False
+    means_within: Annotated[bool, Parameter(negative=())] = False
     check_means: bool = True
     coefficients: Repeated = ()
     pilot: Files = ()

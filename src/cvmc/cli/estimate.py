@@ -17,13 +17,16 @@ from cvmc.cli.feeding import (
     require_distinct,
 )
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
+from cvmc.cli.passes import estimate_in_passes
 from cvmc.cli.reading import DEFAULT_READING, Reading, Repeated, empty_row_findings
-from cvmc.cli.roles import Roles
+from cvmc.cli.roles import Roles, typed_number
 from cvmc.core.accumulator import Accumulator
+from cvmc.core.by_level import overall_means
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
 from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
 from cvmc.core.result import finish
+from cvmc.statistics import Quantile, Shortfall, Statistic
 from cvmc.tables import read_chunks
 from cvmc.tables.reading import expand_wildcards
 from cvmc.tables.stan import are_diagnostic
@@ -41,6 +44,10 @@ def run(
     *files: str,
     target: Repeated,
     controls: Declarations = _NO_CONTROLS,
+    quantile: Repeated = (),
+    shortfall: Repeated = (),
+    lower: Annotated[bool, Parameter(negative=())] = False,
+    by: str | None = None,
     weights: str | None = None,
     log_weights: str | None = None,
     groups: str | None = None,
@@ -51,7 +58,7 @@ def run(
     scheduler: Annotated[str | None, Parameter(group="Reading")] = None,
     output: Output = DEFAULT_OUTPUT,
 ) -> None:
-    """Estimate means from a table of draws and controls of known mean.
+    """Estimate means, quantiles or shortfalls from a table of draws and controls of known mean.
 
     Parameters
     ----------
@@ -60,6 +67,14 @@ def run(
         standard input is read.
     target
         The column whose mean is wanted. Repeat it, or use a wildcard.
+    quantile
+        Estimate the quantile at this level, such as 0.99, in place of the mean. Repeat it.
+    shortfall
+        Estimate the mean of the values above the quantile at this level. Repeat it.
+    lower
+        The shortfall is the mean below the quantile.
+    by
+        A column of labels. Estimate within each of its levels.
     weights
         A column of importance weights.
     log_weights
@@ -84,6 +99,8 @@ def run(
     are_logs, weights = log_weights is not None, weights if log_weights is None else log_weights
     if "-" in files and (scheduler or not sys.stdin or sys.stdin.isatty()):
         raise InputError("Name the files to read. Without --scheduler, you can also pipe one in.")
+    statistics = _statistics(quantile, shortfall, lower)
+    _require_compatible(controls, bool(statistics), by, scheduler)
     require_distinct([*files, *controls.pilot])
     require_distinct(controls.means_from)
     weight_column = [] if weights is None else [weights]
@@ -92,14 +109,14 @@ def run(
     read = partial(
         read_chunks,
         numbers=[*target, *controls.names, *weight_column],
-        labels=[] if groups is None else [groups],
+        labels=[name for name in dict.fromkeys([groups, by]) if name is not None],
         **options,
     )
     with reading_progress([*files, *controls.means_from, *controls.pilot]) as progress:
         watched = CountingReader(partial(read, progress=progress))
         tables = watched(files) if scheduler is None else read(files)
         first = next(tables)
-        roles = Roles.of(first, target, controls.names, weights, groups)
+        roles = Roles.of(first, target, controls.names, weights, groups, by)
         parameters = [name for name in first.header if name and not name.endswith("__")]
         is_unconstrained = (
             "lp__" in first.header
@@ -109,24 +126,67 @@ def run(
         # Programs look a result up by its name, so JSON has only the finding.
         is_marked = is_unconstrained and not output.json and set(roles.targets) <= set(parameters)
         roles = replace(roles, are_logs=are_logs, suffix=" (unconstrained)" * is_marked)
+        means, fixed = controls.means(roles, watched, row_order), controls.fixed_coefficients(roles)
+        notes: tuple[Finding, ...] = (_UNCONSTRAINED,) * is_unconstrained
+        if by is not None and means and not controls.means_within:
+            roles, means, fixed = replace(roles, controls=()), None, None
+            notes += (overall_means("--means-within", "run each level with its own"),)
         accumulator = partial(
             Accumulator,
-            controls.means(roles, watched, row_order),
+            means,
             row_order=row_order,
             error=error,
             check_means=controls.check_means,
         )
         if controls.pilot:
             pilot = feed(accumulator(fit=fit), watched(controls.pilot, like=first), roles)
-            empty = accumulator(coefficients=pilot.estimate())
+            start = partial(accumulator, coefficients=pilot.estimate())
         else:
-            empty = accumulator(fit=fit, coefficients=controls.fixed_coefficients(roles))
+            start = partial(accumulator, fit=fit, coefficients=fixed)
         if scheduler is None:
-            total = feed(empty, chain([first], tables), roles)
+            draft = estimate_in_passes(start, chain([first], tables), roles, statistics)
     skipped = 0
     if scheduler is not None:
         alike = partial(read, like=first.emptied())
-        total, skipped = feed_on_cluster(empty, files, alike, roles, scheduler)
-    result = total.estimate()
-    notes = (_UNCONSTRAINED,) * is_unconstrained + empty_row_findings(watched.empty_rows + skipped)
-    output.show(finish(result.draft.noting(*notes)))
+        total, skipped = feed_on_cluster(start(), files, alike, roles, scheduler)
+        draft = total.draft()
+    notes += empty_row_findings(watched.empty_rows + skipped)
+    details = {} if roles.by is None else {"by": roles.by}
+    output.show(finish(draft.noting(*notes, **details)))
+
+
+def _statistics(quantile: Repeated, shortfall: Repeated, lower: bool) -> list[Statistic]:
+    if lower and not shortfall:
+        raise InputError("--lower chooses the tail of a shortfall. Give --shortfall as well.")
+    statistics: list[Statistic] = [Quantile(_levels(quantile, "--quantile"))] if quantile else []
+    if shortfall:
+        statistics.append(Shortfall(_levels(shortfall, "--shortfall"), lower))
+    return statistics
+
+
+def _levels(texts: Repeated, option: str) -> list[float]:
+    levels = [
+        typed_number(text.removesuffix("%"), option) / (100 if text.endswith("%") else 1)
+        for text in texts
+    ]
+    for text, level in zip(texts, levels):
+        if not 0 < level < 1:
+            raise InputError(f"{option} is {text}. Give a level between 0 and 1, as 0.99 or 99%.")
+    return list(dict.fromkeys(levels))
+
+
+def _require_compatible(
+    controls: Declarations, has_statistic: bool, by: str | None, scheduler: str | None
+) -> None:
+    if controls.means_within and by is None:
+        raise InputError("--means-within describes the levels of --by. Give --by, or leave it out.")
+    if has_statistic or by is not None:
+        own = "--quantile or --shortfall" if has_statistic else "--by"
+        given = {
+            "--scheduler": scheduler,
+            "--pilot": controls.pilot,
+            "--coefficients": has_statistic and controls.coefficients,
+            "--includes-sample": by is not None and controls.includes_sample,
+        }
+        for option in filter(given.get, given):
+            raise InputError(f"{option} does not work with {own}. Leave it out.")

@@ -21,13 +21,7 @@ def feed(empty: Accumulator, tables: Iterable[Table], roles: Roles) -> Accumulat
     """A copy of the accumulator, with the tables' rows added."""
     accumulator = copy.copy(empty)
     for table in (table for table in tables if table.n):
-        role = "log_weights" if roles.are_logs else "weights"
-        accumulator.update(
-            roles.values(table),
-            roles.control_values(table),
-            groups=roles.row_groups(table),
-            **{role: roles.row_weights(table)},
-        )
+        accumulator.add(roles.rows(table))
     return accumulator
 
 

@@ -1,15 +1,19 @@
 """Which column is a target, a control or a weight, and what was declared of each control."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
 import polars as pl
 
 from cvmc.core.arrays import Array
+from cvmc.core.by_level import require_few_entries
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.labels import as_labels
+from cvmc.core.inputs.levels import read_levels
+from cvmc.core.inputs.rows import Rows, read_rows
 from cvmc.tables import Table
 from cvmc.tables.names import NameIndex, is_wildcard
 
@@ -22,6 +26,7 @@ class Roles:
     controls: tuple[str, ...]
     weights: str | None
     groups: str | None
+    by: str | None = None
     are_logs: bool = False  # whether the weights are logarithms
     suffix: str = ""  # what follows each target's name in the result
 
@@ -33,9 +38,10 @@ class Roles:
         controls: Sequence[str],
         weights: str | None,
         groups: str | None,
+        by: str | None = None,
     ) -> "Roles":
         """A wildcard leaves out the columns that another role names more narrowly."""
-        special = [name for name in (weights, groups) if name is not None]
+        special = [name for name in (weights, groups, by) if name is not None]
 
         def reach(asked: str) -> int:
             return len(table.matches[asked]) + is_wildcard(asked)
@@ -59,6 +65,7 @@ class Roles:
             columns(controls, [*targets, *special]),
             None if weights is None else table.name(weights),
             None if groups is None else table.name(groups),
+            None if by is None else table.name(by),
         )
 
     def values(self, table: Table) -> dict[str, Array]:
@@ -71,7 +78,31 @@ class Roles:
         return None if self.weights is None else _vector(table, self.weights)
 
     def row_groups(self, table: Table) -> Array | None:
-        return None if self.groups is None else _group_keys(table.labels.to_series())
+        if self.groups is None:
+            return None
+        return _group_keys(table.labels[_spelling(table, self.groups)])
+
+    def rows(self, table: Table) -> Rows:
+        weights = self.row_weights(table)
+        return read_rows(
+            self.values(table),
+            self.control_values(table),
+            None if self.are_logs else weights,
+            self.row_groups(table),
+            log_weights=weights if self.are_logs else None,
+        )
+
+    def chunks(self, table: Table) -> Iterator[tuple[Hashable, Rows]]:
+        """Each level of `by` with its rows; or None with all of them."""
+        rows = self.rows(table)
+        if self.by is None:
+            yield None, rows
+            return
+        levels = read_levels(table.labels[self.by].str.replace(r"^(-?\d+)\.0$", "$1"), self.by)
+        require_few_entries(levels.rows.count)
+        order, starts = levels.rows.runs
+        for level, chosen in zip(levels.labels, np.split(order, starts[1:])):
+            yield level, rows.sliced(chosen)
 
     def assigned(self, entries: Sequence[str], option: str) -> dict[str, str]:
         """The text that NAME=TEXT entries give each control. A name overrides a wildcard."""
@@ -113,7 +144,11 @@ def typed_number(text: str, option: str) -> float:
 
 
 def _vector(table: Table, name: str) -> Array:
-    return table.numbers[table.name(name) if name in table.matches else name].to_numpy()
+    return table.numbers[_spelling(table, name)].to_numpy()
+
+
+def _spelling(table: Table, name: str) -> str:
+    return table.name(name) if name in table.matches else name
 
 
 def _group_keys(labels: pl.Series) -> Array:

@@ -36,8 +36,8 @@ def split(by: Any, n: int) -> dict[Hashable, Array]:
     if (gaps := levels.gaps(())) is not None:
         row = int(gaps.argmax())
         raise InputError(
-            f"by has no label at row {row}, where it holds {levels.label_at(row)!r}. Give such rows "
-            "a level of their own, such as 'unknown', or remove them."
+            f"by has no label at row {row}, where it holds {levels.label_at(row)!r}. Give such "
+            "rows a level of their own, such as 'unknown', or remove them."
         )
     require_few_entries(levels.rows.count)
     order, starts = levels.rows.runs

@@ -90,6 +90,8 @@ class Grid:
         The knots in rising order, and the anchor's share at or below each.
     steps : (K − 1,) array
         The spacing of the atoms that lie between each knot and the next; zero if there are none.
+    grain : float
+        The least gap between the anchor's values if they are discrete, and otherwise zero.
     centre : int
         The first knot at which the anchor's share reaches the level.
     anchor_quantile : float
@@ -106,6 +108,7 @@ class Grid:
     knots: Array
     anchor_shares: Array
     steps: Array
+    grain: float
     centre: int
     anchor_quantile: float
     worth: float
@@ -149,7 +152,13 @@ class Grid:
                 excess = (shares[first : first + 4] - level) / mass
                 value, change = _cubic_root(place, excess, fraction)
                 width = right - left
-                return Root(cell, fraction, linear, left + value * width, change * width)
+                return Root(
+                    cell,
+                    fraction,
+                    linear,
+                    left + value * width,
+                    max(change * width, min(self.grain, width)),
+                )
         return Root(cell, fraction, linear, linear, max(linear - left, right - linear))
 
     def crossing(self, shares: Array, cell: int) -> float:
@@ -265,6 +274,7 @@ class Anchor:
             knots,
             np.where(counts > 0, self.running[counts - 1], 0.0),
             np.array([_atom_spacing(ordered[a:b]) for a, b in pairwise(counts)]),
+            self._grain,
             int(knots.searchsorted(ordered[middle])),
             float(quantile),
             size / n,
@@ -279,6 +289,13 @@ class Anchor:
     def _rank(self, levels: Array | float) -> Array:
         """The place of the first value whose running share reaches each level."""
         return np.asarray(self._highest.searchsorted(np.multiply(levels, 1 - _ROUNDING)))
+
+    @lazy
+    def _grain(self) -> float:
+        gaps = np.diff(self.ordered)
+        if gaps.all() and (self.ordered != self.ordered.round()).any():
+            return 0.0
+        return float(gaps[gaps > 0].min()) if gaps.any() else 0.0
 
     @lazy
     def _highest(self) -> Array:

@@ -291,10 +291,13 @@ class _Scores(Equation):
         def change(point: Array) -> Array:
             return self._in_own_units(self._steps(point, remainders) - steps).ravel()
 
-        # A Hessian's entry can be constant by design, which is no reason to withhold an error.
-        errors = means.standard_error.copy()
-        errors[steps.size :] = means.error.standard_error[steps.size :]
-        error = means.floored_error._replace(standard_error=errors)
+        # A Hessian's entry can be constant or balanced by design. It has no effect at first order,
+        # so that is no reason to withhold an error, or to take the rows for dependent.
+        is_hessian = np.arange(len(means.values)) >= steps.size
+        error = means.floored_error._replace(
+            standard_error=np.where(is_hessian, means.error.standard_error, means.standard_error),
+            is_independent=is_hessian | means.error.is_independent,
+        )
         draft = replace(means, error=error, scatter=None, plain=None).mapped(change, self.names)
         draft = replace(
             draft.shifted(self._in_own_units(self.start + steps).ravel()),

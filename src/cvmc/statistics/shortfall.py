@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.draft import Draft
+from cvmc.core.findings import Finding
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.records import Tail
 from cvmc.core.statistic import Equation, Statistic
@@ -115,6 +116,13 @@ class _Hinges(Equation):
         findings = check_resolution(names, allowances, draft.standard_error)
         for name, grid, chance in zip(names, self.grids, chances):
             findings += grid.check_draws(name, means.n, chance, _LEAST_BEYOND)
+            if chance > 0.5:
+                message = (
+                    f"{name!r} is the mean of the {'smallest' if self.is_lower else 'largest'} "
+                    f"{100 * chance:.12g}% of the values, which is most of them. For the other "
+                    f"tail, set lower={not self.is_lower}."
+                )
+                findings.append(Finding("wide-tail", message, False, (name,)))
         return replace(
             draft.shifted(values),
             error=draft.error.plus_unshared(allowances),
@@ -138,7 +146,8 @@ class _Hinges(Equation):
         cell = slice(root.cell, root.cell + 2)
         triangles = np.abs((shares[cell] - grid.level) * (grid.knots[cell] - root.value)) / 2
         left, right = bounds[cell] - self.sign * triangles / chance
-        unseen = root.allowance * np.ptp(shares[cell])
-        if unseen:
-            unseen *= root.allowance / np.ptp(grid.knots[cell]) / (2 * chance)
+        unseen = 0.0
+        if root.allowance:  # a curve makes the two sides err in opposite directions
+            slope = np.ptp(shares[cell]) * (root.allowance / np.ptp(grid.knots[cell]))
+            unseen = slope * root.allowance / (2 * chance) + abs(right - left) / 2
         return left + root.fraction * (right - left), unseen

@@ -138,6 +138,10 @@ def target_plots(result: Estimate, level: float) -> Iterator[Section]:
 
 
 def _plots(result: Estimate, level: float) -> Iterator[tuple[str, str, Any]]:
+    if result.draft.tails:  # the other plots are of means
+        caption = "The chance of a value beyond each point, on a logarithmic scale."
+        yield "The tail", caption, partial(plot.tail, confidence_level=level)
+        return
     yield (
         "The mechanism",
         "The estimate is the fitted line, read off at the known mean. Dots are some of the rows.",

@@ -4,6 +4,7 @@ from cvmc.views.plot.forest import forest
 from cvmc.views.plot.progress import convergence, running
 from cvmc.views.plot.regression import contributions, mechanism, residuals
 from cvmc.views.plot.studies import allocation, audit, comparison
+from cvmc.views.plot.tail import tail
 from cvmc.views.plot.targets import gains, intervals
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "mechanism",
     "residuals",
     "running",
+    "tail",
 ]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
@@ -82,6 +84,12 @@ def note_rows(ax: "Axes", notes: Sequence[str]) -> None:
 def intervals(ax: "Axes", table: Array, rows: Array, style: dict[str, Any]) -> tuple[Any, ...]:
     """A dot and a horizontal bar on each row, and their handle for a legend. NaN is not drawn."""
     centres, low, high = table
+    if np.isinf(table).any():  # an unbounded interval runs well past the others, to an arrowhead
+        finite = table[np.isfinite(table)]
+        ends = finite.min() - np.ptp(finite) / 4, finite.max() + np.ptp(finite) / 4
+        for end, own, head in zip(ends, (low, high), "<>"):
+            ax.plot(np.where(np.isinf(own), end, np.nan), rows, head, color=style["color"])
+        low, high = np.clip((low, high), *ends)
     bars = ax.hlines(rows, low, high, color=style["color"], linewidth=1.8)
     return bars, *ax.plot(centres, rows, **style, linestyle="", markersize=4.5)
 

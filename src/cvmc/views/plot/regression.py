@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # A move across less of the plot than this is shown again, enlarged.
 _VISIBLE_MOVE = 0.07
 _MOST_BARS = 15
+# More distinct values than this fill an axis by themselves.
+_MOST_LEVELS = 30
 _ARROW = {"arrowstyle": "-|>", "color": "black", "shrinkA": 4, "shrinkB": 4, "linewidth": 1.6}
 _BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}
 
@@ -209,5 +211,21 @@ def _scatter(ax: "Axes", x: Array, y: Array, rows: RowTable) -> None:
     area = np.clip(rows.weights * (18 if len(x) < 200 else 8), 0.5, 200)
     # A vector format defines a dot of one size once, but would spell out each of many sizes.
     size: dict[str, Any] = {"s": area, "rasterized": True} if np.ptp(area) else {"s": area[0]}
-    ax.scatter(x, y, **size, color=GREY, alpha=0.4, linewidths=0)
+    rng = np.random.default_rng(0)  # the same result gives the same picture
+    ax.scatter(_spread(x, rng), _spread(y, rng), **size, color=GREY, alpha=0.4, linewidths=0)
+    if _is_discrete(x) or _is_discrete(y):
+        ax.set_title("equal values are spread apart", loc="right", fontsize="small", color=GREY)
     ax.locator_params(nbins=6)
+
+
+def _is_discrete(numbers: Array) -> bool:
+    """Whether the numbers take so few values that their dots would hide each other."""
+    return 1 < len(np.unique(numbers)) <= min(_MOST_LEVELS, len(numbers) // 5)
+
+
+def _spread(numbers: Array, rng: np.random.Generator) -> Array:
+    """Discrete numbers, each moved at random by less than would confuse it with the next."""
+    if not _is_discrete(numbers):
+        return numbers
+    reach = min(0.3 * np.diff(np.unique(numbers)).min(), 0.06 * np.ptp(numbers))
+    return numbers + rng.uniform(-reach, reach, len(numbers))
