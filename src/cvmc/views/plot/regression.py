@@ -81,7 +81,9 @@ def mechanism(
 
     ax = canvas.axes_for(ax)
     _scatter(ax, x, y, rows)
-    canvas.legend(ax, draw(ax), loc="lower right" if slope >= 0 else "lower left")
+    is_binary = len(np.unique(y)) == 2  # the dots then fill the top and the bottom
+    corner = ("center " if is_binary else "lower ") + ("right" if slope >= 0 else "left")
+    canvas.legend(ax, draw(ax), loc=corner)
     canvas.label_axes(ax, x_name, y_name)
     # Closer than this, the two points differ by rounding alone.
     least = 1e-12 * np.abs([start, end]).max(axis=0)
@@ -89,7 +91,7 @@ def mechanism(
     if move[0] > _VISIBLE_MOVE * np.ptp(ends):
         ax.annotate("", end, start, arrowprops=_ARROW)
     elif (move > least).all():
-        inset = ax.inset_axes((0.04 if slope >= 0 else 0.68, 0.7, 0.28, 0.28))
+        inset = ax.inset_axes((0.04 if slope >= 0 else 0.68, 0.55 if is_binary else 0.7, 0.28, 0.28))
         draw(inset)
         inset.annotate("", end, start, arrowprops=_ARROW)
         (left, bottom), (right, top) = np.add(start, end) / 2 + np.outer((-1, 1), move)

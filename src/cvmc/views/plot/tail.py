@@ -84,7 +84,7 @@ def tail(
     ax.set_ylim(floor, min(2 * max(chances.max(initial=0.0), chance), 1.2))
     canvas.log_axis(ax, "y")
     ax.locator_params(axis="x", nbins=5)
-    canvas.legend(ax, entries, loc="lower right" if own.is_lower else "lower left")
+    canvas.legend(ax, entries, loc="upper left" if own.is_lower else "upper right")
     side = "smaller" if own.is_lower else "larger"
     canvas.label_axes(ax, short(str(draft.keys["target"][index])), f"chance of a {side} value")
     return ax
