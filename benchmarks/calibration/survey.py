@@ -32,6 +32,15 @@ def population(clusters=600, strata=1):
     }
 
 
+def jackknife_weights(sample):
+    """Add a column of weights without each cluster, and return the options that describe them."""
+    clusters = np.unique(sample["cluster"])
+    for cluster in clusters:
+        kept = sample["cluster"] != cluster
+        sample[f"w{cluster}"] = sample["w"] * kept * len(clusters) / (len(clusters) - 1)
+    return {"replicate_weights": [f"w{cluster}" for cluster in clusters]}
+
+
 def case(problem, column, *, clusters=None, rows=None, strata=1, known=("x", "z", "age"), **asked):
     """Draw `clusters` from each stratum and then `rows` from each, or only one of the two."""
     people = population(strata=strata)
@@ -43,6 +52,12 @@ def case(problem, column, *, clusters=None, rows=None, strata=1, known=("x", "z"
     domains = np.zeros(n, int) if by is None else people[by]
     truth = np.bincount(domains, people[column])
     truth = truth / np.bincount(domains) if statistic == "mean" else truth
+    arguments = ()
+    if statistic == "quantile":
+        arguments, truth = (0.9,), [np.quantile(people[column], 0.9, method="inverted_cdf")]
+    elif statistic == "regression":
+        arguments, truth = ("z",), [np.polyfit(people["z"], people[column], 1)[::-1]]
+    is_replicated = asked.pop("replicated", False)
     members = np.split(np.arange(n), np.bincount(ids).cumsum()[:-1])
 
     def run(rng):
@@ -58,14 +73,17 @@ def case(problem, column, *, clusters=None, rows=None, strata=1, known=("x", "z"
             sizes = np.bincount(ids)[ids[taken]]
             weights = each / clusters * sizes / np.bincount(ids[taken])[ids[taken]]
         sample = {
-            name: people[name][taken] for name in {*known, column, "area", "stratum", "cluster"}
+            name: people[name][taken]
+            for name in {*known, column, "z", "area", "stratum", "cluster"}
         }
         sample |= {"w": weights, "size": np.bincount(ids)[ids[taken]]}
         if by is not None and len(set(sample[by])) < len(truth):  # a domain with no estimate
             return run(rng)
+        if is_replicated:
+            drawn = jackknife_weights(sample)
         design = cvmc.survey.Design(sample, weights="w", **drawn)
         calibrated = design.calibrate(totals, **asked) if known else design
-        return getattr(calibrated, statistic)(column, by=by)
+        return getattr(calibrated, statistic)(column, *arguments, by=by)
 
     return Case("survey", problem, run, truth[0] if by is None else truth, repeats=1000)
 
@@ -93,5 +111,20 @@ CASES = [
     case("20 clusters, skewed values", "skewed", clusters=20),
     case("300 rows, t(2.5) noise", "heavy", rows=300),
     case("300 rows, a 2% proportion", "rare", rows=300),
+    case("50 rows, a 2% proportion, uncalibrated", "rare", rows=50, known=()),
+    case("30 clusters, a 2% proportion, uncalibrated", "rare", clusters=30, known=()),
+    case("30 clusters, a 2% proportion", "rare", clusters=30),
+    case("30 clusters, 90th percentile", "skewed", clusters=30, statistic="quantile"),
+    case("30 clusters, regression", "y", clusters=30, statistic="regression", known=("x",)),
+    case("20 replicates, recalibrated", "y", clusters=20, replicated=True, known=("x", "z")),
+    case(
+        "30 replicates, domains down to 2%",
+        "y",
+        clusters=30,
+        rows=10,
+        by="area",
+        known=(),
+        replicated=True,
+    ),
     case("150 rows, 45 auxiliaries", "y", rows=150, known=MANY),
 ]

@@ -68,7 +68,33 @@ def row(rows, auxiliaries, rows_per_cluster, *, by=None, rake=False, pandas=Fals
     return race(work, ours, "svy", peer, target=target)
 
 
+def replicate_row(rows, replicates=80):
+    """Successive-difference weights, as in census files."""
+    frame, rng = sample_of(rows, 1, 1)[0].select("y", "w"), np.random.default_rng(replicates)
+    names = [f"rep{j + 1}" for j in range(replicates)]
+    factors = 1 + 0.5**0.5 * np.array([-1, 0, 0, 1])
+    frame = frame.with_columns(
+        (frame["w"] * factors[rng.integers(4, size=rows)]).alias(name) for name in names
+    )
+
+    def ours():
+        options = {"replicate_weights": names, "replicate_method": "sdr"}
+        return cvmc.survey.Design(frame, weights="w", **options).mean("y").confidence_interval()
+
+    def theirs():
+        import svy
+
+        weights = svy.RepWeights(method="sdr", prefix="rep", n_reps=replicates)
+        sample = svy.Sample(frame, svy.Design(wgt="w", rep_wgts=weights))
+        return sample.estimation.mean("y", method="replication")
+
+    work = f"survey mean: {rows:,} rows, {replicates} replicate weights"
+    return race(work, ours, "svy", theirs if find_spec("svy") else None, target=3.0)
+
+
 def rows():
+    yield replicate_row(20_000)
+    yield replicate_row(1_000_000)
     yield row(300, 3, 10)
     yield row(200, 3, 1)
     yield row(10_000, 10, 100, by="domain", pandas=True)

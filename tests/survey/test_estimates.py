@@ -12,7 +12,7 @@ from scipy import stats
 
 import cvmc
 from benchmarks.calibration.survey import CASES
-from cvmc.survey import Design, matrix, stages
+from cvmc.survey import Design, intervals, matrix, stages
 from tests.assertions import assert_rate_at_least, codes, covers
 from tests.survey.samples import (
     clustered,
@@ -65,6 +65,8 @@ def test_the_jackknife_recalibrates_each_replicate(rng, monkeypatch, method, is_
     if is_long:
         monkeypatch.setattr(matrix, "_SHORT_RUN", 0)
         monkeypatch.setattr(matrix, "_THREADED_ROWS", 0)
+        monkeypatch.setattr(intervals, "_SORTED_ROWS", 20)
+        monkeypatch.setattr(intervals, "_LEAST_RUN", 0)
     frame, totals = clustered(rng)
     totals = {"x": totals["x"]} if method == "ratio" else totals
     x, targets = dense(frame, totals)

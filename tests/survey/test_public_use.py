@@ -179,6 +179,20 @@ def test_replicates_that_do_not_fit_their_description_are_refused(columns, optio
         Design(FRAME, replicate_weights=replicates(columns), **{"weights": "w"} | options)
 
 
+def test_long_whole_number_replicates_are_summed_in_tiles_and_checked(rng):
+    n = 70_000
+    frame = {f"r{j}": rng.choice([3, 10, 10, 17], n) for j in range(8)}
+    frame |= {"y": rng.normal(size=n), "odd": np.arange(n) % 2}
+    options = {"weights": 10, "replicate_weights": list(frame)[:8], "replicate_method": "sdr"}
+    design, odd = Design(frame, **options), frame["y"][1::2]
+    shifts = [np.average(odd, weights=frame[f"r{j}"][1::2]) - odd.mean() for j in range(8)]
+    for result in (design.mean("y", by="odd")["1"], design.subset("odd").mean("y")):
+        assert result.standard_error == pytest.approx(np.linalg.norm(shifts) * (4 / 8) ** 0.5)
+    frame["r3"] = np.where(np.arange(n) == n - 2, np.nan, frame["r3"])
+    with pytest.raises(cvmc.InputError, match=r"'r3' is NaN or missing at row 69,?998"):
+        Design(frame, **options).subset("odd").mean("y")
+
+
 def test_a_wrong_fay_coefficient_is_doubted():
     options = {"replicate_method": "fay", "fay_coefficient": 0.5}
     design = Design(FRAME, weights="w", replicate_weights=replicates("fay"), **options)

@@ -133,7 +133,7 @@ def run(
         A column, such as an identifier, to write beside the exported weights.
     """
     files = expand_wildcards([file])
-    inputs = [*files, *filter(None, [totals])]
+    inputs: list[str | Path] = [*files, *filter(None, [totals])]
     require_not_input(output.report, inputs)
     if export_weights is not None:
         require_not_input(export_weights, [*inputs, *filter(None, [output.report])])

@@ -101,12 +101,14 @@ class Variable:
 class Linearisation:
     """Estimates with their Taylor linearisation: they err as `units` times the scores' totals do.
 
+    `columns` holds each variable's scores before they are split by domain.
     For ratios, each column of `shares` is a denominator over its weighted total. There is one for
     each estimate, or one for each domain if the variables have the same denominator.
     """
 
     values: Array
     scores: Matrix
+    columns: Sequence[Array]
     units: Array
     shares: Matrix | None
 
@@ -138,7 +140,7 @@ class Estimand:
         """Whether every row of its domain agrees with each estimate. A total's are all zero."""
         is_steady = errors <= EPS**0.5 * np.abs(values)
         if not is_steady.any():
-            return is_steady
+            return np.asarray(is_steady)
         rows, exceptions = self.domains.rows, []
         for variable, own in zip(self.variables, values.reshape(-1, rows.count)):
             divisor = 0.0 if variable.denominator is None else variable.denominator
@@ -169,6 +171,7 @@ class Estimand:
         return Linearisation(
             np.concatenate(values),
             self._side_by_side(columns),
+            columns,
             np.concatenate(units),
             self._side_by_side(shares) if shares else None,
         )
@@ -177,10 +180,9 @@ class Estimand:
         self, linearisation: Linearisation, weights: Array, is_without_replacement: bool
     ) -> tuple[Array, Array]:
         """The rows behind each estimate, and its error in a simple random sample of that many."""
-        rows, blocks = self.domains.rows, linearisation.scores.blocks
-        columns = blocks[0].T if isinstance(blocks[0], np.ndarray) else [x.values for x in blocks]  # type: ignore[union-attr]
+        rows = self.domains.rows
         counts, variances = [], []
-        for variable, scores in zip(self.variables, columns):
+        for variable, scores in zip(self.variables, linearisation.columns):
             own = weights if variable.members is None else weights * variable.members
             count, size = rows.sums(own != 0), rows.sums(own)
             with np.errstate(all="ignore"):

@@ -3,6 +3,7 @@
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -55,7 +56,7 @@ class SurveyFrame(Frame):
             raise missing_label(name, levels, refused, _OMITTING)
         return levels, ~gaps if members is None else ~gaps & members
 
-    def mask(self, given: object) -> Array:
+    def mask(self, given: ArrayLike) -> Array:
         """The rows on which a column of flags, or the named one, is true. A gap counts as false."""
         if isinstance(given, str):
             flags = self.numbers_with_gaps(given, "mask")

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.inputs.levels import Partition
 from cvmc.core.jackknife import Replicates
 from cvmc.core.uncertainty import Uncertainty, from_factor, jackknife
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.estimands import Linearisation
 from cvmc.survey.linearised import Residuals, StageVariance, skewness, stage_variance, tail_degrees
-from cvmc.survey.matrix import Matrix, class_sums
+from cvmc.survey.matrix import Matrix, class_sums, map_indexes
 from cvmc.survey.replicates import ReplicateWeights
 from cvmc.survey.stages import Stage, design_degrees
 
@@ -28,6 +29,9 @@ _FEW_CLUSTERS = 200
 _MOST_REPLICATE_CELLS = 20_000_000
 # A replicate that loses all of a category keeps the full sample's coefficient for it.
 _RIDGE = 1e-8
+# A slice of this many rows stays in cache, and a cluster's run of this many repays a call to BLAS.
+_SORTED_ROWS, _LEAST_RUN = 65_536, 300
+_TASKS = 4
 
 
 class Spread(NamedTuple):
@@ -192,15 +196,11 @@ def _replicate_changes(
         units = stage.unit_of_rows()
         sums = [class_sums(units.codes, units.count, block, weights) for block in values.blocks]
         return _deletion_changes(stage, np.concatenate(sums, axis=1))
-    order, starts = stage.unit_of_rows().runs
-    auxiliaries, whitener = calibration.auxiliaries.matrix, calibration.whitener
-    matrix, width = auxiliaries[order], auxiliaries.width
-    is_own = calibration.instruments is auxiliaries
-    instruments = matrix if is_own else calibration.instruments[order]
-    both, ones = Matrix(matrix.blocks + values[order].blocks), Matrix((np.ones((len(order), 1)),))
-    changes = _deletion_changes(stage, ones.cross(both, weights[order], starts)[:, 0])
+    whitener, width = calibration.whitener, calibration.auxiliaries.matrix.width
+    totals, moments = _cluster_moments(stage, values, calibration)
+    changes = _deletion_changes(stage, totals)
     gaps, shifts = -changes[:, :width] @ whitener, changes[:, width:]
-    moments = whitener.T @ instruments.cross(both, calibration.design_weights[order], starts)
+    moments = whitener.T @ moments
     squares, products = moments[..., :width] @ whitener, moments[..., width:]
     coefficients = products.sum(axis=0)
     normal = _deletion_changes(stage, squares) + (1 + _RIDGE) * np.eye(whitener.shape[1])
@@ -208,6 +208,37 @@ def _replicate_changes(
     residual_products = _deletion_changes(stage, products - squares @ coefficients)
     moved: Array = shifts + gaps @ coefficients + (multipliers.mT @ residual_products)[:, 0]
     return moved
+
+
+def _cluster_moments(stage: Stage, values: Matrix, calibration: Calibration) -> tuple[Array, Array]:
+    """Each cluster's totals of the auxiliaries and values, and their products with the instruments.
+
+    The totals have the calibrated weights, and the products have the design weights. The rows are
+    sorted by cluster a slice at a time, because that is several times quicker within the cache.
+    """
+    codes, auxiliaries = stage.unit_of_rows().codes, calibration.auxiliaries.matrix
+    both = Matrix(auxiliaries.blocks + values.blocks)
+    step = max(_SORTED_ROWS, _LEAST_RUN * stage.count)
+
+    def add_up(firsts: Sequence[int]) -> Array:
+        sums = np.zeros((stage.count, 1 + calibration.instruments.width, both.width))
+        for first in firsts:
+            order, starts = Partition.of(codes[first : first + step]).runs
+            rows = order + first
+            taken, present = both[rows], codes[rows[starts]]
+            instruments = Matrix(taken.blocks[: len(auxiliaries.blocks)])
+            if calibration.instruments is not auxiliaries:
+                instruments = calibration.instruments[rows]
+            ones = Matrix((np.ones((len(rows), 1)),))
+            sums[present, :1] += ones.cross(taken, calibration.weights[rows], starts)
+            sums[present, 1:] += instruments.cross(taken, calibration.design_weights[rows], starts)
+        return sums
+
+    firsts = range(0, len(codes), step)
+    # A fixed number of tasks keeps the order of the sums, and so their digits, on any machine.
+    tasks = min(len(firsts), _TASKS)
+    sums = np.sum(map_indexes(lambda task: add_up(firsts[task::tasks]), tasks, len(codes)), axis=0)
+    return sums[:, 0], sums[:, 1:]
 
 
 def _deletion_changes(stage: Stage, sums: Array) -> Array:

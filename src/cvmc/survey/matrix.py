@@ -1,5 +1,6 @@
 """Matrices with one row a respondent, in which a category costs one column of codes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -9,7 +10,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.inputs.levels import Partition
-from cvmc.core.threads import map_over_cores
+from cvmc.core.threads import Result, map_over_cores
 
 # Rows multiplied at a time, so that the weighted copy stays in cache.
 _TILE = 4096
@@ -35,7 +36,7 @@ class OneHot:
         """Each row's one entry, times its weight."""
         return weights if self.values is None else weights * self.values
 
-    def __getitem__(self, rows: Array) -> "OneHot":
+    def __getitem__(self, rows: Array | slice) -> "OneHot":
         classes = Partition(self.classes.codes[rows], self.classes.count)
         return OneHot(classes, None if self.values is None else self.values[rows])
 
@@ -67,6 +68,10 @@ class Matrix:
             tuple(b[rows] if isinstance(b, OneHot) else _take(b, rows) for b in self.blocks)
         )
 
+    def sliced(self, rows: slice) -> "Matrix":
+        """A view of consecutive rows."""
+        return Matrix(tuple(block[rows] for block in self.blocks))
+
     def __matmul__(self, coefficients: Array) -> Array:
         first, *others = (block @ coefficients[at] for block, at in zip(self.blocks, self.spans))
         total: Array = sum(others, first)
@@ -93,6 +98,13 @@ class Matrix:
         return product[0] if starts is None else product
 
 
+def map_indexes(work: Callable[[int], Result], count: int, rows: int) -> list[Result]:
+    """Apply `work` to each index below `count`, on several cores if there are many `rows`."""
+    if rows < _THREADED_ROWS:
+        return [work(index) for index in range(count)]
+    return map_over_cores(work, range(count))
+
+
 def class_sums(codes: Array, count: int, block: Block, weights: Array) -> Array:
     """The weighted total of each column within each of `count` classes."""
     if isinstance(block, OneHot):
@@ -103,11 +115,10 @@ def class_sums(codes: Array, count: int, block: Block, weights: Array) -> Array:
 
 
 def _take(block: Array, rows: Array) -> Array:
-    """The chosen rows, gathered a column at a time. That waits on memory, so threads help."""
+    """The chosen rows, gathered a column at a time."""
     taken = np.empty((block.shape[1], len(rows)))
-    if len(rows) < _THREADED_ROWS:
-        return block.T.take(rows, axis=1, out=taken, mode="clip").T
-    map_over_cores(lambda j: block[:, j].take(rows, out=taken[j], mode="clip"), range(len(taken)))
+    for column, out in zip(block.T, taken):
+        column.take(rows, out=out, mode="clip")
     return taken.T
 
 

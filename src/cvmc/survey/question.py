@@ -52,14 +52,15 @@ class Question:
             variables.append(
                 Variable.of(f"{name}{suffix}", column, denominator, self._noted(name, members))
             )
-        if all(variable.members is not None for variable in variables):
-            self.members = np.any([variable.members for variable in variables], axis=0)
+        respondents = [x.members for x in variables if x.members is not None]
+        if len(respondents) == len(variables):
+            self.members = np.any(respondents, axis=0)
         return variables
 
     def indicators(self, levels: Levels) -> dict[str, Array]:
         """For each label that the members have, the column that is 1 on its rows."""
         codes, n = levels.rows.codes, self.frame.n
-        present = np.flatnonzero(np.bincount(codes, self.members))
+        present = np.flatnonzero(np.bincount(codes, self.members)).tolist()
         if n * len(present) > MOST_PROPORTION_CELLS:
             raise InputError(
                 f"{len(present):,} categories ({listing(levels.labels)}) on {n:,} rows are past "
@@ -78,7 +79,7 @@ class Question:
             else self.numbers(name, "predictors")
             for name in names
         }
-        columns = {}
+        columns: dict[str, Array] = {}
         for name, column in read.items():
             if isinstance(column, Levels):
                 indicators = list(self.indicators(column).items())

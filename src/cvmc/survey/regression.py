@@ -49,13 +49,15 @@ def estimate_regression(
 ) -> Draft:
     """The model of the table's first column in each domain. Entries run by term, then domain."""
     require_few_estimates(table.width * domains.rows.count)
+    if design.replicates is not None:
+        design.replicates.require_finite()
     influences, fits = np.zeros((table.width, table.n)), []
     for index, rows in enumerate(domains.members(members, design.weights, table.names[0])):
         try:
             fits.append(_fit(model, table, rows, design))
-        except InputError as error:
+        except InputError as cause:
             place = f"In the domain {domains.labels[index]!r}: " if domains.labels else ""
-            raise InputError(f"{place}{error}") from None
+            raise InputError(f"{place}{cause}") from None
         influences[:, rows] = fits[-1].influences.T
     everyone = np.ones(table.n) if members is None else members.astype(np.float64)
     variables = [Variable(*pair, everyone, members) for pair in zip(fits[0].terms, influences)]
@@ -96,7 +98,7 @@ def _fit(model: Regression, table: Columns, rows: Array, design: Weighting) -> _
             for shift, column in zip(shifts, replicates.columns):
                 # A replicate that separates the outcomes has no fit, so its one step stands.
                 with suppress(InputError):
-                    shift[:] = _coefficients(model, own, column[rows]) - solved.values
+                    shift[:] = _coefficients(model, own, column[rows].astype(float)) - solved.values
     return _Fit(solved.names, solved.values, np.concatenate(influences), shifts)
 
 

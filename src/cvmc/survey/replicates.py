@@ -17,10 +17,10 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
+from cvmc.core.inputs.columns import as_columns
 from cvmc.core.inputs.options import require_choice
-from cvmc.core.threads import map_over_cores
 from cvmc.survey.frame import SurveyFrame
-from cvmc.survey.matrix import Matrix
+from cvmc.survey.matrix import Matrix, map_indexes
 
 ReplicateMethod = Literal["jk1", "jkn", "brr", "fay", "sdr", "bootstrap"]
 
@@ -31,8 +31,8 @@ _ROUNDING = 0.002
 # Later adjustments of the weights, and sampling fractions, move the implied variance by less than
 # the first factor. Mistaking one method for another mostly moves it by 4 or more.
 _DOUBTFUL, _IMPOSSIBLE = 1.5, 3.0
-# From this many weights in all, threads repay their start.
-_THREADED_CELLS = 2_000_000
+# Rows summed at a time, so that the values stay in cache while every replicate passes over them.
+_TILE = 32_768
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,34 @@ class ReplicateWeights:
 
     def sums(self, values: Matrix) -> Array:
         """The total of each column under each replicate's weights: (replicates, columns)."""
-        if len(self.columns) * len(self.columns[0]) < _THREADED_CELLS:
-            return np.array([values.sums(column) for column in self.columns])
-        return np.array(map_over_cores(values.sums, self.columns))
+        n = len(self.columns[0])
+
+        @np.errstate(invalid="ignore")
+        def of_tile(index: int) -> Array:
+            rows = slice(index * _TILE, (index + 1) * _TILE)
+            tile = values.sliced(rows)
+            dense = [block.T for block in tile.blocks if isinstance(block, np.ndarray)]
+            if len(dense) == len(tile.blocks):  # one product then reads each replicate once
+                table = np.concatenate(dense)
+                return np.array([table.dot(column[rows]) for column in self.columns])
+            return np.array([tile.sums(column[rows].astype(float)) for column in self.columns])
+
+        sums: Array = np.sum(map_indexes(of_tile, -(-n // _TILE), n), axis=0)
+        if not np.isfinite(sums).all():
+            self.require_finite()
+        return sums
+
+    def require_finite(self) -> None:
+        """Refuse a missing weight. This reads them all, so it waits until they are needed."""
+        as_columns(dict(zip(self.names, self.columns)), "replicate_weights").require_finite()
 
     def adjusted(self, adjust: Callable[[Array], Array]) -> "ReplicateWeights":
         """The replicates, each calibrated afresh by `adjust`."""
+        self.require_finite()
         columns = []
         for name, column in zip(self.names, self.columns):
             try:
-                columns.append(adjust(column))
+                columns.append(adjust(np.asarray(column, np.float64)))
             except InputError as error:
                 raise InputError(
                     f"The full sample can be calibrated, but the replicate {name!r} cannot. {error}"
@@ -92,12 +110,16 @@ def read_replicates(
             f"fay_coefficient is {fay_coefficient!r}. It goes with replicate_method='fay', and is "
             "at least 0 and below 1."
         )
-    columns = tuple(frame.numbers(name, "replicate_weights") for name in names)
-    rows = np.flatnonzero(weights)
+    # They keep their own type: census files hold whole numbers, and copies would fill the memory.
+    columns = frame.vectors(names, "replicate_weights")
+    replicates = ReplicateWeights(method, tuple(names), columns, np.ones(len(names)))
+    rows = np.arange(len(weights)) if weights.all() else np.flatnonzero(weights)
     # Evenly spaced rows could keep step with the file's order, as these golden-ratio steps do not.
     if len(rows) > _CHECKED_ROWS:
         rows = rows[(np.arange(_CHECKED_ROWS) * 0.6180339887 % 1 * len(rows)).astype(np.intp)]
     ratios = np.array([column[rows] for column in columns]) / weights[rows]
+    if not np.isfinite(ratios).all():
+        replicates.require_finite()
     typical = float(np.median(ratios.mean(axis=0)))
     if not 1 / _DOUBTFUL < typical < _DOUBTFUL:
         raise InputError(
@@ -106,12 +128,12 @@ def read_replicates(
             "they belong to this weight, and not to that of another unit such as the household."
         )
     if scale is not None:
-        return ReplicateWeights(method, tuple(names), columns, _given_scales(scale, len(names)))
+        return replace(replicates, scales=_given_scales(scale, len(names)))
     if method == "jkn":
         scales = _stratified_scales(columns, weights)
     else:
         scales = np.full(len(names), _scale(method, ratios, fay_coefficient))
-    return ReplicateWeights(method, tuple(names), columns, scales, _check(method, ratios, scales))
+    return replace(replicates, scales=scales, findings=_check(method, ratios, scales))
 
 
 def _scale(method: ReplicateMethod, ratios: Array, fay_coefficient: float | None) -> float:

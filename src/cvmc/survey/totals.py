@@ -20,7 +20,7 @@ from cvmc.core.findings import listing
 from cvmc.core.inputs.levels import Levels, Partition
 from cvmc.core.records import ControlTable
 from cvmc.survey.frame import SurveyFrame
-from cvmc.survey.matrix import Block, Matrix, OneHot
+from cvmc.survey.matrix import Block, Matrix, OneHot, map_indexes
 
 # A column's total, or the count of each of its categories. A category's label has any type.
 DeclaredTotals: TypeAlias = Mapping[str, float | Mapping[Any, float]]
@@ -250,13 +250,14 @@ class Auxiliaries:
 def build_auxiliaries(frame: SurveyFrame, weights: Array, known: Totals) -> Auxiliaries:
     """Read the columns that have totals, and put them in the working basis."""
     names, totals = list(known.numeric), list(known.numeric.values())
-    columns = [frame.numbers(name, "totals") for name in names]
-    weights_sum = weights.sum()
-    means = [weights @ column / weights_sum for column in columns]
-    ranges = [
-        require_plausible(name, total, known.size, column, mean, weights_sum)
-        for name, total, column, mean in zip(names, totals, columns, means)
-    ]
+    columns, weights_sum = [frame.numbers(name, "totals") for name in names], weights.sum()
+
+    def describe(j: int) -> tuple[float, tuple[float, float]]:
+        column, mean = columns[j], float(np.dot(weights, columns[j]) / weights_sum)
+        return mean, require_plausible(names[j], totals[j], known.size, column, mean, weights_sum)
+
+    described = map_indexes(describe, len(names), frame.n)
+    means, ranges = [mean for mean, _ in described], [extent for _, extent in described]
     if known.size is not None:
         names, totals = ["size", *names], [known.size, *totals]
         columns, means, ranges = [np.ones(frame.n), *columns], [1.0, *means], [(1.0, 1.0), *ranges]
@@ -296,9 +297,12 @@ def _recentred(columns: list[Array], means: Array, extents: Array) -> tuple[Arra
     shifts[anchor] = 0
     dense = np.empty((len(columns), len(columns[0])))
     is_ones = means[anchor] == extents[anchor] == 1
-    for out, column, shift, scale in zip(dense, columns, shifts, scales):
-        np.subtract(column, shift if is_ones else shift * columns[anchor], out=out)
-        out *= scale
+
+    def fill(j: int) -> None:
+        np.subtract(columns[j], shifts[j] if is_ones else shifts[j] * columns[anchor], out=dense[j])
+        dense[j] *= scales[j]
+
+    map_indexes(fill, *dense.shape)
     basis = np.eye(len(columns))
     basis[anchor] -= shifts
     return dense.T, basis * scales

@@ -21,7 +21,8 @@ class Frame:
 
     def __init__(self, table: Any, not_missing: str | Collection[str] = ()) -> None:
         self.not_missing = {not_missing} if isinstance(not_missing, str) else set(not_missing)
-        if isinstance(table, Mapping) or hasattr(table, "iloc"):
+        self._may_have_index = isinstance(table, Mapping) or hasattr(type(table), "iloc")
+        if self._may_have_index:
             self.names = list(table)
         else:
             import narwhals.stable.v2 as nw
@@ -72,6 +73,11 @@ class Frame:
         levels = read_levels(self._column(name, role), name)
         return levels, levels.gaps(self.not_missing)
 
+    def vectors(self, names: Sequence[str], role: str) -> tuple[Array, ...]:
+        """Numeric columns in their own types, unchecked. Never write to them."""
+        columns = as_columns({name: _with_nan(self._column(name, role)) for name in names}, role)
+        return tuple(map(columns.on_host().vector, range(len(names))))
+
     def holds_categories(self, name: str, role: str) -> bool:
         """Whether the column is one of text or categories."""
         return is_categorical(self._column(name, role))
@@ -95,9 +101,9 @@ class Frame:
                 f"{role}: column {name!r} has shape {_shape(column)}, and the frame has "
                 f"{self.n:,} rows. Each name must belong to one column with one entry a row."
             )
-        require_aligned(
-            {"the frame as it was given": self._first_column, f"its column {name!r} now": column}
-        )
+        if self._may_have_index:
+            first = {"the frame as it was given": self._first_column}
+            require_aligned({**first, f"its column {name!r} now": column})
         return column
 
 
@@ -105,8 +111,8 @@ def _with_nan(column: Any) -> Any:
     """A column as an array in which every kind of missing value is NaN."""
     array = as_array(column)
     if isinstance(array, np.ma.MaskedArray) and array.dtype.kind in "biuf":
-        return array.astype(np.float64).filled(np.nan)
-    if isinstance(array, list | tuple) or str(getattr(array, "dtype", "")) == "object":
+        return np.ma.filled(array.astype(np.float64), np.nan)
+    if isinstance(array, list | tuple) or (isinstance(array, np.ndarray) and array.dtype == object):
         return [np.nan if is_missing(entry) else entry for entry in array]
     return array
 

@@ -69,7 +69,7 @@ class Partition:
 
     def dot(self, weights: Array, values: Array) -> Array:
         """The weighted sum of `values` within each class."""
-        return self.sums(weights * values)
+        return np.array([weights @ values]) if self.count == 1 else self.sums(weights * values)
 
     def expand(self, per_class: Array) -> Array:
         """Each row's entry of `per_class`, in a form that broadcasts against the rows."""
@@ -96,6 +96,8 @@ class Levels:
             is_name = text in not_missing or text.strip() in not_missing
             return text.strip() in MISSING_LABELS and not is_name
 
+        if {*map(type, self.labels)} <= {int, float, bool}:
+            return None
         flags = np.array([is_gap(label) for label in self.labels])
         return flags[self.rows.codes] if flags.any() else None
 
@@ -187,7 +189,7 @@ def _distinct(column: Any, name: str) -> tuple[Array, list[Any], bool]:
     if array.dtype.kind in "fmM":
         is_gap = is_gap | np.isnan(array)
     elif array.dtype.kind in "OUST":
-        return _distinct_objects(np.where(is_gap, None, array).tolist(), name)
+        return _distinct_objects(np.ma.array(array, mask=is_gap).tolist(), name)
     present = array[~is_gap] if is_gap.any() else array
     if not len(present):
         return np.full(len(array), -1), [], False
