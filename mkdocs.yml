@@ -29,6 +29,7 @@ nav:
   - index.md
   - Guides:
       - estimate.md
+      - statistics.md
       - command.md
       - estimated-means.md
       - simulation.md
@@ -56,6 +57,7 @@ nav:
   - Benchmarks:
       - benchmarks/speed.md
       - benchmarks/calibration.md
+      - benchmarks/statistics.md
       - benchmarks/mcmc.md
       - benchmarks/posterior.md
       - benchmarks/expect.md
