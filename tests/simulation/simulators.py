@@ -1,8 +1,14 @@
 """Simulators with exact answers."""
 
+from functools import partial
+
 import numpy as np
 
+import cvmc
+
 RARE = 1 / 5000
+# With only the simulator's own controls, whose gain is known.
+simulate_unaided = partial(cvmc.simulate, controls=None)
 
 
 def square(rng, size):

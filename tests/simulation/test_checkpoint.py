@@ -201,8 +201,8 @@ def test_files_of_version_1_still_resume(name, path):
     simulator, options, after = STORED[name]
     shutil.copy(HERE / "version_1" / f"{name}.checkpoint", path)
     resumed, whole = Counted(simulator), Counted(simulator)
-    result = cvmc.simulate(resumed, 0.5, checkpoint=path, **options)
-    expected = cvmc.simulate(whole, 0.5, rng=1, **options)
+    result = cvmc.simulate(resumed, 0.5, checkpoint=path, min_n=128, **options)
+    expected = cvmc.simulate(whole, 0.5, rng=1, min_n=128, controls=None, **options)
     assert sum(resumed.sizes) < sum(whole.sizes) - after / 2
     assert result.n == expected.n
     assert np.all(np.abs(result.value - expected.value) < 1e-5 * expected.standard_error)

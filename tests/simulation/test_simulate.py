@@ -34,7 +34,7 @@ def test_the_value_is_that_of_estimate_on_the_same_rows(n, seed):
 def test_the_recorded_seed_reproduces_the_run():
     first = cvmc.simulate(square, 0.5, n=1e3)
     assert answer(cvmc.simulate(square, 0.5, n=1000, rng=first.details["seed"])) == answer(first)
-    assert cvmc.simulate(square, 0.5, n=1000).value != first.value
+    assert cvmc.simulate(square, 0.5, n=1000).plain.value != first.plain.value
 
 
 def test_batches_start_small_and_grow_in_constant_memory(rng):

@@ -174,7 +174,7 @@ class Draft:
         if self.intervals is not None:
             return self.intervals.margins(confidence_level)
         margins = self.floored_error.margins(confidence_level)
-        if (beyond := self._beyond) is not None:
+        if (beyond := self.unseen_margins) is not None:
             margins = tuple(np.hypot(margins, at_level(beyond, confidence_level)))
         if self.scatter is not None and np.count_nonzero(self.scatter.is_proportion):
             bounded = self._proportion_margins(np.array(margins), self.scatter, confidence_level)
@@ -267,7 +267,8 @@ class Draft:
         )
 
     @lazy
-    def _beyond(self) -> Array | None:
+    def unseen_margins(self) -> Array | None:
+        """`beyond`, or else the shared allowance for the range that no row reached."""
         if self.beyond is not None or self.context.knows_tails or self.sample is None:
             return self.beyond
         rows, error = float(self.n), (self.plain or self).error

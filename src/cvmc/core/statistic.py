@@ -52,14 +52,18 @@ def anchor(statistic: Statistic | None, values: Columns, weights: Array | None) 
     """The equation of `statistic`, or of the mean if that is None."""
     if statistic is None:
         return MEAN
-    if not isinstance(statistic, Statistic):
+    require_statistic(statistic)
+    values = values.on_host()
+    values.require_finite()
+    return statistic.equation(values, weights)
+
+
+def require_statistic(statistic: object) -> None:
+    if not (statistic is None or isinstance(statistic, Statistic)):
         raise InputError(
             f"statistic is {statistic!r:.60}. Give an instance from cvmc.statistics, such as "
             "StandardDeviation(), or leave it out for the mean."
         )
-    values = values.on_host()
-    values.require_finite()
-    return statistic.equation(values, weights)
 
 
 class _Mean(Equation):

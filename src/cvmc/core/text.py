@@ -126,6 +126,8 @@ def describe_run(draft: Draft) -> str:
         text += f"; coefficients: {_FITS.get(fit, fit)}" + (f" ({fitted_on})" if fitted_on else "")
     if draft.converged is not None:
         text += "; tolerance met" if draft.converged else "; tolerance NOT met"
+    if chance := draft.details.get("rarest_event"):
+        text += f". An event rarer than 1 in {1 / chance:,.0f} may have been missed"
     return text + "."
 
 

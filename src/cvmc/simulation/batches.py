@@ -1,8 +1,7 @@
-"""One batch of draws: call the simulator, check what it returns, and keep only a summary."""
+"""One batch of draws: call the simulator, check what it returns, and send back rows or sums."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,18 +12,25 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.rows import Rows, read_rows
-from cvmc.core.memory import keep_freed_memory
-from cvmc.core.rng import stream
+from cvmc.core.sums.kernel import TILE_SIZE
 from cvmc.simulation.extreme_calls import Call, GeneratorState, most_extreme, outline_of
+from cvmc.simulation.generator.features import Plan
+from cvmc.simulation.generator.prediction import Predictor
+from cvmc.simulation.generator.watch import Watch
 from cvmc.simulation.repetition import REMEDY, Fingerprint
+from cvmc.simulation.replications import Replications
 
 Simulator: TypeAlias = Callable[[np.random.Generator, int], Any]
 
 _PARTS = ("values", "controls", "weights", "groups", "log_weights")
-# The simulator's own arrays stay small, and mostly in cache, at this many draws a call.
-_MOST_CALL_DRAWS = 1 << 14
-# The output of several calls is summarised in one pass, once it holds this many numbers.
-_PASS_SIZE = 1 << 19
+#: The simulator's own arrays stay small, and mostly in cache, at this many draws a call.
+MOST_CALL_DRAWS = 1 << 14
+# A call returns about this many numbers at most, and small calls are summed in passes of this many.
+_CALL_SIZE, _PASS_SIZE = 1 << 20, 1 << 21
+# A resumed run replays whole calls, so those of a slow model are short.
+_CALL_REPLICATIONS = 64
+# A batch with fewer numbers than this costs less to send as rows than to sum and merge.
+_LEAST_SUMMED = 1 << 16
 
 
 class Batch(NamedTuple):
@@ -35,21 +41,45 @@ class Batch(NamedTuple):
     size: int
 
 
-class Drawn(NamedTuple):
-    """What a worker sends back: a batch's sums, and what the guards need to know of its rows."""
+class Piece(NamedTuple):
+    """The rows of one call, and the (features, rows) table of its draws if they were recorded."""
 
-    summary: Accumulator
+    rows: Rows
+    features: Array | None = None
+
+
+class Drawn(NamedTuple):
+    """What a worker sends back: a batch's `pieces` or its `sums`, and what the guards need.
+
+    The first batch of a recorded run brings the `plan` that it made.
+    """
+
+    pieces: tuple[Piece, ...]
+    sums: Accumulator | None
     fingerprint: Fingerprint
     extreme_calls: tuple[Call, ...]
+    plan: Plan | None
 
 
 @dataclass(frozen=True)
 class Drawer:
-    """All that a worker needs to turn a `Batch` into an accumulator.
+    """All that a worker needs to draw a `Batch`.
 
-    `blank` is an accumulator with no rows. `stage` keeps a pilot's random streams apart from the
-    main run's. Without a `call_size`, the width of the rows sets it. `keeps_extremes` is for a run
-    with a checkpoint, and `is_copied` for one whose workers each get a copy of the simulator.
+    Attributes
+    ----------
+    blank : Accumulator
+        It has no rows. Until it has its columns, every batch is sent back as rows.
+    stage : int
+        Keeps a pilot's random streams apart from the main run's.
+    call_size : int or None
+        By default, the width of the rows sets it.
+    keeps_extremes, is_copied : bool
+        Whether the run has a checkpoint, and whether each worker gets a copy of the simulator.
+    form : Rows or None
+        None of the first call's rows, but their columns, which all later calls must have.
+    recording : bool, Plan or Predictor
+        What to make of the generator's draws: nothing, a plan and its features, the features of
+        this plan, or this predictor's controls.
     """
 
     simulator: Simulator
@@ -59,28 +89,44 @@ class Drawer:
     call_size: int | None
     keeps_extremes: bool = False
     is_copied: bool = False
+    form: Rows | None = None
+    recording: bool | Plan | Predictor = False
 
     def __call__(self, batch: Batch) -> Drawn:
-        keep_freed_memory()
-        rng, summary = stream(self.seed, self.stage, batch.number), copy.copy(self.blank)
-        step, end = self._step(), batch.start + batch.size
-        held: list[Rows] = []
+        seeds = np.random.SeedSequence(self.seed, spawn_key=(self.stage, batch.number))
+        watch = self._watch(seeds)
+        rng = np.random.default_rng(seeds) if watch is None else watch.rng
+        width = 1 if self.form is None else self.form.width
+        is_large = batch.number > 0 and batch.size * width >= _LEAST_SUMMED
+        tally = _Tally(self.blank, batch.size) if is_large and self.blank.state else None
+        step = self._step(width)
+        pieces: list[Piece] = []
         calls: list[Call] = []
-        for start in range(batch.start, end, step):
-            size, state = min(step, end - start), GeneratorState.of(rng)
-            output = self.simulator(rng, size)
-            with self._naming(batch):
+        sums = None
+        for start in range(batch.start, batch.start + batch.size, step):
+            size, is_first = min(step, batch.start + batch.size - start), start == batch.start
+            state = GeneratorState.of(rng) if is_first or self.keeps_extremes else None
+            output, features = watch.call(size) if watch else (self.simulator(rng, size), None)
+            try:
                 rows = self._rows_of(output, size, start)
-                is_last = start + size == end or (len(held) + 1) * step * rows.width >= _PASS_SIZE
-                # A simulator may write its next draws into the same arrays.
-                held.append(rows if is_last else _joined([rows]))
-                if is_last:
-                    summary.add(_joined(held) if len(held) > 1 else rows)
-                    held = []
-            is_first, uses_rng = start == batch.start, GeneratorState.of(rng) != state
+                piece = self._piece(rows, features)
+                if tally is None:
+                    pieces.append(piece._replace(rows=_own_copy(piece.rows, start)))
+                else:
+                    tally.add(piece.rows)
+                    sums = tally.sums() if start + size == batch.start + batch.size else None
+            except InputError as error:
+                raise type(error)(
+                    f"The simulator's output is refused, in the batch from draw {batch.start:,} "
+                    f"of the run with rng={self.seed}. {error}"
+                ) from None
+            if state is None:
+                continue
+            uses_rng = GeneratorState.of(rng) != state
             is_doubted = is_first and self.is_copied and not (uses_rng and batch.number)
             if is_first:
-                fingerprint = Fingerprint.of(rows.values.take(slice(None)), uses_rng)
+                values = rows.values.take(slice(None))
+                fingerprint = Fingerprint.of(values, uses_rng, rows.labels is None)
             if self.keeps_extremes or is_doubted:
                 calls.append(Call(batch.number, size, state, rows.values.width, outline_of(rows)))
             if is_doubted and np.isfinite(calls[0].outline).all() and not self.replays(calls[0]):
@@ -88,49 +134,108 @@ class Drawer:
                     "The simulator gave other draws from the same `rng`, so it has randomness or "
                     f"state of its own, which the workers would copy and repeat. {REMEDY}"
                 )
-        return Drawn(summary, fingerprint, most_extreme(calls) if self.keeps_extremes else ())
+        extremes = most_extreme(calls) if self.keeps_extremes else ()
+        plan = watch.plan if watch and self.recording is True else None
+        return Drawn(tuple(pieces), sums, fingerprint, extremes, plan)
 
     def replays(self, call: Call) -> bool:
         """Whether the simulator, given the same generator again, returns the same rows."""
         output = self.simulator(call.state.generator(self.seed, self.stage, call.batch), call.size)
         return call.matches(self._rows_of(output, call.size, 0))
 
-    def like(self, total: Accumulator) -> "Drawer":
-        """A drawer whose batches take their columns and means from the rows already in `total`."""
-        if total.state is None:
-            return self
-        schema = total.state[0]
-        if any(source.extra.includes_sample for source in schema.declared.sources):
-            raise InputError(
-                "A mean was given with includes_sample=True, but its rows cannot include draws "
-                "that are yet to be made. Leave includes_sample out."
-            )
-        return replace(self, blank=total.emptied())
+    def _watch(self, seeds: np.random.SeedSequence) -> Watch | None:
+        if self.recording is False:
+            return None
+        plan = self.recording.plan if isinstance(self.recording, Predictor) else self.recording
+        return Watch(self.simulator, seeds, None if plan is True else plan)
+
+    def _piece(self, rows: Rows, features: Array | None) -> Piece:
+        if features is None or not isinstance(self.recording, Predictor):
+            return Piece(rows, features)
+        return Piece(with_controls(rows, features.T @ self.recording.coefficients))
 
     def _rows_of(self, output: object, size: int, start: int) -> Rows:
         """One call's output, with its columns in the order that the run began with."""
-        rows = _read(output, size, start, has_means=self.blank.means is not None)
-        if self.blank.state is None:
+        rows, form = _read(output, size, start, self.blank.means is not None), self.form
+        if form is None:
             return rows
-        schema = self.blank.state[0]
-        controls = rows.controls.ordered_as(schema.declared.names)
-        return replace(rows, values=rows.values.ordered_as(schema.names), controls=controls)
+        for name, ours, first in (
+            ("weights", rows.weights, form.weights),
+            ("groups", rows.labels, form.labels),
+        ):
+            if (ours is None) != (first is None):
+                raise InputError(f"Some calls return {name} and others do not. Return them always.")
+        values, controls = (
+            _ordered(rows.values, form.values),
+            _ordered(rows.controls, form.controls),
+        )
+        if values is rows.values and controls is rows.controls:
+            return rows
+        return replace(rows, values=values, controls=controls)
 
-    @contextmanager
-    def _naming(self, batch: Batch) -> Iterator[None]:
-        """Say in which batch the enclosed code refused the simulator's output."""
-        try:
-            yield
-        except InputError as error:
-            raise type(error)(
-                f"The simulator's output is refused, in the batch from draw {batch.start:,} "
-                f"of the run with rng={self.seed}. {error}"
-            ) from None
+    def _step(self, width: int) -> int:
+        if self.call_size:
+            return self.call_size
+        if isinstance(self.simulator, Replications):
+            return _CALL_REPLICATIONS
+        return min(MOST_CALL_DRAWS, 2 * max(_CALL_SIZE // 2 // width, 1))
 
-    def _step(self) -> int:
-        state = self.blank.state
-        width = 1 if state is None else len(state[0].names) + len(state[0].declared.names)
-        return self.call_size or min(_MOST_CALL_DRAWS, 2 * max(_PASS_SIZE // width, 1))
+
+class _Tally:
+    """The sums of a batch of `draws`, whose calls are gathered in one array for each pass.
+
+    An accumulator would gather them too, but it checks each call and takes new memory as it grows.
+    """
+
+    def __init__(self, blank: Accumulator, draws: int) -> None:
+        assert blank.state is not None
+        schema = blank.state[0]
+        self.total, self.controls, self.filled = copy.copy(blank), len(schema.declared.names), 0
+        room = min(_PASS_SIZE // (self.controls + len(schema.summed)), draws)
+        is_plain = not (schema.has_weights or schema.has_groups)
+        self.table = np.empty((self.controls + len(schema.names), room * is_plain)).T
+
+    def add(self, rows: Rows) -> None:
+        if self.filled + rows.n > len(self.table):
+            self._sum_table()
+        if not self.filled and (rows.n >= len(self.table) or rows.n * rows.width >= TILE_SIZE):
+            self.total.add(rows)
+            return
+        if not self.filled:
+            self.first = rows
+        span, self.filled = self.table[self.filled : self.filled + rows.n], self.filled + rows.n
+        for own, columns in (
+            (span[:, : self.controls], rows.controls),
+            (span[:, self.controls :], rows.values),
+        ):
+            if isinstance(columns.data, tuple):
+                np.stack(columns.data, axis=1, out=own)
+            else:
+                own[...] = columns.data
+
+    def sums(self) -> Accumulator:
+        self._sum_table()
+        return copy.copy(self.total)  # which sums any rows that it had buffered
+
+    def _sum_table(self) -> None:
+        if self.filled:
+            parts = np.hsplit(self.table[: self.filled], [self.controls])
+            controls, values = (
+                replace(columns, data=part, source_spacing=columns.precision)
+                for columns, part in zip((self.first.controls, self.first.values), parts)
+            )
+            self.total.add(Rows(values, controls))
+            self.filled = 0
+
+
+def with_controls(rows: Rows, further: Array) -> Rows:
+    """`rows` with further controls after their own. All are then known by position."""
+    if not further.size:
+        return rows
+    own, added = rows.controls, Columns("controls", further)
+    table = np.concatenate([own.take(slice(None)).T, further.T]).T
+    precision = np.concatenate([own.precision, added.precision])
+    return replace(rows, controls=Columns("controls", table, source_spacing=precision))
 
 
 def _read(output: Any, size: int, start: int, has_means: bool) -> Rows:
@@ -165,29 +270,18 @@ def _read(output: Any, size: int, start: int, has_means: bool) -> Rows:
     return rows
 
 
-def _joined(calls: Sequence[Rows]) -> Rows:
-    """A copy of the calls' rows, which keeps the columns' names and types."""
-    log_scale = max(rows.log_scale for rows in calls)
-    return Rows(
-        _stacked([rows.values for rows in calls]),
-        _stacked([rows.controls for rows in calls]),
-        _chained([rows.on_scale(log_scale).weights for rows in calls], "weights"),
-        _chained([rows.labels for rows in calls], "groups"),
-        log_scale,
+def _ordered(columns: Columns, form: Columns) -> Columns:
+    is_alike = columns.given_names == form.given_names and columns.width == form.width
+    return columns if is_alike else columns.ordered_as(form.names)
+
+
+def _own_copy(rows: Rows, first_row: int) -> Rows:
+    """Finite rows as matrices of their own, since a simulator may write into its arrays again."""
+    values, controls = (
+        replace(part, data=np.array(part.take(slice(None))), source_spacing=part.precision)
+        for part in (rows.values, rows.controls)
     )
-
-
-def _stacked(tables: Sequence[Columns]) -> Columns:
-    first = tables[0]
-    parts = [table.ordered_as(first.names).data for table in tables]
-    if isinstance(first.data, np.ndarray) and all(isinstance(part, np.ndarray) for part in parts):
-        return replace(first, data=np.concatenate(parts))
-    columns = zip(*(part if isinstance(part, tuple) else part.T for part in parts))
-    return replace(first, data=tuple(map(np.concatenate, columns)))
-
-
-def _chained(vectors: Sequence[Array | None], role: str) -> Array | None:
-    given = [vector for vector in vectors if vector is not None]
-    if 0 < len(given) < len(vectors):
-        raise InputError(f"Some calls return {role} and others do not. Return them every time.")
-    return np.concatenate(given) if given else None
+    weights = None if rows.weights is None else rows.weights.copy()
+    own = replace(rows, values=values, controls=controls, weights=weights)
+    own.require_finite(first_row)
+    return own

@@ -1,40 +1,53 @@
 """`simulate`: from a simulator and an accuracy to an estimate."""
 
-import copy
+import inspect
 import os
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
-from cvmc.core.accumulator import Accumulator
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvmc.core.accumulator import Accumulator, Coefficients
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
+from cvmc.core.means import Means
 from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import Seed
-from cvmc.simulation.batches import Drawer, Simulator
+from cvmc.core.statistic import Statistic, require_statistic
+from cvmc.simulation.batches import MOST_CALL_DRAWS, Drawer, Simulator
 from cvmc.simulation.driver import Outcome, Run
 from cvmc.simulation.executors import copies_work
 from cvmc.simulation.independent import IndependentDraws
 from cvmc.simulation.position import Position, resumed
 from cvmc.simulation.progress import ProgressOption
+from cvmc.simulation.replications import Replications
 from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, whole_number
 
 # Each stage has random streams of its own, which its place here numbers.
 _STAGES = ("main", "pilot")
+# By default a vectorised simulator takes this many draws, which show an event of chance 0.002 in
+# all but one run in 3,600. Replications are dear, and need only enough to measure their variance.
+_USUAL_DRAWS, _FEWEST_REPLICATIONS = 4096, 64
 
 
 def simulate(
-    simulator: Simulator,
-    means: Any = None,
+    simulator: Simulator | Callable[[np.random.Generator], object],
+    means: Means | None = None,
     *,
+    vectorized: bool = True,
+    controls: Literal["auto"] | None = "auto",
+    statistic: Statistic | None = None,
     n: int | None = None,
-    atol: Any = None,
-    rtol: Any = None,
+    atol: ArrayLike | None = None,
+    rtol: ArrayLike | None = None,
     seconds: float | None = None,
     max_n: int | None = None,
-    min_n: int = DEFAULT_MIN_N,
+    min_n: int | None = None,
     confidence_level: float = 0.95,
     pilot: int | None = None,
     rng: Seed = None,
@@ -43,7 +56,7 @@ def simulate(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: ProgressOption = None,
     fit: FitName = "auto",
-    coefficients: Any = None,
+    coefficients: Coefficients | None = None,
     row_order: RowOrder = "serial",
     error: ErrorName = "jackknife",
     check_means: bool = True,
@@ -109,24 +122,42 @@ def simulate(
     >>> round(result.value, 2), result.converged
     (0.33, True)
     """
+    _require_callable(simulator, vectorized)
+    require_statistic(statistic)
+    if not (controls is None or (isinstance(controls, str) and controls == "auto")):
+        raise InputError(
+            f'controls is {controls!r:.60}. Give "auto" or None. Controls of your own are returned '
+            "by the simulator, with their means in `means`."
+        )
+    blank = Accumulator(
+        means,
+        statistic=statistic,
+        fit=fit,
+        coefficients=coefficients,
+        row_order=row_order,
+        error=error,
+        check_means=check_means,
+    )
+    fewest = DEFAULT_MIN_N if vectorized else _FEWEST_REPLICATIONS
+    stopping = Stopping(
+        n, atol, rtol, seconds, max_n, confidence_level, fewest if min_n is None else min_n
+    )
+    is_fit_free = (fit, error) == ("auto", "jackknife") and pilot is None and coefficients is None
     draft = run_simulator(
-        simulator,
-        Accumulator(
-            means,
-            fit=fit,
-            coefficients=coefficients,
-            row_order=row_order,
-            error=error,
-            check_means=check_means,
-        ),
-        Stopping(n, atol, rtol, seconds, max_n, confidence_level, min_n),
+        simulator if vectorized else Replications(simulator),  # type: ignore[arg-type]
+        blank,
+        stopping,
         pilot=pilot,
         rng=rng,
         executor=executor,
         batch_size=batch_size,
         checkpoint=checkpoint,
         progress=progress,
+        usual_draws=_USUAL_DRAWS if vectorized and min_n is None else 0,
+        records=controls == "auto" and is_fit_free,
     )
+    # By the rule of three, an event of this chance shows in 95% of runs.
+    draft = draft.noting(rarest_event=min(3 / (draft.n_groups or draft.n), 1.0))
     result = finish(draft)
     warn_of(result.findings)
     return result
@@ -144,20 +175,22 @@ def run_simulator(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: ProgressOption = None,
     cheap_draws: int = 0,
+    usual_draws: int = 0,
+    records: bool = False,
 ) -> Draft:
     """The draft of `simulate`, with its rows summed into the empty accumulator `blank`.
 
-    A caller that knows its simulator gives `cheap_draws`: how many take a few milliseconds.
+    A caller that knows its simulator gives `cheap_draws`: how many take a few milliseconds. No
+    tolerance is met on fewer than `usual_draws` unless a limit comes first, and a run that
+    `records` takes controls from the generator.
     """
-    if not callable(simulator):
-        raise InputError(
-            f"simulator is {simulator!r:.60}. Give a function of (rng, size); for draws that you "
-            "already have, use cvmc.estimate."
-        )
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, least=1)
     pilot = None if pilot is None else _pilot_draws(pilot, blank, stopping)
     settings = {"run": "simulate", **stopping.settings, "pilot": pilot, "batch_size": batch_size}
     settings |= {**vars(blank.options), "coefficients": blank.options.coefficients is not None}
+    # Absent for the defaults, as they are in the files of release 0.1.0.
+    settings["statistic"] = blank.statistic and repr(blank.statistic)
+    settings["vectorized"] = False if isinstance(simulator, Replications) else None
     with Run.open(
         settings, rng=rng, executor=executor, checkpoint=checkpoint, progress=progress
     ) as run:
@@ -172,16 +205,19 @@ def run_simulator(
                 batch_size,
                 keeps_extremes=checkpoint is not None,
                 is_copied=copies_work(executor),
+                recording=records and (batch_size or 0) <= MOST_CALL_DRAWS,
             )
             position = resumed(run, name, drawer, stopping.most_draws)
-            policy = IndependentDraws(drawer, stopping, cheap_draws, spent)
+            policy = IndependentDraws(drawer, stopping, cheap_draws, usual_draws, spent)
             return run.drive(name, policy, position, stopping)
 
         details: dict[str, Any] = {"seed": run.seed}
         if pilot is not None:
             half_the_time = stopping.seconds and stopping.seconds / 2
-            position, fitted = stage("pilot", blank, Stopping(pilot, seconds=half_the_time))
-            blank = copy.copy(blank)
+            position = stage("pilot", blank, Stopping(pilot, seconds=half_the_time)).state.closed()
+            # The coefficients belong to the columns that the pilot's own rows anchored.
+            fitted = position.total.draft(solved=False)
+            blank = position.total.emptied()
             blank.options = replace(blank.options, fit="auto", coefficients=fitted)
             spent = details["pilot_draws"] = position.draws
             stopping = replace(stopping, max_n=stopping.max_n and stopping.max_n - spent)
@@ -189,8 +225,29 @@ def run_simulator(
     return draft.noting(**details, seconds=run.seconds)
 
 
+def _require_callable(simulator: object, vectorized: bool) -> None:
+    if not isinstance(vectorized, bool | np.bool_):
+        raise InputError(f"vectorized is {vectorized!r}. Give True or False.")
+    if not callable(simulator):
+        raise InputError(
+            f"simulator is {simulator!r:.60}. Give a function of (rng, size); for draws that you "
+            "already have, use cvmc.estimate."
+        )
+    try:
+        inspect.signature(simulator, follow_wrapped=False).bind(*("rng", "size")[: 1 + vectorized])
+    except ValueError:  # a compiled function need not show its signature
+        return
+    except TypeError as error:
+        raise InputError(
+            f"The simulator cannot be called with {'(rng, size)' if vectorized else '(rng)'}: "
+            f"{error}. A function of rng alone, which makes one replication, needs "
+            "vectorized=False; one that makes `size` draws needs vectorized=True."
+        ) from None
+
+
 def _pilot_draws(pilot: Any, blank: Accumulator, stopping: Stopping) -> int:
     draws = whole_number("pilot", pilot, least=2)
+    draws = max(draws, blank.statistic.anchor_draws) if blank.statistic else draws
     if blank.means is None or blank.options.coefficients is not None:
         cause = "there are no means" if blank.means is None else "coefficients already fixes them"
         raise InputError(f"pilot would fit the controls' coefficients, but {cause}. Leave it out.")

@@ -1,6 +1,8 @@
 """The policy for independent draws: legs of growing length, each cut into batches.
 
-No size depends on the executor, and none on the clock unless there is a time budget.
+A run opens by holding its rows, for as long as a statistic or the controls from the generator need
+them. After that it keeps only sums. No size depends on the executor, and none on the clock unless
+there is a time budget.
 """
 
 import math
@@ -9,13 +11,15 @@ from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from cvmc.core.result import finish
 from cvmc.simulation.batches import Batch, Drawer
 from cvmc.simulation.driver import Need, Policy, Record
 from cvmc.simulation.executors import map_in_order
-from cvmc.simulation.extreme_calls import most_extreme
-from cvmc.simulation.position import Position, identity_of
+from cvmc.simulation.position import Position
 from cvmc.simulation.repetition import RepetitionCheck
+from cvmc.simulation.replications import Replications
 from cvmc.simulation.stopping import Look, Stopping
 
 # The first leg is one batch, which fixes the columns and shows a faulty simulator at once.
@@ -31,61 +35,72 @@ _MOST_BATCH_DRAWS = 1 << 20
 _FIRST_CHECK = 4096
 # With fewer draws than this for each control, a fit is too poor to forecast from.
 _DRAWS_PER_CONTROL = 5
+# The generator's controls are fitted on at least the first of these rows, and at most the second.
+_FITTED, _MOST_FITTED = 4096, 8192
+# Recording makes the cheapest simulators take about this many times as long, so it must gain that
+# much. The clock is not asked, so that a seed gives one answer.
+_RECORDING_COST, _VECTORISED_RECORDING_COST = 2.2, 3.0
+# A fit on fewer rows than this has yet to show its whole gain, and is excused in proportion.
+_FULL_GAIN_ROWS = 512
+# Slow draws go only this share of the way to a distant forecast, since looks cost less than they.
+_APPROACH = 0.75
 
 
 @dataclass
 class IndependentDraws(Policy[Position]):
     """Batches from `drawer`, merged in order.
 
-    As few as `cheap_draws` are not worth dividing, and `spent` draws went to an earlier stage.
+    Attributes
+    ----------
+    cheap_draws : int
+        So few draws are not worth dividing.
+    usual_draws : int
+        No tolerance is met on fewer, unless a limit comes first.
+    spent : int
+        The draws of an earlier stage.
     """
 
     drawer: Drawer
     stopping: Stopping
     cheap_draws: int = 0
+    usual_draws: int = 0
     spent: int = 0
     repetition: RepetitionCheck = field(default_factory=RepetitionCheck)
 
+    @property
+    def is_slow(self) -> bool:
+        return isinstance(self.drawer.simulator, Replications)
+
     def steps(self, state: Position, executor: Executor | None) -> Generator[Position, None, None]:
-        drawer, batches = self.drawer.like(state.total), _rest_of_leg(state)
+        drawer, batches = state.drawer_from(self.drawer), _rest_of_leg(state)
         with closing(map_in_order(drawer, _rest_of_leg(state), executor)) as results:
             for batch, drawn in zip(batches, results):
-                total = state.total + drawn.summary
+                state = state.with_batch(batch, drawn)
                 self.repetition.require_fresh(drawn.fingerprint)
-                is_identified = state.first_batch is not None or not drawer.keeps_extremes
-                state = replace(
-                    state,
-                    total=total,
-                    batches=batch.number + 1,
-                    draws=batch.start + batch.size,
-                    first_batch=state.first_batch if is_identified else identity_of(total, batch),
-                    extreme_calls=most_extreme(state.extreme_calls + drawn.extreme_calls),
-                )
                 yield state
 
     def draws(self, state: Position) -> float:
         return state.draws
 
     def look(self, state: Position) -> Look:
-        return Look.at_rows(finish(state.total.draft()))
+        look = Look.at_rows(finish(state.draft()))
+        if not (
+            self.is_slow and self.stopping.has_tolerance and "call_sites" in look.draft.details
+        ):
+            return look
+        # An exact fit by the generator's controls must not cost more draws than doing without.
+        unaided = np.max(self.stopping.forecast(look.result.plain)) * look.draws
+        return replace(look, exact_draws=min(look.exact_draws, unaided))
 
     def grown(self, state: Position, need: Need) -> Position | None:
         stopping, draws, fixed = self.stopping, state.draws, self.drawer.call_size
         if draws and need.most < min(draws + (fixed or 2), stopping.most_draws):
             return None
-        if not stopping.has_tolerance and draws >= max(_FIRST_CHECK, _least_draws(state)):
-            state.total.draft(solved=False)
+        if draws:
+            state = self._reviewed(state, min(need.goal, need.most))
         # Under a time budget the first leg is as short as can be, and measures the cost of a draw.
         goal = min(need.goal, need.most if draws or stopping.seconds is None else 2)
-        is_certain = stopping.n is not None and stopping.seconds is None
-        reach = max(draws * (_CERTAIN_GROWTH if is_certain else _GROWTH), _SECOND_LEG)
-        if fixed:
-            reach = max(reach, _GROWTH * _BATCHES * fixed)
-        if not draws:
-            reach = fixed or max(math.ceil(min(goal / _BATCHES, _FIRST_LEG)), self.cheap_draws, 2)
-        # What would be too little for a leg of its own joins this one.
-        end = goal if goal < (1.25 * reach if draws else reach + 2) else reach
-        end = int(min(math.ceil(end / (fixed or 2)) * (fixed or 2), stopping.most_draws))
+        end = self._leg_end(state, goal, is_forecast=need.look is not None)
         size = fixed or (batch_size_for(end - draws, goal, self.cheap_draws) if draws else end)
         forecast = None if goal == math.inf else int(min(max(goal, end), stopping.most_draws))
         return replace(state, leg_end=end, batch_size=size, goal=forecast)
@@ -94,13 +109,54 @@ class IndependentDraws(Policy[Position]):
         return state.record()
 
     def earliest_stop(self, state: Position, stopping: Stopping) -> float:
-        return max(stopping.min_n, _least_draws(state))
+        return max(stopping.min_n, self.usual_draws, self._anchor_draws, _least_draws(state))
 
     def can_pause(self, state: Position) -> bool:
         return state.draws >= 2
 
     def progress(self, state: Position) -> tuple[float, float | None]:
         return self.spent + state.draws, state.goal and self.spent + state.goal
+
+    @property
+    def _anchor_draws(self) -> int:
+        blank = self.drawer.blank
+        return 0 if blank.statistic is None or blank.state else blank.statistic.anchor_draws
+
+    def _reviewed(self, state: Position, goal: float) -> Position:
+        """Between legs: stop recording if it does not pay, end the opening, and check the means."""
+        if state.cross_fit is not None:
+            cost = _RECORDING_COST if self.is_slow else _VECTORISED_RECORDING_COST
+            # What the recording has already cost is spent either way.
+            cost /= 1 + (cost - 1) * min(state.draws / goal, 1)
+            if state.cross_fit.gain <= cost ** (min(state.draws / _FULL_GAIN_ROWS, 1) ** 0.75):
+                state = state.unrecorded()
+        if state.is_opening and state.draws >= max(
+            self._anchor_draws, _FITTED * bool(state.recording)
+        ):
+            state = state.closed()
+        is_due = state.draws >= max(_FIRST_CHECK, _least_draws(state))
+        if is_due and not (self.stopping.has_tolerance or state.is_opening):
+            state.total.draft(solved=False)
+        return state
+
+    def _leg_end(self, state: Position, goal: float, is_forecast: bool) -> int:
+        """Where a leg towards `goal` ends: after whole batches or pairs, or at the limit."""
+        stopping, draws, fixed = self.stopping, state.draws, self.drawer.call_size
+        is_certain = stopping.n is not None and stopping.seconds is None and not self.is_slow
+        reach: float = draws * (_CERTAIN_GROWTH if is_certain else _GROWTH)
+        reach = max(reach, _SECOND_LEG // (2 if self.is_slow else 1))
+        if fixed and not state.recording:
+            reach = max(reach, _GROWTH * _BATCHES * fixed)
+        if not draws:
+            reach = fixed or max(math.ceil(min(goal / _BATCHES, _FIRST_LEG)), self.cheap_draws, 2)
+            reach = max(reach, min(goal, _FIRST_LEG)) if self.is_slow and not fixed else reach
+        elif state.is_opening:
+            reach = min(reach, max(self._anchor_draws, _MOST_FITTED, draws + 2))
+        if self.is_slow and is_forecast:
+            goal = min(goal, max(_APPROACH * goal, draws / _APPROACH))
+        # What would be too little for a leg of its own joins this one.
+        end = goal if goal < (1.25 * reach if draws else reach + 2) else reach
+        return int(min(math.ceil(end / (fixed or 2)) * (fixed or 2), stopping.most_draws))
 
 
 def batch_size_for(length: int, goal: float, least: int = 0) -> int:
@@ -121,5 +177,4 @@ def _rest_of_leg(state: Position) -> Iterator[Batch]:
 
 
 def _least_draws(state: Position) -> int:
-    schema = state.total.state and state.total.state[0]
-    return _DRAWS_PER_CONTROL * len(schema.declared.names) if schema else 0
+    return 0 if state.form is None else _DRAWS_PER_CONTROL * state.form.controls.width

@@ -24,6 +24,10 @@ _LEADING_ROWS, _LEADING_COLUMNS = 16, 8
 _LOG_FALSE_ALARM = math.log(1e-8)
 # Repeats show early, so later batches are compared but not remembered.
 _MOST_REMEMBERED = 4096
+# A few pairs of batches are compared row by row, over this many leading rows at least and at most.
+_FEWEST_COMPARED, _MOST_COMPARED, _COMPARISONS = 64, 1024, 12
+# Independent batches agree by this many standard deviations about once in 10¹⁰ comparisons.
+_AGREEMENT = 6.5
 
 
 class Fingerprint(NamedTuple):
@@ -31,16 +35,23 @@ class Fingerprint(NamedTuple):
 
     `leading` is the first rows. If the call left its generator unused, `digest` identifies all the
     rows, and `log_chance` bounds the log probability of independent draws giving exactly those.
+    `sides` says of more of the first rows whether each is above a median.
     """
 
     leading: Array
     digest: bytes | None = None
     log_chance: float = 0.0
+    sides: Array | None = None
 
     @classmethod
-    def of(cls, values: Array, uses_rng: bool) -> "Fingerprint":
+    def of(cls, values: Array, uses_rng: bool, are_independent: bool = False) -> "Fingerprint":
         """`values` has one row a draw and one column a target."""
         leading = values[:_LEADING_ROWS, :_LEADING_COLUMNS].copy()
+        if uses_rng and are_independent and len(values) >= _FEWEST_COMPARED:
+            compared = values[:_MOST_COMPARED, :_LEADING_COLUMNS].T
+            middle = _FEWEST_COMPARED // 2
+            medians = np.partition(compared[:, :_FEWEST_COMPARED], middle)[:, middle, None]
+            return cls(leading, sides=compared > medians)
         if uses_rng:
             return cls(leading)
         column = max(values.T[:_LEADING_COLUMNS], key=lambda each: np.count_nonzero(np.diff(each)))
@@ -60,6 +71,8 @@ class RepetitionCheck:
     columns: set[bytes] = field(default_factory=set)
     digests: set[bytes] = field(default_factory=set)
     log_chance: float = 0.0
+    sides: Array | None = None
+    comparisons: int = 0
 
     def require_fresh(self, batch: Fingerprint) -> None:
         """Remember a batch, and raise `InputError` if chance cannot explain its repeats."""
@@ -77,10 +90,37 @@ class RepetitionCheck:
                 f"{self.subject} returned the same draws in two batches, so it has a fixed seed or "
                 f"key, or a copy of another generator. {REMEDY}"
             )
+        if batch.sides is not None and self.comparisons < _COMPARISONS:
+            if self.sides is not None and _share_noise(self.sides, batch.sides):
+                raise InputError(
+                    f"{self.subject} returned draws that agree, row by row, with those of another "
+                    f"batch, so part of its randomness has a fixed seed or key. {REMEDY}"
+                )
+            self.sides, self.comparisons = batch.sides, self.comparisons + 1
         if len(self.columns) + len(self.digests) < _MOST_REMEMBERED:
             self.columns.update(keys)
             if batch.digest is not None:
                 self.digests.add(batch.digest)
+
+
+def _share_noise(first: Array, second: Array) -> bool:
+    """Whether two batches' sides agree beyond chance, and beyond what a pattern explains.
+
+    Strata, sorting and quasi-random points also make batches agree, but then each batch agrees as
+    well with itself at some lag.
+    """
+    rows = min(first.shape[1], second.shape[1])
+    pair = np.array([first[:, :rows], second[:, :rows]], float)
+    shares = pair.mean(axis=2, keepdims=True)
+    # Lopsided sides, as of a rare event, agree by chance far more often than a normal law says.
+    variances = shares * (1 - shares)
+    pair = (pair - shares) / np.sqrt(np.where(variances > 0.15, variances, np.inf))
+    for one, other in zip(*pair):
+        if (agreement := one @ other) > _AGREEMENT * rows**0.5:
+            pattern = np.abs(np.correlate(one, other, "full")[rows:]).max()
+            if pattern < agreement / 2:
+                return True
+    return False
 
 
 def _is_irregular(column: Array) -> bool:

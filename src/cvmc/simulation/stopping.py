@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, TINY, Array, column_norms
+from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.checks.interval import least_tail_degrees
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
@@ -19,8 +19,6 @@ from cvmc.core.result import Estimate, finish
 
 DEFAULT_MAX_N = 100_000_000
 DEFAULT_MIN_N = 128
-# An error that rests on fewer degrees of freedom is small by luck too often to stop on.
-_LEAST_DEGREES = 10
 # A residual that is non-zero once in 5,000 draws stays hidden this long in 0.14% of runs.
 LEAST_EXACT_DRAWS = 1 << 15
 # Unless `max_n` asks for it, no longer run is begun whose controls would be of no use.
@@ -45,18 +43,25 @@ class Look:
         The standard deviation of single values, without controls.
     degrees : float
         How well single draws fix the variance: 2·draws over the residuals' excess kurtosis.
+    exact_draws : float
+        The draws that an exact fit needs before it is believed.
     """
 
     result: Estimate
     draws: float
     spread: Array
     degrees: float = math.inf
+    exact_draws: float = LEAST_EXACT_DRAWS
 
     @classmethod
     def at_rows(cls, result: Estimate) -> "Look":
         """A look at independent rows or groups."""
         draws, plain = result.n_groups or result.n, result.draft.plain or result.draft
-        return cls(result, draws, plain.standard_error * draws**0.5, row_degrees(result))
+        error = result.draft.floored_error
+        # Degrees of freedom add as reciprocals, so this is the part that the tails cost.
+        lost = 1 / error.degrees_of_freedom - 1 / error.design_degrees
+        most = lost.max(where=error.is_independent & ~error.is_floored, initial=EPS)
+        return cls(result, draws, plain.standard_error * draws**0.5, float(1 / most))
 
     @property
     def draft(self) -> Draft:
@@ -65,8 +70,7 @@ class Look:
     @property
     def is_trusted(self) -> bool:
         """Whether every error rests on enough rows to stop on."""
-        is_doubted = any(finding.code == "few-rows" for finding in self.result.findings)
-        return not (is_doubted or is_shaky(self.result).any())
+        return not is_shaky(self.result).any()
 
 
 @dataclass(frozen=True)
@@ -137,18 +141,18 @@ class Stopping:
     def growth_needed(self, look: Look, *, is_committed: bool = False) -> float:
         """By what factor independent draws should grow; 1 if the tolerance is met, and trusted."""
         result, tolerance = look.result, self.tolerance(look.draft.values)
-        forecast = self._forecast(result)
+        forecast = self.forecast(result)
         if result.draft.mean_noise is not None and result.fit != "fixed":
             # More draws shrink the coefficient, and with it the noise of the mean.
             forecast = np.where(np.isfinite(forecast), forecast, 2.0)
-            forecast = np.minimum(forecast, self._forecast(result.plain))
+            forecast = np.minimum(forecast, self.forecast(result.plain))
         with np.errstate(all="ignore"):
             excess = (self.half_width(result) / tolerance) ** 2
         # The forecast is the steadier guide; the interval itself must fit as well.
         growth = np.where(excess <= 1, excess, np.maximum(forecast, np.minimum(excess, 1.25)))
         if not (is_committed or look.is_trusted):
             growth = np.maximum(growth, 1.5)
-        least = LEAST_EXACT_DRAWS if _may_hide_an_event(result) else 0
+        least = look.exact_draws if _may_hide_an_event(result) else 0
         most = float(np.where(np.isnan(growth), np.inf, growth).max())
         return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / look.draws)
 
@@ -169,7 +173,7 @@ class Stopping:
         blocked = np.flatnonzero(ratios > 1)
         if not blocked.size:
             return None
-        plain_draws = self._forecast(result.plain)[blocked].max() * (result.n_groups or result.n)
+        plain_draws = self.forecast(result.plain)[blocked].max() * (result.n_groups or result.n)
         if result.fit == "fixed":
             other_way = "With fixed coefficients, no number of draws can meet it"
         elif plain_draws > (self.max_n or _MOST_UNAIDED_DRAWS):
@@ -201,7 +205,8 @@ class Stopping:
         look = Look(result, result.n, result.draft.standard_error)
         return finish(self.ended(look, converged, limit))
 
-    def _forecast(self, result: Estimate) -> Array:
+    def forecast(self, result: Estimate) -> Array:
+        """For each target, the factor on the draws that should meet its tolerance."""
         draws = result.draws_needed(
             self.atol, rtol=self.rtol, confidence_level=self.confidence_level
         )
@@ -223,7 +228,7 @@ class Stopping:
                 "from the fit to be trusted. Allow more draws."
             )
         worst = int(np.argmax(widths - tolerance > 0))
-        draws = max(self._forecast(result).max(), self.growth_needed(look)) * look.draws
+        draws = max(self.forecast(result).max(), self.growth_needed(look)) * look.draws
         return (
             f"The half-width of {result.names[worst]!r} is {widths[worst]:.2g}, and its tolerance "
             f"is {tolerance[worst]:.2g}. "
@@ -242,17 +247,13 @@ def _may_hide_an_event(result: Estimate) -> bool:
 
 def is_shaky(result: Estimate) -> Array:
     """For each target, whether its error comes from too few rows to stop on."""
-    error = result.draft.floored_error
-    if error.replicates is None:
-        return np.zeros(len(result.names), bool)
-    blocks, targets = error.replicates.deviations.shape
-    allowance = least_tail_degrees(blocks, targets) / least_tail_degrees(blocks, 1)
+    draft = result.draft
+    error, plain = draft.floored_error, (draft.plain or draft).floored_error
+    if error.replicates is None or draft.intervals is not None:
+        return np.zeros(len(draft.names), bool)
     # The residuals of an exact fit are rounding, so there the values themselves must be common.
-    degrees = np.where(
-        error.is_floored, result.plain.draft.floored_error.tail_degrees, error.tail_degrees
-    )
-    shaky: Array = degrees < _LEAST_DEGREES * allowance
-    return shaky
+    degrees = np.where(error.is_floored, plain.tail_degrees, error.tail_degrees)
+    return np.asarray(degrees < least_tail_degrees(*error.replicates.deviations.shape))
 
 
 def draws_to_trust(spread: Array, tolerance: Array) -> float:
@@ -273,21 +274,6 @@ def confirming_growth(degrees: float) -> float:
     well single rows fix the variance, which shows that risk long after their blocks look Gaussian.
     """
     return float(np.clip(_SETTLED_DEGREES / degrees, 1, _MOST_CONFIRMING))
-
-
-def row_degrees(result: Estimate) -> float:
-    """The degrees of freedom that the excess kurtosis of the worst target's residuals leaves."""
-    sample = result.draft.sample
-    assert sample is not None
-    residuals = sample.values
-    if result.draft.coefficients.size:
-        residuals = residuals - (sample.controls - sample.controls[0]) @ result.draft.coefficients
-    weights = np.ones(len(residuals)) if sample.weights is None else sample.weights
-    weights = weights / max(weights.sum(), TINY)
-    residuals = (residuals - weights @ residuals) * weights[:, None]
-    shares = (residuals / np.maximum(column_norms(residuals), TINY)) ** 2
-    kurtosis = len(shares) * np.vecdot(shares.T, shares.T)[~result.draft.floored_error.is_floored]
-    return float(2 * result.n / max(kurtosis.max(initial=0) - 3, EPS))
 
 
 def positive(name: str, given: Any, *, is_scalar: bool = False) -> Any:

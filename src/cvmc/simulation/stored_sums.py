@@ -21,34 +21,39 @@ from cvmc.core.sums.stream import Stream
 
 def record_of(stream: Stream) -> dict[str, Any]:
     """`rows` holds any that are not summed yet, and `sums` all before them."""
-    rows, everything = stream.waiting, slice(None)
     return {
         "precision": stream.precision,
         "sums": stream.sums and _record_of_sums(stream.sums),
-        "rows": rows
-        and {
-            "values": rows.values.take(everything),
-            "controls": rows.controls.take(everything),
-            "weights": rows.weights,
-            "groups": rows.labels,
-            "log_weight_scale": rows.log_scale,
-        },
+        "rows": stream.waiting and record_of_rows(stream.waiting),
     }
 
 
 def stream_from(record: Mapping[str, Any], layout: Layout) -> Stream:
     """The rows of a record, for a run whose empty layout is `layout`."""
-    waiting, sums = record["rows"], record["sums"]
-    rows = waiting and Rows(
-        Columns("values", waiting["values"]),
-        Columns("controls", waiting["controls"]),
-        waiting["weights"],
-        waiting["groups"],
-        waiting["log_weight_scale"],
-    )
-    precision = record["precision"]
+    rows, sums, precision = record["rows"], record["sums"], record["precision"]
+    rows = rows and rows_from(rows)
     return Stream(
         layout, precision, sums and _sums_from(sums, layout, precision), rows, rows.n if rows else 0
+    )
+
+
+def record_of_rows(rows: Rows) -> dict[str, Any]:
+    return {
+        "values": rows.values.take(slice(None)),
+        "controls": rows.controls.take(slice(None)),
+        "weights": rows.weights,
+        "groups": rows.labels,
+        "log_weight_scale": rows.log_scale,
+    }
+
+
+def rows_from(record: Mapping[str, Any]) -> Rows:
+    return Rows(
+        Columns("values", record["values"]),
+        Columns("controls", record["controls"]),
+        record["weights"],
+        record["groups"],
+        float(record["log_weight_scale"]),
     )
 
 

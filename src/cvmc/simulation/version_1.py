@@ -7,6 +7,9 @@ import numpy as np
 
 from cvmc.core.sums.layout import Consecutive
 
+# What version 1 did not have.
+_ABSENT = {"extreme_calls": (), "held_calls": (), "anchor": None, "generator": None}
+
 
 def upgraded(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """A whole file's contents. Every draw is kept."""
@@ -23,7 +26,7 @@ def _stage(old: Mapping[str, Any]) -> Mapping[str, Any]:
     return {
         "committed_draws": old["committed"],
         "draws_per_second": old["draws_per_second"],
-        "state": {**state, "extreme_calls": [], "sums": _sums(old["sums"])},
+        "state": {**state, **_ABSENT, "sums": _sums(old["sums"])},
     }
 
 

@@ -11,7 +11,6 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.frame import Names, as_names
-from cvmc.core.memory import keep_freed_memory
 from cvmc.survey.adjustments import Bounds, CalibrationFunction, Method
 from cvmc.survey.calibration import calibrate, calibrate_by_ratio
 from cvmc.survey.checks import check_totals
@@ -115,7 +114,6 @@ class Design(WeightedSample):
         replicate_scale: float | Sequence[float] | None = None,
         not_missing: str | Collection[str] = (),
     ) -> None:
-        keep_freed_memory()
         table = SurveyFrame(frame, not_missing)
         numbers = table.numbers_or_constant(weights, "weights").copy()
         if numbers.min() < 0 or not numbers.any():

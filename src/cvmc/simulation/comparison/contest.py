@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cvmc.core.devices import to_host
 from cvmc.core.errors import ControlMeanError, EstimateWarning, InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.result import Estimate
@@ -182,7 +183,7 @@ def _given(reference: Any) -> Reference:
     if isinstance(reference, Estimate):
         values, error = reference.draft.values, reference.draft.floored_error
     else:
-        values = np.ravel(reference)
+        values = to_host(reference).ravel()
         error = from_factor(np.zeros((0, len(values))), np.inf)
     is_numeric = values.dtype.kind in "fiu" and values.size
     if not (is_numeric and np.isfinite(values + error.standard_error).all()):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.errors import ControlMeanError, InputError
 from cvmc.core.result import Estimate
 from cvmc.core.rng import stream
@@ -155,7 +156,7 @@ class Contestant:
         return max(taken, 1e-9)
 
     def _numbers(self, output: Any, draws: int) -> Array:
-        values = None if isinstance(output, tuple) else np.array(output)
+        values = None if isinstance(output, tuple) else to_host(output)
         if values is None or values.dtype.kind not in "fiub" or not values.size:
             raise _OutputError(
                 f"The run {self.name!r} returned {output!r:.60}. Return the estimate itself: a "

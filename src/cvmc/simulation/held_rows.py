@@ -1,0 +1,190 @@
+"""The rows of a run's opening, which are held in memory until they have fixed its columns.
+
+They anchor the statistic and choose the controls from the generator. Until then, each look at the
+estimate starts from them afresh.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cvmc.core.accumulator import Accumulator
+from cvmc.core.arrays import Array
+from cvmc.core.draft import Draft
+from cvmc.core.findings import Finding
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.declared import declare_means
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.means import Mean
+from cvmc.core.statistic import anchor
+from cvmc.simulation.batches import Piece
+from cvmc.simulation.generator.features import Plan
+from cvmc.simulation.generator.prediction import CrossFit, Predictor, cross_fit
+
+# Each target gets a control from the generator, and is then fitted on all of them. With more
+# targets than this, or more controls of the user's own, the fits would cost more than they gain.
+_MOST_TARGETS, _MOST_GIVEN = 16, 32
+# Of a statistic's many columns, this many evenly spaced ones get a control.
+_PREDICTED_COLUMNS = 6
+# A note names the sites that explain at least this share of a variance, up to this many.
+_LEAST_SHARE, _NAMED_SITES = 0.01, 4
+_REASON = "Each draw from the generator, less its mean, has mean zero."
+
+
+def can_record(blank: Accumulator, form: Rows) -> bool:
+    """Whether rows like `form` can take controls from the generator.
+
+    Under weights the draws have other means, and groups do not line up with them. A mean that is
+    itself estimated has already been weighed against the draws.
+    """
+    return (
+        form.weights is None
+        and form.labels is None
+        and form.values.width <= _MOST_TARGETS
+        and form.controls.width <= _MOST_GIVEN
+        and declare_means(blank.means, form.controls).noise is None
+    )
+
+
+def joined(pieces: Sequence[Piece], form: Rows) -> Rows:
+    """The pieces' rows as one table, whose columns are named as in `form`."""
+    log_scale = max(piece.rows.log_scale for piece in pieces)
+    calls = [piece.rows.on_scale(log_scale) for piece in pieces]
+    return Rows(
+        _stacked([rows.values for rows in calls], form.values),
+        _stacked([rows.controls for rows in calls], form.controls),
+        None if form.weights is None else np.concatenate([rows.weights for rows in calls]),
+        None if form.labels is None else np.concatenate([rows.labels for rows in calls]),
+        log_scale,
+    )
+
+
+def summed(total: Accumulator, pieces: Sequence[Piece], form: Rows) -> Accumulator:
+    """`total` with the pieces added. If it is new, all of them together anchor its statistic."""
+    if not pieces:
+        return total
+    if form.weights is None:
+        return copy.copy(copy.copy(total).add(joined(pieces, form)))
+    # Only call by call can it be seen that each has a scale of its own.
+    total = copy.copy(total) if total.state else anchored(total, joined(pieces, form))
+    for piece in pieces:
+        total.add(piece.rows)
+    return copy.copy(total)
+
+
+def anchored(blank: Accumulator, rows: Rows) -> Accumulator:
+    """An accumulator without rows, whose columns and statistic `rows` have fixed."""
+    return copy.copy(blank).add(rows).emptied()
+
+
+def fitted(blank: Accumulator, plan: Plan, pieces: Sequence[Piece], form: Rows) -> CrossFit:
+    """Controls from the pieces' features, for the columns that `blank` would sum."""
+    rows, everything = joined(pieces, form), slice(None)
+    targets = anchor(blank.statistic, rows.values, None).columns(rows.values).take(everything)
+    if blank.statistic is not None and targets.shape[1] > _PREDICTED_COLUMNS:
+        middles = (np.arange(_PREDICTED_COLUMNS) + 0.5) * targets.shape[1] / _PREDICTED_COLUMNS
+        targets = targets[:, middles.astype(int)]
+    features = np.concatenate([piece.features for piece in pieces], axis=1)
+    return cross_fit(plan, features, targets, rows.controls.take(everything))
+
+
+@dataclass(frozen=True)
+class GeneratorControls:
+    """The controls of `predictor`, which follow the user's own in rows like `form`."""
+
+    predictor: Predictor
+    form: Rows
+
+    def blank_from(self, blank: Accumulator) -> Accumulator:
+        """`blank`, with the means of these controls after its own."""
+        declared, count = declare_means(blank.means, self.form.controls), self._count
+        means = {
+            name: Mean(value, reason=reason)
+            for name, value, reason in zip(declared.names, declared.values, declared.reasons)
+        }
+        stem = "generator"
+        while any(name.startswith(stem) for name in means):
+            stem = f"_{stem}"
+        names = [stem] if count == 1 else [f"{stem}[{j}]" for j in range(count)]
+        widened = copy.copy(blank)
+        widened.means = means | dict.fromkeys(names, Mean(0.0, reason=_REASON))
+        is_checked = blank.options.check_means and bool(means)
+        widened.options = replace(blank.options, check_means=is_checked)
+        return widened
+
+    def reported(self, draft: Draft, is_mean: bool) -> Draft:
+        """`draft`, with the call sites that explain its variance."""
+        shares, given = self.predictor.shares, self.form.controls.width
+        names = draft.names if is_mean else ("the statistic",)
+        sites = {
+            name: self._by_site(own)
+            for name, own in zip(names, shares if is_mean else shares.mean(axis=0, keepdims=True))
+        }
+        rest = " that your controls leave" if given else ""
+        parts = [
+            f"Of the variance of {repr(name) if is_mean else name}{rest}, the draws at "
+            + ", ".join(
+                f"{site} {'explain ' * (place == 0)}{share:.0%}"
+                for place, (site, share) in enumerate(list(own.items())[:_NAMED_SITES])
+            )
+            + "."
+            for name, own in sites.items()
+            if own
+        ]
+        notes = [Finding("call-sites", " ".join(parts[:_NAMED_SITES]))] if parts else []
+        draft = self._with_given_controls_alone(draft) if given else draft
+        # A value that is a sum of draws is fitted exactly, through no fault of the user's.
+        context = draft.context._replace(expects_exact_fit=True)
+        return replace(draft, context=context).noting(*notes, call_sites=sites)
+
+    @property
+    def _count(self) -> int:
+        return int(self.predictor.coefficients.shape[1])
+
+    def _by_site(self, shares: Array) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for series, share in zip(self.predictor.plan.series, shares.tolist()):
+            totals[str(series.site)] = totals.get(str(series.site), 0.0) + share
+        ranked = sorted(totals.items(), key=lambda entry: -entry[1])
+        return {site: share for site, share in ranked if share >= _LEAST_SHARE}
+
+    def _with_given_controls_alone(self, draft: Draft) -> Draft:
+        """The same estimate, with coefficients that the user's controls can take to other runs.
+
+        Those are the joint ones, plus what the generator's controls have in common with them.
+        """
+        given, sample = self.form.controls.width, draft.sample
+        controls, coefficients = draft.adjustment.controls, draft.coefficients
+        if sample is None or not len(controls):
+            return draft
+        centred = sample.controls - sample.controls.mean(axis=0)
+        scales = np.abs(centred[:, :given]).max(axis=0, initial=np.finfo(float).tiny)
+        common = np.linalg.lstsq(centred[:, :given] / scales, centred[:, given:])[0]
+        coefficients = coefficients[:given] + common / scales[:, None] @ coefficients[given:]
+        offsets = np.nan_to_num(np.abs([control.t_statistic for control in controls]))
+        is_given_doubted = offsets.argmax() < given
+        return replace(
+            draft,
+            adjustment=draft.adjustment._replace(
+                controls=controls[:given], coefficients=coefficients
+            ),
+            beyond=draft.unseen_margins,
+            context=draft.context._replace(knows_tails=True),
+            sample=sample._replace(controls=sample.controls[:, :given]),
+            trace=draft.trace and draft.trace._replace(controls=draft.trace.controls[:, :given]),
+            findings=tuple(
+                finding
+                for finding in draft.findings
+                if finding.code != "doubtful-mean" or is_given_doubted
+            ),
+        )
+
+
+def _stacked(tables: Sequence[Columns], form: Columns) -> Columns:
+    table = np.concatenate([part.take(slice(None)) for part in tables])
+    precision = np.max([part.precision for part in tables], axis=0)
+    if table.shape[1] != form.width:  # controls from the generator have been added
+        return Columns(form.role, table, source_spacing=precision)
+    return replace(form, data=table, source_spacing=precision)

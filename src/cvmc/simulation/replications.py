@@ -1,0 +1,79 @@
+"""A model that makes one replication a call, as a simulator of many."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cvmc.core.devices import is_foreign, to_host
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
+
+# The stream jumps this far after each replication: 2¹²⁸ over the golden ratio, as in NumPy's
+# `jumped`. A copy of the generator that ran ahead then shares no numbers with the next replication.
+_JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835
+
+
+@dataclass(frozen=True)
+class Replications:
+    """`replication(rng)`, called `size` times, with its outputs stacked into columns."""
+
+    replication: Callable[[np.random.Generator], object]
+
+    def __call__(
+        self, rng: np.random.Generator, size: int, on_end: Callable[[], None] | None = None
+    ) -> object:
+        outputs, bits = [], rng.bit_generator
+        assert isinstance(bits, np.random.PCG64)
+        for _ in range(size):
+            outputs.append(_own_copy(self.replication(rng)))
+            np.random.PCG64.advance(bits, _JUMP)
+            if on_end is not None:
+                on_end()
+        if outputs[0] is None:
+            raise InputError("The replication returned None. Return a number, or a dict of them.")
+        return _stacked(outputs)
+
+
+def _own_copy(output: Any) -> Any:
+    """A copy, since a model may fill the same dict or array in every replication."""
+    if output is None or isinstance(output, float | int):
+        return output
+    if isinstance(output, tuple):
+        named = hasattr(output, "_asdict")
+        return _own_copy(output._asdict()) if named else tuple(map(_own_copy, output))  # type: ignore[attr-defined]
+    if hasattr(output, "items"):
+        return {name: _own_copy(entry) for name, entry in output.items()}
+    if is_foreign(output):
+        return to_host(output).copy()
+    return output.copy() if isinstance(output, np.ndarray | list) else output
+
+
+def _stacked(outputs: Sequence[Any]) -> object:
+    first = outputs[0]
+    if odd := [output for output in outputs if _form(output) != _form(first)]:
+        raise InputError(
+            f"One replication returned {_describe(first)}, and another {_describe(odd[0])}. Return "
+            "the same entries every time."
+        )
+    if isinstance(first, Mapping):
+        return {name: _stacked([output[name] for output in outputs]) for name in first}
+    if isinstance(first, tuple):
+        return tuple(map(_stacked, zip(*outputs)))
+    if first is None:
+        return None
+    table = np.array(outputs)
+    return table if table.dtype.kind in "fiub" else np.array(outputs, object)
+
+
+def _form(output: Any) -> object:
+    if isinstance(output, float | int):
+        return ()
+    if isinstance(output, dict):
+        return output.keys()
+    return len(output) if isinstance(output, tuple) else output is None or np.shape(output)
+
+
+def _describe(output: Any) -> str:
+    return f"the keys {listing(list(output))}" if isinstance(output, dict) else f"{output!r:.40}"
