@@ -35,6 +35,7 @@ CASES = [
     moments("auto", "two modes", densities.two_modes(3), metropolis, 4, 500, 150),
     moments("auto", "half-normal", densities.half_normal(3), metropolis, 4, 250, 100),
     moments("auto", "log-gamma", densities.log_gamma(3), independent, 1, 100, 400),
+    moments("auto", "sinh-normal", densities.sinh_normal(1), independent, 4, 500, 150),
     moments("auto", "t(10)", densities.student(100, 10), independent, 4, 500, 150),
     moments("Polynomial", "log-gamma", densities.log_gamma(3), metropolis, 4, 1000, 300),
     moments("Polynomial", "t(10)", densities.student(10, 10), independent, 4, 250, 400),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import signal, stats
 
-from benchmarks.studies.densities import log_gamma, student
+from benchmarks.studies.densities import log_gamma, sinh_normal, student
 from cvmc import mcmc
 from tests.assertions import FALSE_ALARM, assert_near, assert_rate_at_least, covers
 
@@ -90,3 +90,25 @@ def test_a_handful_of_draws_gives_a_finite_answer(method, n, rng):
     result = mcmc.estimate(np.sin(x[..., 0]), x, -x, support="real", method=method)
     assert np.isfinite(result.value)
     assert not result.standard_error <= 0
+
+
+def test_the_error_is_steady_where_the_draws_are_independent(rng):
+    def error():
+        x = rng.normal(size=2000)
+        return mcmc.estimate(x > 0, x, -x, support="real").standard_error
+
+    errors = np.array([error() for _ in range(30)])
+    # An error from 48 blocks alone varies by 1/√94.
+    assert np.median(np.abs(errors / np.median(errors) - 1)) < 0.675 * 94**-0.5 / 1.5
+
+
+@pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
+def test_the_interval_allows_for_a_tail_that_the_fit_misses(rng):
+    density = sinh_normal(1)
+
+    def covered():
+        x = density.sample(rng, 2000)
+        result = mcmc.estimate(x**2, x, density.score(x), support="real")
+        return covers(result, density.second_moment)[0]
+
+    assert_rate_at_least(np.array([covered() for _ in range(100)]), 0.9)

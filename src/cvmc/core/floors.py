@@ -21,6 +21,8 @@ _OUTERMOST = np.array([~np.arange(_EXTREMES + 1), np.arange(_EXTREMES + 1)])
 # The unseen part of an exponential tail is under 3 mean excesses over n in 95% of samples, and the
 # mean excess of four values is itself half the truth or less in one sample of seven.
 _MEAN_EXCESSES = 6
+# In standard deviations. A larger residual already dominates the measured error.
+_MOST_MISS = 4
 # Where it is limited, the allowance is at most (this many rows / n)² times the measured margin.
 _TRUSTED_ROWS = 850
 # It is never limited to less than this share of the standard error, which adds 1% to the margin.
@@ -91,6 +93,23 @@ def allow_for_exceptions(error: Uncertainty, scatter: Scatter) -> Uncertainty:
     step = np.where(scatter.is_proportion, 1.0, scatter.deviation)
     is_constant = scatter.deviation == 0
     return error.floored(weight * step * ~is_constant / scatter.units, is_constant)
+
+
+def beyond_the_values(values: Array, residuals: Array, shares: Array) -> Array | None:
+    """`beyond_the_range` for a flexible fit of (m, n) standardised values: (2, m) margins.
+
+    Such a fit cannot be trusted past the last row any further than it reached the last few. So the
+    values' mean excess counts in proportion to the largest held-out residual among those rows. That
+    costs next to nothing where the tail is light or well fitted.
+    """
+    if len(shares) <= 2 * (_EXTREMES + 1):
+        return None
+    parts, margins = values * shares, []
+    for signed in (parts, -parts):
+        rows = np.argpartition(signed, _EXTREMES, axis=1)[:, : _EXTREMES + 1]
+        ends, misses = (np.take_along_axis(table, rows, axis=1) for table in (signed, residuals))
+        margins.append(-ends @ _MEAN_EXCESS * np.minimum(np.abs(misses).max(axis=1), _MOST_MISS))
+    return np.asarray(_MEAN_EXCESSES * np.array(margins))
 
 
 def beyond_the_range(

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from cvmc.controls.stein_inputs import as_rows, require_finite, shape_of
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import EPS, Array
 from cvmc.core.devices import to_host
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
@@ -175,6 +175,11 @@ def _search(chains: Chains, density: Density | None) -> list[Finding]:
         f"The log density {cause} near {place}, in the sampler's coordinates. Scores cannot see "
         f"that, {_WITHDRAWN} {remedy}, to use controls."
     )
+    if chains.precision > EPS and np.isfinite(found.size):
+        message += (
+            " If the model is smooth, the step is rounding in single precision, which biases the "
+            "sampler too: sample in double precision (in NumPyro, call numpyro.enable_x64())."
+        )
     return [Finding("wrong-scores", message, doubt=True)]
 
 

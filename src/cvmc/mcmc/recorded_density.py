@@ -129,7 +129,7 @@ def _complete_terms(frame: Frame, most: int) -> list[Term]:
     degrees = [g for g in range(2, _MOST_DEGREE + 1) if count_terms(d, g) <= most]
     if not degrees:
         return []
-    powers = [((j, power),) for j in range(d) for power in (3, 4)]
+    powers: list[Term] = [((j, power),) for j in range(d) for power in (3, 4)]
     return _as_many_as_fit([terms_up_to(d, degrees[-1])[1:], powers], most)
 
 
@@ -147,7 +147,7 @@ def _hierarchy_terms(frame: Frame, most: int) -> list[Term]:
         pairs = [pair for j in range(d) for pair in ((j,), (j, j), (j, location))]
         return [term_of((*pair, *(scale,) * power)) for pair in pairs]
 
-    powers = [((j, power),) for j in range(d) for power in (3, 4)]
+    powers: list[Term] = [((j, power),) for j in range(d) for power in (3, 4)]
     kinds = [*map(varying, (0, 1, 2)), powers, varying(3), varying(4)]
     if count_terms(d, 2) < _MOST_TERMS:
         kinds.append(terms_up_to(d, 2)[1:])

@@ -9,7 +9,7 @@ from cvmc.controls.family import Points
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import EPS, Array, column_norms
 from cvmc.core.draft import Adjustment, Context, Draft
-from cvmc.core.floors import Scatter
+from cvmc.core.floors import Scatter, beyond_the_values
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import read_rows
 from cvmc.core.uncertainty import Uncertainty
@@ -19,7 +19,8 @@ CHAINS = Context(
     unit="draw",
     # Near a normal posterior, low polynomials do fit exactly.
     expects_exact_fit=True,
-    negligible_share=0.01,
+    # Four times this margin is what 400 effective draws give, which is the usual standard.
+    negligible_share=0.025,
     gain_remedy="Stein controls need a smooth function of the draws, and a chain that has mixed.",
 )
 
@@ -62,10 +63,14 @@ class Targets:
         is_dependent = ~self.plain.error.is_independent
         deviations, residuals = (part * self.scale[:, None] for part in adjusted[1:])
         error = average.folds.error(deviations, residuals, is_dependent)
+        beyond = beyond_the_values(self.table, adjusted.residuals, average.folds.shares)
+        # A chain reaches only as far as the independent draws that it is worth.
+        autocorrelation_time = max(2 * average.folds.correlation_length, 1)
         fitted_on = "each fold of draws from the other folds"
         return replace(
             self.draft(adjusted.shifts, error, adjusted.residuals**2 @ average.folds.shares),
             adjustment=Adjustment(average.control_table(shares), fit="ridge", fitted_on=fitted_on),
+            beyond=None if beyond is None else beyond * self.scale * autocorrelation_time,
             details={**details, "chosen": average.weights_by_kind(self.plain.names, shares)},
         )
 
