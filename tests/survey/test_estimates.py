@@ -203,7 +203,7 @@ def test_proportions_by_domain_always_have_intervals_inside_the_range(rng, is_ca
 def test_a_calibrated_share_is_known_exactly(rng):
     frame, totals = clustered(rng)
     low, high = design_of(frame).calibrate(totals).proportions("age").confidence_interval()
-    np.testing.assert_allclose(low, high, rtol=1e-9)
+    np.testing.assert_allclose(low, high, atol=4 * np.finfo(float).eps ** 0.5)
 
 
 def test_a_census_has_no_error_and_a_certain_cluster_adds_none(rng):

@@ -9,6 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from scipy import stats
 
 import cvmc
 from cvmc.survey import Design, stages
@@ -74,6 +75,14 @@ def test_a_clustered_proportion_has_korn_and_graubards_interval():
     # R's svyciprop(method="beta") differs only in its small-sample terms for the 122 rows.
     interval = design_of().mean("yes").confidence_interval()
     np.testing.assert_allclose(interval, [0.38300853, 0.655983], atol=0.1 / 122)
+
+
+def test_a_calibrated_proportion_has_the_binomial_interval_at_its_effective_size():
+    result = Design(FRAME, weights="w").calibrate(TOTALS).mean("yes")
+    size = result.value * (1 - result.value) / result.standard_error**2 + 1
+    hits = size * result.value
+    exact = stats.beta.ppf([0.025, 0.975], [hits, hits + 1], [size - hits + 1, size - hits])
+    np.testing.assert_allclose(result.confidence_interval(), exact)
 
 
 def test_each_column_keeps_its_own_respondents():

@@ -50,6 +50,8 @@ class Context(NamedTuple):
         What to do when the controls do not help, if not to find better ones.
     skipped : tuple of str
         The codes of shared findings that the caller replaces with its own, or has no use for.
+    has_effective_size : bool
+        Whether an adjusted proportion gets the binomial interval at its own effective size.
     shown_keys : tuple of str
         The numeric `keys` that the printed table shows after the interval.
     """
@@ -61,6 +63,7 @@ class Context(NamedTuple):
     knows_tails: bool = False
     gain_remedy: str | None = None
     skipped: tuple[str, ...] = ()
+    has_effective_size: bool = False
     shown_keys: tuple[str, ...] = ()
 
 
@@ -285,11 +288,12 @@ class Draft:
 
     def _proportion_margins(self, margins: Array, scatter: Scatter, level: float) -> Array:
         """Exact binomial margins; with controls, the usual ones, but no wider than without."""
-        shares, plain = np.clip(self.values, 0, 1), self.plain or self
+        shares = np.clip(self.values, 0, 1)
+        plain = self if self.context.has_effective_size else self.plain or self
         exact = binomial_margins(
             np.clip(plain.values, 0, 1), plain.floored_error, scatter.units, level
         )
-        if self.plain is not None:
+        if plain is not self:
             # The plain margins are the cap, stretched if the controls added variance.
             cap = exact.max(axis=0) / np.sqrt(np.fmin(self.gains, 1))
             exact = np.where(

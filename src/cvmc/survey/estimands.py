@@ -1,12 +1,13 @@
 """Totals and ratios by domain, each with the scores whose total has the same error."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 
-from cvmc.core.arrays import EPS, TINY, Array, power_of_two_below
+from cvmc.core.arrays import EPS, TINY, Array, lazy
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.inputs.levels import Levels, Partition
@@ -126,11 +127,11 @@ class Estimand:
     domains: Domains
     is_single: bool = False
 
-    @cached_property
+    @lazy
     def names(self) -> tuple[str, ...]:
         return self.domains.names([variable.name for variable in self.variables], self.is_single)
 
-    @cached_property
+    @lazy
     def is_proportion(self) -> Array:
         """Whether each estimate is the mean of a column that holds only 0 and 1."""
         is_mean = self.kind in ("mean", "proportion")
@@ -164,7 +165,7 @@ class Estimand:
                 scores = scores - denominator * rows.expand(totals)
                 scores /= rows.expand(sizes)
             # Scaled so that fourth powers of the units' totals neither overflow nor vanish.
-            unit = power_of_two_below(np.asarray(max(scores.max(), -scores.min(), TINY) * heaviest))
+            unit = math.ldexp(0.5, math.frexp(max(scores.max(), -scores.min(), TINY) * heaviest)[1])
             values.append(totals)
             units.append(np.full(rows.count, unit))
             columns.append(scores / unit)

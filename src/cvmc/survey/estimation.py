@@ -26,6 +26,7 @@ _SURVEYS = Context(
     unit="respondent",
     expects_exact_fit=True,
     skipped=("constant-values", "few-rows", "no-gain"),
+    has_effective_size=True,
     shown_keys=("rows", "design_effect"),
 )
 
@@ -41,7 +42,7 @@ def with_plain(
     if draft.scatter is None or plain.scatter is None:
         return replace(draft, plain=plain)
     left = draft.error.standard_error / np.maximum(plain.error.standard_error, TINY**0.6)
-    left = np.where(plain.error.standard_error > 0, np.nan_to_num(left, nan=1), 1.0)
+    left = np.where((plain.error.standard_error > 0) & (left >= 0), left, 1.0)
     # An exact fit is an identity, as with the totals themselves, except that a yes or no can agree
     # with a margin on every respondent and still not do so in the population.
     is_identity = (left < EPS**0.5) & (plain.scatter.deviation > 0)
@@ -149,9 +150,8 @@ def _for_proportions(
     """
     interval, is_clustered = error.interval or error, design.stages[0].units is not None
     degrees = np.minimum(design.degrees_of_freedom, np.maximum(spread.occupied - 1, 1))
-    is_binomial = is_proportion & (design.calibration is None)
     interval = interval._replace(
-        standard_error=np.where(is_binomial, error.standard_error, interval.standard_error),
+        standard_error=np.where(is_proportion, error.standard_error, interval.standard_error),
         design_degrees=degrees,
         is_independent=is_proportion & (not is_clustered and design.replicates is None),
     )
@@ -164,6 +164,8 @@ def _findings(
     """Name the errors that the sample cannot measure, or barely can."""
     few = min(_FEW_DEGREES, design.degrees_of_freedom / 3)
     is_thin = ((error.interval or error).degrees_of_freedom < few) & ~is_alone & ~is_constant
+    if not np.count_nonzero(is_thin | is_alone | is_constant):
+        return ()
     is_clustered = design.stages[0].units is not None
     unit = "cluster" if is_clustered or design.replicates is not None else "respondent"
     is_share, counted = estimand.is_proportion, "clusters" if is_clustered else "respondents"

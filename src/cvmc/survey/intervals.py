@@ -57,7 +57,8 @@ class Spread(NamedTuple):
         tables = [stage.totals(block, weights) for block in linearisation.shares.blocks]
         squares = np.concatenate([is_drawn @ (table * table) for table in tables])
         occupied = np.concatenate([(table != 0).sum(axis=0) for table in tables])
-        return cls(*np.tile([squares, occupied], count // len(squares)))
+        repeated = np.arange(count) % len(squares)
+        return cls(squares[repeated], occupied[repeated])
 
 
 def design_error(
@@ -81,8 +82,8 @@ def design_error(
         interval = jackknife(replicates._replace(deviations=replicates.deviations * units))
         # Each stratum's mean takes a degree of freedom: two clusters' replicates mirror each other.
         spare = first.degrees_of_freedom / (first.count - 1)
-        interval = capped(interval, interval.tail_degrees * spare)
-        interval = capped(interval, 1 / np.maximum(concentrations, TINY) - 1)
+        occupied = 1 / np.maximum(concentrations, TINY) - 1
+        interval = capped(interval, np.minimum(interval.tail_degrees * spare, occupied))
         if first.lonely.size:
             interval = interval.plus(variances[0].lonely * units, first.lonely.size)
         if len(stages) > 1:

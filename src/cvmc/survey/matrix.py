@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
 from cvmc.core.inputs.levels import Partition
 from cvmc.core.threads import Result, map_over_cores
 
@@ -53,7 +52,7 @@ class Matrix:
 
     blocks: tuple[Block, ...]
 
-    @cached_property
+    @lazy
     def spans(self) -> list[slice]:
         """The columns that each block takes up."""
         ends = [0, *accumulate(block.shape[1] for block in self.blocks)]

@@ -7,13 +7,13 @@ unlikely. The columns are recentred and scaled, so that their products keep thei
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array, power_of_two_below
+from cvmc.core.arrays import TINY, Array, lazy, power_of_two_below
 from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
@@ -205,7 +205,7 @@ class Auxiliaries:
     keeps_sign: Array
     size: float | None
 
-    @cached_property
+    @lazy
     def cells(self) -> Partition | None:
         """The cells of the margins' cross-table, if there are only margins."""
         margins = [block.classes for block in self.matrix.blocks if isinstance(block, OneHot)]

@@ -1,11 +1,10 @@
 """One set of weights, with all that the errors of its estimates depend on."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
 from cvmc.survey.calibration import Calibration
 from cvmc.survey.matrix import Matrix
 from cvmc.survey.replicates import ReplicateWeights
@@ -39,7 +38,7 @@ class Weighting:
             return self.replicates.degrees_of_freedom
         return design_degrees(self.stages)
 
-    @cached_property
+    @lazy
     def spread(self) -> dict[str, float]:
         """The range of the weights, their mean, and their coefficient of variation."""
         weights, mean = self.weights, float(self.weights.mean())

@@ -24,6 +24,8 @@ class Frame:
         self._may_have_index = isinstance(table, Mapping) or hasattr(type(table), "iloc")
         if self._may_have_index:
             self.names = list(table)
+        elif hasattr(type(table), "get_column"):  # polars, which needs no wrapper
+            self.names = table.columns
         else:
             import narwhals.stable.v2 as nw
 

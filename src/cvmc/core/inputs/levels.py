@@ -2,12 +2,11 @@
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.labels import as_labels
 
@@ -42,14 +41,14 @@ class Partition:
         distinct, codes = np.unique(keys, return_inverse=True)
         return cls(codes, len(distinct))
 
-    @cached_property
+    @lazy
     def examples(self) -> Array:
         """One row of each class."""
         rows = np.empty(self.count, np.intp)
         rows[self.codes] = np.arange(len(self.codes))
         return rows
 
-    @cached_property
+    @lazy
     def runs(self) -> tuple[Array, Array]:
         """The rows in order of class, and where each class starts among them."""
         # NumPy sorts short integers by radix, in linear time.
@@ -167,19 +166,19 @@ def _distinct_objects(entries: list[Any], name: str) -> tuple[Array, list[Any], 
 def _distinct(column: Any, name: str) -> tuple[Array, list[Any], bool]:
     """Each row's code (-1 if it has no label), the labels, and whether they came ordered."""
     # The dataframe libraries number their own text many times faster than Python can.
-    if hasattr(column, "factorize"):
+    if hasattr(type(column), "factorize"):
         is_ordered = bool(getattr(column.dtype, "ordered", False))
         codes, labels = column.factorize(sort=is_ordered)
         return codes, labels.tolist(), is_ordered
     if hasattr(column, "is_null"):
         import polars as pl
 
-        if getattr(getattr(column, "type", None), "ordered", False):  # Arrow's ordered dictionary
+        if not isinstance(column, pl.Series) and getattr(column.type, "ordered", False):  # Arrow
             whole = column.combine_chunks() if hasattr(column, "combine_chunks") else column
             order = pl.Series(whole.dictionary).cast(pl.String)
             column = pl.Series(whole.dictionary_decode()).cast(pl.String).cast(pl.Enum(order))
         column = column if isinstance(column, pl.Series) else pl.Series(column)
-        if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+        if isinstance(column.dtype, pl.String | pl.Categorical | pl.Enum):
             texts = column.unique().drop_nulls().sort().cast(pl.String)
             codes = column.cast(pl.Enum(texts)).to_physical().cast(pl.Int64).fill_null(-1)
             return codes.to_numpy(), texts.to_list(), column.dtype == pl.Enum
