@@ -115,6 +115,11 @@ class Grid:
     points: Array
     shares: Array
 
+    @property
+    def has_atoms(self) -> bool:
+        """Whether any knot but the lowest is a repeated value."""
+        return bool(self._is_jump[1:].any())
+
     def indicators(self, values: Columns) -> Array:
         """A (K, n) table of whether each value is at or below each knot."""
         return np.asarray(np.asarray(values.vector(self.column), float) <= self.knots[:, None])

@@ -213,9 +213,15 @@ class _Indicators(Equation):
             for grid, at, root in zip(self.grids, band.places, band.roots)
         )
         band = band._replace(roots=roots)
+        plain, slopes = means.plain and self.solve(means.plain), _slopes(band)
+        if plain is not None and isinstance(plain.intervals, Band):
+            # A narrow interval spans few draws. Without atoms, the plain one measures the same
+            # slope on more of them.
+            is_smooth = np.array([not grid.has_atoms for grid in self.grids])
+            slopes = np.where(is_smooth, _slopes(plain.intervals), slopes)
         # The band already allows for constant and exactly fitted columns.
         bare = replace(means, scatter=None)
-        draft = combined(bare, band.cells, -band.blend * _slopes(band), names)
+        draft = combined(bare, band.cells, -band.blend * slopes, names)
         findings = check_resolution(names, band.allowances, draft.standard_error)
         for name, grid in zip(names, self.grids):
             tail = min(grid.level, 1 - grid.level)
@@ -224,7 +230,7 @@ class _Indicators(Equation):
             draft.shifted(np.array([root.value for root in roots])),
             error=draft.error.plus_unshared(band.allowances / 2),
             is_scalar=self.is_scalar,
-            plain=means.plain and self.solve(means.plain),
+            plain=plain,
             known_gains=_gains(band),
             intervals=band,
             tails=tuple(
