@@ -13,7 +13,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.inputs.alignment import require_aligned
 from cvmc.simulation.row_mixing import require_unmixed
 
-# A result and its working space take about 10 GB at this limit.
+# A result and its working space take about 18 GB at this limit.
 MOST_PREDICTIONS = 100_000_000
 
 
