@@ -167,7 +167,7 @@ class Stopping:
         Fitted coefficients shrink as the draws grow, so in the end plain draws would get there.
         """
         if result.draft.mean_noise is None:
-            return None
+            return self._knot_finding(result)
         floor = result.draft.mean_noise * NormalDist().inv_cdf(0.5 + self.confidence_level / 2)
         ratios = floor / self.tolerance(np.abs(result.draft.values) + self.half_width(result))
         blocked = np.flatnonzero(ratios > 1)
@@ -187,6 +187,20 @@ class Stopping:
             f"The noise of the estimated means alone gives {listing(result.names, blocked)} a "
             f"half-width of {ratios[blocked].max():,.3g} times the tolerance. {other_way}. Loosen "
             "the tolerance, or cut the means' standard errors by more than that factor."
+        )
+        return Finding("unreachable-tolerance", message, doubt=True)
+
+    def _knot_finding(self, result: Estimate) -> Finding | None:
+        """A finding if what a statistic allows for between its knots exceeds the tolerance."""
+        limited = [name for f in result.findings if f.code == "coarse-knots" for name in f.targets]
+        floor = 2 * result.draft.error.unshared * np.isin(result.names, limited)
+        blocked = np.flatnonzero(floor > self.tolerance(result.draft.values))
+        if not blocked.size:
+            return None
+        message = (
+            f"No number of draws brings the half-width of {listing(result.names, blocked)} under "
+            f"{floor[blocked].max():.2g} with the knots that the first draws fixed. Loosen the "
+            "tolerance."
         )
         return Finding("unreachable-tolerance", message, doubt=True)
 

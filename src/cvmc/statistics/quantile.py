@@ -226,9 +226,12 @@ class _Indicators(Equation):
         for name, grid in zip(names, self.grids):
             tail = min(grid.level, 1 - grid.level)
             findings += grid.check_draws(name, means.n, tail, LEAST_BEYOND)
+        # Beside an unbounded end the shares hardly vary, so the other end gives the error.
+        sides = band.measured_margins(SLOPE_LEVEL)
+        one_sided = np.where(np.isinf(sides).sum(axis=0) == 1, sides.min(axis=0), 0.0)
         return replace(
             draft.shifted(np.array([root.value for root in roots])),
-            error=draft.error.plus_unshared(band.allowances / 2),
+            error=draft.error.plus_unshared((band.allowances + one_sided) / 2),
             is_scalar=self.is_scalar,
             plain=plain,
             known_gains=_gains(band),
