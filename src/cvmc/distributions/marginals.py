@@ -48,7 +48,7 @@ class Marginal:
     @cached_property
     def has_quick_quantile(self) -> bool:
         """Whether inversion, which Sobol points need, costs little more than sampling."""
-        is_listed = self.is_discrete and self._atoms[1].sum() > 1 - 1e-9
+        is_listed = self.is_discrete and self.atoms[1].sum() > 1 - 1e-9
         return bool(is_listed or self.quantile_cost <= 10 * self.sample_cost)
 
     @cached_property
@@ -58,7 +58,7 @@ class Marginal:
             return self.quantile
         if not self.is_discrete:
             return PolynomialTable.of(self.quantile)
-        atoms, masses = self._atoms
+        atoms, masses = self.atoms
         steps = np.cumsum(np.r_[self.cdf(atoms[:1] - 1), masses])
         return StepTable(self.quantile, np.r_[np.nan, atoms, np.nan], steps)
 
@@ -72,7 +72,7 @@ class Marginal:
         if self.classical is not None:
             return self.classical
         if self.is_discrete:
-            atoms, masses = self._atoms
+            atoms, masses = self.atoms
             is_cut = (atoms[0] > self.support[0], atoms[-1] < self.support[1])
             if abs(masses.sum() - 1) < 1e-12:
                 masses = masses / masses.sum()
@@ -82,7 +82,7 @@ class Marginal:
         return Recurrence(*np.empty((3, 0)))
 
     @cached_property
-    def _atoms(self) -> tuple[Array, Array]:
+    def atoms(self) -> tuple[Array, Array]:
         """The atoms of any weight near the median, and their masses."""
         atoms, reach = self.listed, 64
         if atoms is not None:
