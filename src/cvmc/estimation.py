@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
@@ -19,6 +20,9 @@ from cvmc.core.means import Means
 from cvmc.core.result import Estimate, finish
 from cvmc.core.statistic import Statistic
 
+if TYPE_CHECKING:
+    from cvmc.controls.learned import Model
+
 
 def estimate(
     values: Table,
@@ -27,6 +31,7 @@ def estimate(
     *,
     statistic: Statistic | None = None,
     distribution: object = None,
+    model: "Model | None" = None,
     by: ArrayLike | None = None,
     means_within: bool = False,
     fit: FitName = "auto",
@@ -54,9 +59,13 @@ def estimate(
         The controls' true means, matched by name where both have names.
     statistic : Statistic, optional
         What to estimate in place of the mean, from `cvmc.statistics`.
-    distribution : SciPy distribution, optional
-        The whole law of the control, in place of `means`. It gains far more than a mean does for
-        a quantile or a shortfall. `cvmc.delta_gamma` gives that of a quadratic approximation.
+    distribution : SciPy distribution, or a list or dict of them, optional
+        The whole law of `controls`, in place of `means`, as `expect` takes it. The rows must be
+        independent draws from it. Controls are then learned from these inputs and cross-fitted,
+        which can gain a thousandfold on a smooth function. For a quantile or a shortfall with one
+        control, `cvmc.delta_gamma` gives the law of a quadratic approximation.
+    model : scikit-learn regressor, optional
+        With `distribution`, cross-fit copies of this in place of cvmc's own polynomials and kernel.
     by : (n,) labels, optional
         Estimate within each level of this column. A control's overall mean does not hold within a
         level, so controls are used only if `means` is a mapping from each level to its own means,
@@ -122,6 +131,8 @@ def estimate(
     )
     if distribution is not None and means is not None:
         raise InputError("means and distribution both describe the controls. Give one of them.")
+    if model is not None and distribution is None:
+        raise InputError("model learns from inputs whose law is known. Give distribution too.")
     if isinstance(statistic, Statistic):
         statistic, columns = statistic.bound_to(rows.values, values)
         rows = rows if columns is rows.values else replace(rows, values=columns)
@@ -129,7 +140,7 @@ def estimate(
     def draft_of(rows: Rows, means: Means | None) -> Draft:
         if distribution is None:
             return estimate_rows(rows, means, options, statistic)
-        return _with_distribution(rows.on_host(), distribution, options, statistic)
+        return _with_distribution(rows.on_host(), distribution, options, statistic, model)
 
     if by is None:
         if means_within:
@@ -157,12 +168,18 @@ def estimate(
 
 
 def _with_distribution(
-    rows: Rows, distribution: object, options: Options, statistic: Statistic | None
+    rows: Rows,
+    distribution: object,
+    options: Options,
+    statistic: Statistic | None,
+    model: "Model | None",
 ) -> Draft:
     """The draft for controls whose whole law is known. Its imports load SciPy's `stats`."""
     from cvmc.distributions.ramps import estimate_tail
+    from cvmc.integration.study import estimate_study
     from cvmc.statistics import Quantile, Shortfall
 
-    if not isinstance(statistic, Quantile | Shortfall) or rows.controls.width != 1:
-        raise InputError("distribution needs one control, and a Quantile or a Shortfall.")
-    return estimate_tail(rows, distribution, options, statistic)
+    is_single = rows.controls.width == 1 and not isinstance(distribution, list | tuple | dict)
+    if isinstance(statistic, Quantile | Shortfall) and is_single and model is None:
+        return estimate_tail(rows, distribution, options, statistic)
+    return estimate_study(rows, distribution, options, model=model, statistic=statistic)

@@ -133,5 +133,5 @@ def test_an_own_density_without_unit_mass_is_refused(density):
 
 
 def test_a_function_of_one_number_is_given_the_remedy():
-    with pytest.raises(cvmc.InputError, match=r"np\.vectorize\(f\)"):
+    with pytest.raises(cvmc.InputError, match="vectorized=False"):
         cvmc.expect(math.exp, NORMAL)

@@ -88,7 +88,7 @@ def cross_fit(controls: ControlSet, points: Points, targets: Array, folds: Folds
             for stage, (width, fit) in enumerate(zip(widths, candidates)):
                 mean, residuals = sample.centred(y[own] - fit.held_out)
                 cost = fit.influence @ fit.influence * sample.effective_rows
-                weight = _weight_of(sample.long_run_variances(residuals) / plain[own] * cost)
+                weight = weight_of(sample.long_run_variances(residuals) / plain[own] * cost)
                 weights[step, stage, own], means[step, stage, own] = weight, mean
                 costs[step, stage] = cost
                 column = weight[:, None]
@@ -112,7 +112,7 @@ def cross_fit(controls: ControlSet, points: Points, targets: Array, folds: Folds
     before, after = (
         folds.long_run_variances(folds.centred(table)[1]) for table in (targets, targets - held_out)
     )
-    weight = _weight_of(after / before * cost) * (cost > 0)
+    weight = weight_of(after / before * cost) * (cost > 0)
     # The coefficients' noise multiplies the controls' mean over all rows, not only those fitted.
     thinning = sample.effective_rows / folds.effective_rows
     feedback *= thinning**0.5 / total[:, None]
@@ -162,7 +162,7 @@ def weighted_variance(estimates: Array, shares: Array) -> Array:
     return variance
 
 
-def _weight_of(variance: Array) -> Array:
+def weight_of(variance: Array) -> Array:
     """A candidate's weight, from its held-out variance as a share of the plain mean's."""
     weight: Array = np.fmax(np.maximum(variance, EPS**2) ** -2.0, 0)
     return weight

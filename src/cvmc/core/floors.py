@@ -50,6 +50,8 @@ class Scatter:
         The effective number of independent rows or groups.
     is_boolean : (m,) boolean array or bool
         Whether the values are known to be 0 or 1, even where the rows show only one of those.
+    near_identity : float
+        The share of `deviation` below which residuals suggest that the fit is an identity.
     """
 
     mean: Array
@@ -58,6 +60,7 @@ class Scatter:
     rounding: Array
     units: float | Array
     is_boolean: Array | bool = False
+    near_identity: float = _NEAR_IDENTITY
 
     @lazy
     def is_proportion(self) -> Array:
@@ -74,7 +77,9 @@ class Scatter:
         entries = self.mean, self.deviation, self.residual, self.rounding
         units, flags = (np.broadcast_to(x, len(self.mean)) for x in (self.units, self.is_boolean))
         mean, deviation, residual, rounding = (entry[chosen] for entry in entries)
-        return Scatter(mean, deviation, residual, rounding, units[chosen], flags[chosen])
+        return Scatter(
+            mean, deviation, residual, rounding, units[chosen], flags[chosen], self.near_identity
+        )
 
 
 def allow_for_exceptions(error: Uncertainty, scatter: Scatter) -> Uncertainty:
@@ -84,7 +89,7 @@ def allow_for_exceptions(error: Uncertainty, scatter: Scatter) -> Uncertainty:
     the rule of three it gets a half-width of three standard deviations over n. That fades in
     inverse proportion to the residuals, so that no rounding can flip it.
     """
-    scale = np.maximum(_NEAR_IDENTITY * scatter.deviation, scatter.rounding)
+    scale = np.maximum(scatter.near_identity * scatter.deviation, scatter.rounding)
     if not np.count_nonzero(scatter.residual <= _FADED * scale):
         return error
     excess = np.maximum(scatter.residual - scatter.rounding, 0) / np.maximum(scale, TINY)

@@ -1,7 +1,8 @@
 """Read SciPy's distributions, of the old style and the new, as a `Law`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -21,8 +22,9 @@ _SOLVED_COST = 1e5
 _SLOW_CDFS = {"genhyperbolic", "geninvgauss", "irwinhall", "levy_stable", "studentized_range"}
 _METHODS = "ppf", "isf", "cdf", "sf"
 _ACCEPTED = (
-    "Give a univariate scipy.stats distribution, such as stats.gamma(2), a list of independent "
-    "ones, or stats.multivariate_normal(mean, cov). For anything else, use cvmc.simulate."
+    "Give a univariate scipy.stats distribution, such as stats.gamma(2), a list or dict of "
+    "independent ones, or stats.multivariate_normal(mean, cov). For anything else, use "
+    "cvmc.simulate."
 )
 
 # SciPy casts discrete draws to 64-bit integers, which turns larger ones into one of the two ends.
@@ -33,7 +35,15 @@ Coordinate = tuple[Marginal, float, float]
 
 
 def law_of(distribution: Any) -> Law:
-    """The joint law of a SciPy distribution, or of a list of independent ones."""
+    """The joint law of a SciPy distribution, or of a list or dict of independent ones."""
+    if isinstance(distribution, Mapping):
+        for name, entry in distribution.items():
+            if not (isinstance(name, str) and _coordinates(entry, f"distribution[{name!r}]")[1]):
+                raise InputError(
+                    f"distribution[{name!r}] must be a univariate distribution, under a name that "
+                    "is text. Give each input an entry of its own."
+                )
+        return replace(law_of(list(distribution.values())), names=tuple(distribution))
     if type(distribution).__name__ == "multivariate_normal_frozen":
         return _multivariate_normal(distribution.mean, distribution.cov)
     if isinstance(distribution, list | tuple):

@@ -5,6 +5,7 @@ SciPy solves for most of them one point at a time, at 20 to 100 times this cost.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -53,6 +54,35 @@ class PolynomialTable:
             x *= offsets
             x += row.take(cells, mode="clip")
         return _completed(x, u, self.exact)
+
+
+@cache
+def normal_table() -> InverseCdf:
+    """The normal quantile by a straight line on each of 2¹⁵ cells, four times as fast as SciPy's.
+
+    Each line passes through the cell's two Gauss nodes, so its error has no mean. The mean of a
+    smooth function is then right to 13 digits, and no probability is off by more than 1e-8. The
+    outermost 0.6% on each side is exact.
+    """
+    from scipy.special import ndtri
+
+    cells, ends = 1 << 15, 200
+    nodes = (np.arange(cells) + 0.5 + np.array([[-1], [1]]) / 12**0.5) / cells
+    low, high = ndtri(nodes)
+    slopes = (high - low) / (nodes[1] - nodes[0])
+    intercepts = low - slopes * nodes[0]
+    intercepts[:ends] = intercepts[-ends:] = np.nan
+
+    def quantile(u: Array) -> Array:
+        places = np.multiply(u, cells, out=np.empty(u.shape, np.intp), casting="unsafe")
+        z: Array = slopes.take(places, mode="clip")
+        z *= u
+        z += intercepts.take(places, mode="clip")
+        missing = np.flatnonzero(np.isnan(z))
+        z.put(missing, ndtri(u.take(missing)))
+        return z
+
+    return quantile
 
 
 @dataclass(frozen=True)

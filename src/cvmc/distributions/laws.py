@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtr
 
 from cvmc.core.arrays import Array
-from cvmc.distributions.inverse_cdf import TABLE_COST
+from cvmc.distributions.inverse_cdf import TABLE_COST, normal_table
 from cvmc.distributions.marginals import Marginal, normal
+
+# From this many normals and points, quantiles take most of a run's time, and no run is accurate
+# enough to notice the table's error.
+_TABLED_NORMALS, _TABLED_POINTS = 4, 256
+# Past the first score a uniform has lost half its digits, and past the second it would round to 1.
+_FAR_SCORE, _FARTHEST_SCORE = 5.5, 8.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,13 +23,15 @@ class Law:
     """x = loc + scale·z, where the coordinates of z are independent, each from its marginal.
 
     `scale` is a vector, or a matrix of (x's coordinates, z's). Here z always has one row a
-    coordinate and one column a point, so that each coordinate is contiguous.
+    coordinate and one column a point, so that each coordinate is contiguous. `names` are those
+    of x's coordinates, if they were given any.
     """
 
     marginals: tuple[Marginal, ...]
     loc: Array
     scale: Array
     is_univariate: bool = False
+    names: tuple[str, ...] | None = None
 
     @property
     def dimension(self) -> int:
@@ -58,6 +67,14 @@ class Law:
         """The mean and standard deviation of each coordinate of z, which must have them."""
         pairs = np.array([(f.polynomials.a[0], f.polynomials.b[0]) for f in self.marginals])
         return pairs[:, 0], pairs[:, 1]
+
+    def coordinate_name(self, row: int) -> str:
+        """What a message calls a coordinate of z."""
+        if self.names is not None:
+            return self.names[row]
+        return (
+            "x" if self.is_univariate else f"axis[{row}]" if self.scale.ndim == 2 else f"x[{row}]"
+        )
 
     def total(self, amount: Callable[[Marginal], float]) -> float:
         """The sum over the coordinates of an amount, such as a cost, that each marginal has."""
@@ -98,6 +115,8 @@ class Law:
 
     def quantiles(self, points: int) -> Callable[[Array], Array]:
         """The map from uniforms to z, in the form that is quickest for this many points."""
+        if self.is_normal and self.dimension >= _TABLED_NORMALS and points >= _TABLED_POINTS:
+            return normal_table()
         chosen = {
             marginal: marginal.bulk_quantile
             if marginal.is_discrete or points * len(rows) > 2 * TABLE_COST
@@ -105,6 +124,22 @@ class Law:
             for marginal, rows in self.rows_of.items()
         }
         return lambda u: self._by_marginal(lambda marginal, rows, count: chosen[marginal](u[rows]))
+
+    def from_scores(self, points: int) -> Callable[[Array], Array]:
+        """The map from normal scores to z, which keeps its precision in the upper tails too."""
+        if self.is_normal:
+            return lambda scores: scores
+        quantiles = self.quantiles(points)
+
+        def placed(scores: Array) -> Array:
+            scores = np.clip(scores, -_FARTHEST_SCORE, _FARTHEST_SCORE)
+            z = quantiles(ndtr(scores))
+            for row, own, marginal in zip(z, scores, self.marginals):
+                if not marginal.is_discrete and (is_far := own > _FAR_SCORE).any():
+                    row[is_far] = marginal.upper_quantile(ndtr(-own[is_far]))
+            return z
+
+        return placed
 
     @cached_property
     def _is_standard(self) -> bool:

@@ -1,6 +1,6 @@
 """Each coordinate of a law as a variable in which smooth functions are easy to learn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,8 +11,10 @@ from cvmc.controls.orthogonal import Recurrence
 from cvmc.core.arrays import EPS, Array
 from cvmc.distributions.marginals import Marginal, normal
 
-# The highest degree in one coordinate, and the nodes of the Gauss rule that gives a kernel's mean.
-MOST_DEGREE, _NODES = 20, 48
+# The highest degree in one coordinate, and the most polynomials that all of them have together.
+_MOST_DEGREE, _MOST_POWERS = 20, 1000
+# The nodes of the Gauss rule that gives a kernel's mean.
+_NODES = 48
 # A discrete coordinate with more likely atoms than this is left out of the fit.
 _MOST_ATOMS = 4096
 # A polynomial is kept while the quadrature finds its mean within this of zero.
@@ -31,11 +33,6 @@ class Axis:
     polynomials: Recurrence
     nodes: Array
     weights: Array
-
-    def powers(self, variable: Array) -> Array:
-        """The orthonormal polynomials from degree 0, one a row."""
-        order = min(self.polynomials.order, MOST_DEGREE)
-        return np.array([np.ones(len(variable)), *self.polynomials.at(variable, order)])
 
 
 _UNUSED = Axis(np.zeros_like, Recurrence(*np.empty((3, 0))), np.zeros(1), np.ones(1))
@@ -60,6 +57,19 @@ def axis_of(marginal: Marginal) -> Axis:
         return z if marginal is normal() else ndtri(np.clip(marginal.cdf(z), EPS, 1 - EPS))
 
     return Axis(score, hermite, *hermite.gauss_rule)
+
+
+def powers_at(
+    axes: Sequence[Axis], variables: Sequence[Array] | Array, orders: Array | None = None
+) -> list[Array]:
+    """Each axis's orthonormal polynomials from degree 0, one a row, up to its entry of `orders`."""
+    if orders is None:
+        most = min(_MOST_DEGREE, max(_MOST_POWERS // len(axes), 2))
+        orders = np.minimum([axis.polynomials.order for axis in axes], most)
+    return [
+        np.array([np.ones(len(row)), *axis.polynomials.at(row, order)])
+        for axis, row, order in zip(axes, variables, orders)
+    ]
 
 
 def _graded_rule() -> tuple[Array, Array]:

@@ -74,7 +74,7 @@ def _recurrence(marginal: Marginal) -> Recurrence:
 
 def _name(law: Law, term: Term) -> str:
     def variable(j: int) -> str:
-        name = "x" if law.is_univariate else f"axis[{j}]" if law.scale.ndim == 2 else f"x[{j}]"
+        name = law.coordinate_name(j)
         return f"cdf({name})" if _is_ranked(law.marginals[j]) else name
 
     return "*".join(f"P{degree}({variable(j)})" for j, degree in term)

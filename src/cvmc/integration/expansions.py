@@ -14,7 +14,9 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.core.extras import require
 from cvmc.core.inputs.options import MOST_CONTROLS
-from cvmc.integration.integrand import Integrand, NotFiniteError
+from cvmc.distributions.laws import Law
+from cvmc.integration.function import NotFiniteError
+from cvmc.integration.integrand import Integrand
 
 # A Hessian takes d(d + 1)/2 lines of d numbers each: 500 MB at this limit.
 MOST_HESSIAN_DIMENSIONS = 500
@@ -45,6 +47,13 @@ def taylor_set(integrand: Integrand, request: Taylor, original: Any = None) -> C
         "Taylor's",
         draws=draws,
     )
+
+
+def taylor_draws(law: Law, request: Taylor) -> int:
+    """The evaluations that the derivatives take."""
+    d, lacks_hessian = law.dimension, request.order == 2 and request.hessian is None
+    lines = d * (d + 1) // 2 if lacks_hessian else d * (request.gradient is None)
+    return 2 * lines + 1 if lines and request.derivatives == "differences" else lines
 
 
 def derivatives(

@@ -10,7 +10,8 @@ from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
 from cvmc.distributions.laws import Law
 from cvmc.integration.fields import difference_steps, standard_scores
-from cvmc.integration.integrand import Integrand, require_finite
+from cvmc.integration.function import require_finite
+from cvmc.integration.integrand import Integrand
 from cvmc.integration.rules import independent_points
 
 

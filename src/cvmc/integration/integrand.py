@@ -1,40 +1,48 @@
-"""The user's function under a law: call it, check what it returns, and remember a first look."""
+"""The columns that a run averages, with what a first look at them has fixed."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from cvmc.backends import backend_of
 from cvmc.controls.family import Points
 from cvmc.core.arrays import TINY, Array, power_of_two_below
-from cvmc.core.errors import InputError
-from cvmc.core.inputs.columns import Columns, as_columns
+from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.declared import DeclaredMeans, declare_means
+from cvmc.core.means import Means
+from cvmc.core.statistic import MEAN, Equation, Statistic, anchor
 from cvmc.distributions.laws import Law
+from cvmc.integration.function import Function, require_finite
 from cvmc.integration.rules import independent_points
 
-_FIRST_DRAWS = 15
-
-
-class NotFiniteError(InputError):
-    """The function gave NaN or infinity."""
+FIRST_DRAWS = 15
 
 
 @dataclass(frozen=True, eq=False)
 class Integrand:
-    """`function(x)` gives values, or `(values, controls)` if `means` declares any.
+    """The statistic's columns of the function's values, and then the user's own controls.
 
-    `first_table` holds both at the few points `first`. Its medians, `origin`, and its reach,
-    `unit`, keep later sums and squares accurate at any scale. `cost` is the operations for a draw.
+    Attributes
+    ----------
+    outputs, names : tuple of str
+        The names of the function's values, and of the columns that `equation` makes of them.
+    precision : float
+        The relative spacing of the function's floats.
+    cost : float
+        The operations for one draw.
+    first, first_table
+        A few independent draws, and the table at them.
+    origin, unit : arrays
+        That table's medians and reach, which keep later sums accurate at any scale.
+    draws : int
+        The evaluations that all this took.
     """
 
-    function: Callable[[Array], Any]
-    law: Law
-    means: Any
+    function: Function
+    equation: Equation
+    means: Means | None
     declared: DeclaredMeans
+    outputs: tuple[str, ...]
     names: tuple[str, ...]
     is_scalar: bool
     precision: float
@@ -44,136 +52,79 @@ class Integrand:
     draws_per_second: float
     origin: Array
     unit: Array
+    draws: int
 
     @classmethod
     def of(
         cls,
-        function: Callable[[Array], Any],
-        law: Law,
-        means: Any,
+        function: Function,
+        means: Means | None,
+        statistic: Statistic | None,
         cost: float | None,
         rng: np.random.Generator,
+        most: float,
     ) -> "Integrand":
+        """Look at the function on at most `most` draws."""
+        law, size = function.law, int(min(FIRST_DRAWS, most))
         # With as many draws as coordinates, a function of the wrong axis would go unnoticed.
-        size = _FIRST_DRAWS + 2 * (len(law.loc) == _FIRST_DRAWS)
-        first = independent_points(law, rng, size)
-        began = time.perf_counter()
-        try:
-            values, controls = _call(function, law, means is not None, first.z.copy())
-        except InputError:
-            raise
-        except (TypeError, ValueError, IndexError) as error:
-            draws = law.place(first.z.copy())
-            usage = (
-                "cvmc.expect gives the function many draws at once, one a row, as floats of shape "
-                f"{draws.shape}."
-            )
-            if not _accepts(function, draws[0]):
-                error.add_note(usage)
-                raise
-            wrapper = "f" if law.is_univariate else 'f, signature="(d)->()"'
-            raise InputError(
-                f"The function takes one draw, but fails on several ({error}). {usage} Write it "
-                f"with NumPy's functions, or pass np.vectorize({wrapper})."
-            ) from error
-        seconds = time.perf_counter() - began
-        table = np.hstack([values.take(slice(None)), controls.take(slice(None))])
-        require_finite(table, law, first.z)
+        size += (len(law.loc) == size) * (2 if size + 2 <= most else -(size > 2))
+        first, began = independent_points(law, rng, size), time.perf_counter()
+        outputs, controls = function.explaining(first.z)
+        pace = size / max(time.perf_counter() - began, 1e-6)
+        declared, own = declare_means(means, controls), controls.take(slice(None))
+        require_finite(np.hstack([outputs.take(slice(None)), own]), law, first.z)
+        anchored, further = outputs, int(min(getattr(statistic, "anchor_draws", 0), most - size))
+        if further > size:
+            z = independent_points(law, rng, further).z
+            anchored = function(z.copy())[0].ordered_as(outputs.names)
+            require_finite(anchored.take(slice(None)), law, z)
+        equation = anchor(statistic, anchored, None)
+        values = equation.columns(outputs)
+        table = np.hstack([values.take(slice(None)), own])
         origin = np.sort(table, axis=0)[size // 2]
         reach = np.abs(table - origin).max(axis=0)
         return cls(
             function,
-            law,
+            equation,
             means,
-            declare_means(means, controls),
+            declared,
+            outputs.names,
             values.names,
             values.is_vector,
-            float(values.precision.max()),
+            float(outputs.precision.max()),
             cost or 5 + 4 * len(law.loc) + 3 * table.shape[1],
             first,
             table,
-            size / max(seconds, 1e-6),
+            pace,
             origin,
             power_of_two_below(np.where(reach > TINY, reach, np.abs(origin) + (origin == 0))),
+            size + further * (further > size),
         )
 
-    def columns(self, z: Array) -> tuple[Columns, Columns]:
-        """The values and the declared controls. The function may overwrite `z`."""
-        values, controls = _call(self.function, self.law, self.means is not None, z)
-        return values.ordered_as(self.names), controls.ordered_as(self.declared.names)
+    @property
+    def law(self) -> Law:
+        return self.function.law
+
+    def outputs_at(self, z: Array) -> tuple[Columns, Columns]:
+        """The function's own values and controls. It may overwrite `z`."""
+        values, controls = self.function(z)
+        if self.means is not None:
+            controls = controls.ordered_as(self.declared.names)
+        return values.ordered_as(self.outputs), controls
 
     def table(self, z: Array) -> Array:
-        """The same as one matrix, values first, which may hold NaN."""
-        if self.means is None:
-            return _values(self.function, self.law, z).ordered_as(self.names).take(slice(None))
-        values, controls = self.columns(z)
-        return np.vstack([values.take(slice(None)).T, controls.take(slice(None)).T]).T
+        """The (points, columns) table, which may hold NaN. The function may overwrite `z`."""
+        values, controls = self.outputs_at(z)
+        table = values.take(slice(None))
+        if self.equation is not MEAN:
+            is_finite = np.isfinite(table).all(axis=1, keepdims=True)
+            with np.errstate(all="ignore"):
+                table = np.where(is_finite, self.equation.columns(values).take(slice(None)), np.nan)
+        return table if self.means is None else np.vstack([table.T, controls.take(slice(None)).T]).T
 
-
-def require_finite(table: Array, law: Law, z: Array) -> None:
-    """`table` has one row for each point of `z`."""
-    is_bad = ~np.isfinite(table)
-    if is_bad.any():
-        row, column = np.argwhere(is_bad)[0]
-        x = np.array2string(law.place(z[:, [row]])[0], threshold=8)
-        raise NotFiniteError(
-            f"The function, or a control, is {table[row, column]} at x = {x}. It must be finite "
-            "wherever the distribution can fall: look for an overflow, or a root or logarithm of a "
-            "negative number."
-        )
-
-
-def _accepts(function: Callable[[Array], Any], draw: Array) -> bool:
-    try:
-        function(draw)
-    except Exception:  # the caller reports the function's first error
-        return False
-    return True
-
-
-def _call(
-    function: Callable[[Array], Any], law: Law, has_controls: bool, z: Array
-) -> tuple[Columns, Columns]:
-    if not has_controls:
-        return _values(function, law, z), as_columns(np.empty((z.shape[1], 0)), "controls")
-    output, shape = _output(function, law, z)
-    if not (isinstance(output, tuple) and len(output) == 2):
-        raise InputError(
-            "means was given without controls. Pass a function of the draws as controls, or let f "
-            "return (values, controls)."
-        )
-    return _read(output[0], "values", shape), _read(output[1], "controls", shape)
-
-
-def _values(function: Callable[[Array], Any], law: Law, z: Array) -> Columns:
-    output, shape = _output(function, law, z)
-    if isinstance(output, tuple):
-        raise InputError(
-            "f returned a tuple. For several outputs, return one (n, m) array or a dict of "
-            "vectors; for (values, controls), give the controls' means."
-        )
-    return _read(output, "values", shape)
-
-
-def _output(function: Callable[[Array], Any], law: Law, z: Array) -> tuple[Any, tuple[int, ...]]:
-    x = law.place(z)
-    # A result that is not finite gets its own message, and any other overflow was harmless.
-    with np.errstate(all="ignore"):
-        return function(x), x.shape
-
-
-def _read(output: Any, role: str, shape: tuple[int, ...]) -> Columns:
-    if not isinstance(output, np.ndarray) and (backend := backend_of(output)) is not None:
-        output = backend.to_numpy(output)
-    is_table = getattr(output, "ndim", 0 if isinstance(output, float | int | str) else 1) in (1, 2)
-    columns = as_columns(output, role) if is_table and output is not None else None
-    if columns is None or columns.n != shape[0] or (role == "values" and not columns.width):
-        found = (
-            np.shape(output) if columns is None or columns.is_vector else (columns.n, columns.width)
-        )
-        raise InputError(
-            f"The {role} have shape {found} for draws of shape {shape}. The function takes many "
-            f"draws at once, one a row, and returns ({shape[0]},) or ({shape[0]}, m): write "
-            "x[:, 0] for a coordinate, and axis=1 in a sum."
-        )
-    return columns
+    def finite_table(self, z: Array, most_rows: int) -> Array:
+        """The table, from calls of at most `most_rows` draws. NaN and infinity are refused."""
+        parts = np.array_split(z, -(-z.shape[1] // most_rows), axis=1)
+        table = np.concatenate([np.array(self.table(part.copy())) for part in parts])
+        require_finite(table, self.law, z)
+        return table

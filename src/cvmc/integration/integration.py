@@ -1,158 +1,193 @@
-"""One expectation from start to finish: a first look, perhaps pilots, and the run."""
+"""One expectation from start to finish, by the method that `choice` picks."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from dataclasses import replace
 
+import numpy as np
+
+from cvmc.controls.family import NO_CONTROLS, ControlSet, Family
+from cvmc.controls.requests import Polynomials, Taylor
+from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.declared import declare_coefficients
-from cvmc.core.result import Estimate, finish
+from cvmc.core.means import Means
 from cvmc.core.rng import stream
 from cvmc.distributions.laws import Law
-from cvmc.integration import budgets, menus
-from cvmc.integration.control_sets import richest_polynomials
-from cvmc.integration.fitting import MOST_COLUMNS, Sample
-from cvmc.integration.growth import REPLICATES, Growth
-from cvmc.integration.independent import drive_independent
-from cvmc.integration.integrand import Integrand, NotFiniteError
-from cvmc.integration.pilot import LEAST_DRAWS, Choice, Pilot, Search
-from cvmc.integration.resuming import Journal
-from cvmc.integration.rules import Independent, Rule
+from cvmc.integration import choice, evaluations, resuming
+from cvmc.integration.control_sets import polynomial_set
+from cvmc.integration.expansions import taylor_draws, taylor_set
+from cvmc.integration.families import family_set
+from cvmc.integration.function import Function, NotFiniteError, UserFunction
+from cvmc.integration.independent import independent_draws, saved_recipe
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.recipes import MOST_COLUMNS, Sample, controls_from
+from cvmc.integration.replicates import Replicates, probes_within
+from cvmc.integration.resuming import Position
+from cvmc.integration.rules import Independent
 from cvmc.integration.settings import Settings
-from cvmc.integration.tally import Design, Tally
-from cvmc.integration.witnesses import PROBES, Witnesses
-from cvmc.simulation.progress import Report, reporting
+from cvmc.integration.tally import REPLICATES, Design, Tally
+from cvmc.simulation.driver import Run
 from cvmc.simulation.stopping import Stopping
 
 # The driver's streams are 0 and 1.
-_FIRST_STREAM, _FIT_STREAM, _RUN_STREAM = 2, 3, 4
+_FIRST_STREAM, _FIT_STREAM, _RUN_STREAM, _SET_STREAM = 2, 3, 4, 5
 
 
-def integrate(
-    f: Callable[[Any], Any], law: Law, stopping: Stopping, settings: Settings
-) -> Estimate:
-    """`cvmc.expect`, with findings recorded but not warned of."""
-    if not callable(f):
-        raise InputError(f"f is {f!r:.60}. Give a function of the draws, then the distribution.")
-    rules = menus.rules_for(settings.points, law)
-    function, means = menus.function_for(f, law, settings.controls, settings.means)
-    journal = Journal.open(stopping, settings, rules[0])
-    with journal.saved as saved, reporting(settings.progress) as report:
-        first = stream(saved.seed, _FIRST_STREAM)
-        integrand = Integrand.of(function, law, means, settings.cost, first)
-        controls = menus.control_set_for(settings.controls, integrand, f, first)
-        key = saved.seed, _RUN_STREAM, 0
-        base = Design(
-            integrand, rules[0], controls, key, settings.batch_size, saved.path is not None
-        )
-        job = _Job(
-            stopping,
-            settings,
-            journal,
-            report,
-            len(integrand.first_table) + PROBES + controls.draws,
-        )
+def integrate(f: UserFunction, law: Law, stopping: Stopping, settings: Settings) -> Draft:
+    """The draft of `cvmc.expect`."""
+    function, means = settings.function(f, law)
+    method, most = choice.method_for(law, stopping, settings)
+    # Independent draws have their own file and seed. Their controls do not depend on either.
+    is_random = method == "replicates" and choice.rules_for(settings.points, law) == [Independent()]
+    with Run.open(
+        {"run": "expect", **stopping.settings, **settings.identity},
+        rng=0 if is_random else settings.rng,
+        executor=settings.executor,
+        checkpoint=None if is_random else settings.checkpoint,
+        progress=settings.progress,
+    ) as run:
+        draft, spent = None, 0
+        if method != "replicates" and run.saved(resuming.STAGE) is None:
+            draft, spent = _kept(function, most, run, stopping, settings)
+        draft = draft or _replicated(f, function, means, spent, run, stopping, settings)
+    details = {"seed": run.seed, **draft.details}
+    return replace(
+        draft, details=details | {"seconds": max(run.seconds, details.get("seconds", 0))}
+    )
+
+
+def _kept(
+    function: Function, most: int, run: Run, stopping: Stopping, settings: Settings
+) -> tuple[Draft | None, int]:
+    """The exact sum, or one set of `most` points. If that fails, None and the draws spent."""
+    law, controls = function.law, settings.controls
+    if not most:
         try:
-            design, result = job.run(base)
+            return evaluations.exact_sum(function, settings, run, stopping), 0
+        except NotFiniteError:  # perhaps only at outcomes that no draw would meet
+            spent = int(evaluations.outcomes_of(law))
+            if 2 * spent > (stopping.max_n or math.inf):
+                raise
+            return None, spent
+    asked = None
+    if isinstance(controls, Polynomials):
+        asked = polynomial_set(law, controls.order, controls.interactions)
+    key = run.seed, _SET_STREAM
+    draft = evaluations.one_sobol_set(function, asked, settings, run, stopping, most, key)
+    is_cut_short = draft.converged is False and draft.n == most < stopping.most_draws / 4
+    return (None, most + draft.details["pilot_draws"]) if is_cut_short else (draft, 0)
+
+
+def _replicated(
+    f: UserFunction,
+    function: Function,
+    means: Means | None,
+    spent: int,
+    run: Run,
+    stopping: Stopping,
+    settings: Settings,
+) -> Draft:
+    law, saved, probes = function.law, run.saved(resuming.STAGE), probes_within(stopping)
+    probes *= settings.vectorized
+    left = (stopping.max_n or math.inf) - spent - probes
+    if left < 4:
+        raise InputError(f"max_n={stopping.max_n} is too few draws for an error. Allow at least 4.")
+    # A file from release 0.1.0 has the function at 15 draws, whatever its limit.
+    most = max((stopping.max_n or math.inf) / 4, 2, len(saved.get("function", ())) if saved else 0)
+    rng = stream(run.seed, _FIRST_STREAM)
+    integrand = Integrand.of(function, means, settings.statistic, settings.draw_cost, rng, most)
+    controls = _requested(f, integrand, settings, rng, left - integrand.draws - 2)
+    rules = choice.rules_for(settings.points, law)
+    key, keeps = (run.seed, _RUN_STREAM, 0), run.checkpoint.path is not None
+    design = Design(integrand, rules[0], controls, key, settings.batch_size, keeps)
+    spent += integrand.draws + controls.draws + probes
+    start = Position(design, Tally.empty(0, 1, design.width), spent, probes > 0)
+    start, policy = (
+        _settled(start, stopping, settings, saved is None),
+        Replicates(stopping, settings),
+    )
+    position = resuming.resumed(saved, start, settings, run.checkpoint) if saved else None
+    if design.rule == Independent():
+        position = _for_independent_draws(start, policy, run)
+        draft = independent_draws(position, stopping, settings, run)
+    else:
+        try:
+            position = position or policy.start(start, run.seconds)
+            position, draft = run.drive(resuming.STAGE, policy, position, stopping)
         except NotFiniteError:
             # Stretched points go further than a plain run would, where a formula may overflow.
-            if not journal.stretches or menus.rules_for(settings.points, law, False) == rules:
+            failed = policy.latest or start
+            if settings.points != "auto" or not (failed.stretches and failed.design.reaches_out):
                 raise
-            job.journal = journal.without_stretching()
-            design, result = job.run(base)
-    details = {
-        "seed": result.details.get("seed", saved.seed),
-        "seconds": max(time.perf_counter() - saved.began, result.details.get("seconds", 0)),
-        "pilot_draws": job.spent,
-        "points": design.rule.name,
-        "controls": "declared" if integrand.declared.names else design.controls.kind,
-    }
-    return finish(replace(result.draft, details=details))
+            run.forget(resuming.STAGE)
+            design = replace(start.design, rule=choice.rules_for("auto", law, stretches=False)[0])
+            spent = failed.spent + (
+                failed.tally.units * failed.design.unit or choice.share_of(stopping.n or 0)
+            )
+            position = replace(start, design=design, stretches=False, spent=spent)
+            position, draft = run.drive(
+                resuming.STAGE, policy, policy.start(position, run.seconds), stopping
+            )
+    design = position.design
+    kind = "declared" if integrand.declared.names else design.controls.kind
+    return draft.noting(pilot_draws=position.spent, points=design.rule.name, controls=kind)
 
 
-@dataclass
-class _Job:
-    """`spent` counts the draws that are not in the estimate."""
+def _requested(
+    f: UserFunction, integrand: Integrand, settings: Settings, rng: np.random.Generator, most: float
+) -> ControlSet:
+    """The controls that the user asked for, if building them takes at most `most` evaluations."""
+    request = settings.controls
+    if isinstance(request, Polynomials):
+        return polynomial_set(integrand.law, request.order, request.interactions)
+    if not isinstance(request, Taylor | Family):
+        return NO_CONTROLS
+    draws = (
+        request.training_draws
+        if isinstance(request, Family)
+        else taylor_draws(integrand.law, request)
+    )
+    if draws > most:
+        raise InputError(
+            f"Building these controls takes {draws:,} evaluations, and max_n leaves {most:,.0f}. "
+            "Raise max_n, or leave controls out: the automatic ones take none."
+        )
+    if isinstance(request, Family):
+        return family_set(request, integrand, rng)
+    return taylor_set(integrand, request, f)
 
-    stopping: Stopping
-    settings: Settings
-    journal: Journal
-    report: Report
-    spent: int
-    is_unmixed: bool = False
 
-    def run(self, base: Design) -> tuple[Design, Estimate]:
-        stopping, settings, integrand = self.stopping, self.settings, base.integrand
-        rules = menus.rules_for(settings.points, integrand.law, self.journal.stretches)
-        began, pace = self.journal.saved.began, integrand.draws_per_second
-        growth = Growth(stopping, settings, began, self._on_task, pace)
-        design = self._settled(base if base.rule == rules[0] else replace(base, rule=rules[0]))
-        searches = self.journal.earlier_searches(integrand)
-        can_choose = settings.controls == "auto" or len(rules) > 1
-        if stopping.n is not None and stopping.n < budgets.LEAST_PILOTED and not settings.pilot:
-            design, can_choose = self._unpiloted(design, stopping.n), False
-        elif can_choose and (base.rule == Independent() or (stopping.n and not stopping.seconds)):
-            # No look at the run will forecast its length, so the one pilot comes first.
-            draws = stopping.n or min(1 << 15, growth.most_draws())
-            searches, can_choose = searches or [budgets.at_start(draws, settings.pilot)], False
-        for search in searches:
-            design = self._piloted(design, rules, search).design
-        if design.rule == Independent():
-            self._require_unmixed(integrand, Witnesses(integrand.first.z, integrand.first_table))
-            return design, drive_independent(design, stopping, settings, began, self.report)
-        return self._replicated(design, rules if can_choose else [], growth)
+def _settled(start: Position, stopping: Stopping, settings: Settings, is_new: bool) -> Position:
+    """Freeze coefficients that were given, or that are too many to fit between replicates."""
+    design, options, spent = start.design, settings.options, start.spent
+    controls, k = design.controls, len(design.controls.names)
+    if k and options.coefficients is not None:
+        given = declare_coefficients(
+            options.coefficients, tuple(controls.names), design.integrand.names
+        )
+        controls = replace(controls, coefficients=given, fitted_on="given")
+    elif is_new and k > REPLICATES // 4 and not design.is_frozen and design.rule != Independent():
+        most = ((stopping.max_n or math.inf) - spent) / 2
+        size = max(int(min(settings.pilot or max(256, 6 * k), most)), 2)
+        sample = Sample.of(design, (design.key[0], _FIT_STREAM), size)
+        controls, spent = (
+            sample.frozen(controls, sample.coefficients(controls, options)),
+            spent + size,
+        )
+    return replace(start, design=replace(design, controls=controls), spent=spent)
 
-    def _replicated(
-        self, design: Design, rules: list[Rule], growth: Growth
-    ) -> tuple[Design, Estimate]:
-        """Grow the run, and start afresh whenever a pilot among `rules` finds a better design."""
-        tally = self.journal.earlier_tally(design) or growth.first_tally(design)
-        while (look := growth.look(design, tally)).ending is None:
-            tally, earlier = look.next_tally, self.journal.searches
-            if rules and (search := budgets.due(look, earlier, self.stopping, self.settings.pilot)):
-                choice = self._piloted(design, rules, search)
-                if choice.design.key != design.key:
-                    tally = growth.first_tally(choice.design, max(choice.forecast / 4, LEAST_DRAWS))
-                design = choice.design
-        return design, look.ending
 
-    def _settled(self, design: Design) -> Design:
-        """Freeze coefficients that were given, or that are too many to fit between replicates."""
-        controls, options, integrand = design.controls, self.settings.options, design.integrand
-        k, is_random = len(controls.names), design.rule == Independent()
-        if k and options.coefficients is not None:
-            given = declare_coefficients(options.coefficients, controls.names, integrand.names)
-            controls = replace(controls, coefficients=given, fitted_on="given")
-        elif k > REPLICATES // 4 and controls.coefficients is None and not is_random:
-            size = self.settings.pilot or max(256, 6 * k)
-            sample = Sample.of(integrand, (design.key[0], _FIT_STREAM), size)
-            controls = sample.frozen(controls, sample.coefficients(controls, options))
-            self.spent += size
-        return design if controls is design.controls else replace(design, controls=controls)
-
-    def _unpiloted(self, design: Design, n: int) -> Design:
-        """A run too short to spare a pilot takes the few polynomials that it can fit by itself."""
-        if self.settings.controls != "auto":
-            return design
-        is_random = design.rule == Independent()
-        most = min(n // 20, MOST_COLUMNS) if is_random else min(n // design.unit // 16, 5)
-        return replace(design, controls=richest_polynomials(design.integrand.law, most))
-
-    def _piloted(self, design: Design, rules: list[Rule], search: Search) -> Choice:
-        pilot = Pilot(design, self.settings.options, search)
-        choice = pilot.choose(rules, self.settings.controls == "auto")
-        self.journal.searches.append(search)
-        self.spent += choice.spent + search.drawn * (choice.design.key != design.key)
-        return choice
-
-    def _on_task(self, design: Design, tally: Tally, done: float, goal: float | None) -> None:
-        if tally.witnesses is not None:
-            self._require_unmixed(design.integrand, tally.witnesses)
-        self.journal.keep(design, tally)
-        self.report(done, goal)
-
-    def _require_unmixed(self, integrand: Integrand, witnesses: Witnesses) -> None:
-        if not self.is_unmixed:
-            witnesses.require_unmixed(integrand)
-            self.is_unmixed = True
+def _for_independent_draws(start: Position, policy: Replicates, run: Run) -> Position:
+    """Their controls: those in the checkpoint, the few that a short run can fit, or a pilot's."""
+    settings, draws, design = policy.settings, policy.stopping.most_draws, start.design
+    if settings.controls != "auto":
+        return start
+    recipe = saved_recipe(design.integrand.law, settings)
+    if recipe is None and draws <= choice.FEW_EVALUATIONS and not settings.pilot:
+        recipe = {"kind": "polynomial", "columns": min(draws // 20, MOST_COLUMNS)}
+    if recipe is None:
+        return policy.start(start, run.seconds)
+    controls = controls_from(recipe, design.integrand)
+    return replace(
+        start, design=replace(design, controls=controls), spent=start.spent + controls.draws
+    )

@@ -38,12 +38,17 @@ class Process:
         What takes any values to their fit's level, and to its mean. Each sums to 1.
     precisions : (n,) array
         One over the variance of each row, given the others.
+    scaled, roots, means : (d, n), (d,) and (n,) arrays
+        The rows' variables in units of the length scales, one over those, and the kernel's means.
     """
 
     factor: Array
     level: Array
     weights: Array
     precisions: Array
+    scaled: Array
+    roots: Array
+    means: Array
 
     @classmethod
     def of(cls, axes: Sequence[Axis], variables: Array, values: Array) -> "Process | None":
@@ -58,7 +63,13 @@ class Process:
         sums, weights = _solved(factor, np.column_stack([np.ones(len(means)), means])).T
         level, root = sums / sums.sum(), lapack.dtrtri(factor, lower=True)[0]
         precisions = np.vecdot(root.T, root.T) - sums * level
-        return cls(factor, level, weights + level * (1 - weights.sum()), precisions)
+        weights, roots = weights + level * (1 - weights.sum()), np.sqrt(rates)
+        return cls(factor, level, weights, precisions, variables * roots[:, None], roots, means)
+
+    def predicted(self, values: Array, variables: Array) -> Array:
+        """The fit to `values` at other `variables`, less its mean."""
+        kernel = _between(variables * self.roots[:, None], self.scaled) - self.means
+        return np.asarray(kernel @ _solved(self.factor, values - self.level @ values))
 
     def left_out(self, values: Array) -> Array:
         """For each row, its residual from the fit to the others, plus that fit's mean."""
@@ -68,10 +79,14 @@ class Process:
 
 def _kernel(variables: Array, rates: Array) -> Array:
     scaled = variables * np.sqrt(rates)[:, None]
-    exponents = scaled.T @ scaled
-    halves = exponents.diagonal() / 2
-    exponents -= halves
-    exponents -= halves[:, None]
+    return _between(scaled, scaled)
+
+
+def _between(left: Array, right: Array) -> Array:
+    """The Gaussian kernel of unit length between the columns of two arrays."""
+    exponents = left.T @ right
+    exponents -= np.vecdot(right.T, right.T) / 2
+    exponents -= np.vecdot(left.T, left.T)[:, None] / 2
     return np.asarray(np.exp(exponents, out=exponents))
 
 

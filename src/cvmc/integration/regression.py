@@ -14,7 +14,7 @@ from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.records import ControlTable
 from cvmc.core.uncertainty import error_of_mean
-from cvmc.integration.readings import ROUNDING, Means
+from cvmc.integration.replicate_errors import ROUNDING, PartMeans
 from cvmc.integration.tally import Design
 
 # A declared mean is wrong if it is this many standard errors from the points' own.
@@ -23,14 +23,14 @@ _REFUSED = 8
 _KEPT_FINDINGS = ("doubtful-mean", "wrong-sign", "redundant-control", "many-controls")
 
 
-def adjusted(design: Design, means: Means, n: int, options: Options) -> Draft:
+def adjusted(design: Design, means: PartMeans, n: int, options: Options) -> Draft:
     """The outputs less their origins, with the jackknife's own error and no guard on it."""
     if design.is_frozen:
         return _frozen(design, means)
     return _regressed(design, means, n, options)
 
 
-def _frozen(design: Design, means: Means) -> Draft:
+def _frozen(design: Design, means: PartMeans) -> Draft:
     built, (parts, count, k) = design.controls, means.controls.shape
     residuals = means.residuals(built.coefficients).sum(axis=0) / parts
     mean = residuals.sum(axis=0) / count
@@ -45,7 +45,7 @@ def _frozen(design: Design, means: Means) -> Draft:
     return Draft(mean, error, design.integrand.names, count, adjustment=adjustment)
 
 
-def _regressed(design: Design, means: Means, n: int, options: Options) -> Draft:
+def _regressed(design: Design, means: PartMeans, n: int, options: Options) -> Draft:
     """Regress between replicates, which finds the coefficients that suit the point set."""
     integrand, declared, built = design.integrand, design.integrand.declared, design.controls
     if built.names:

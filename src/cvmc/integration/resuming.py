@@ -1,131 +1,196 @@
-"""A replicated run in a checkpoint.
+"""Where a replicated run stands, and how a checkpoint stores and restores that.
 
-Only the newest tally is saved. A resumed run repeats its pilots, which are short and give the same
-choices, and then takes up the tally of the design that it had reached. First it replays the tally's
-witnesses, or in a file that has none its most extreme part, to see that the function is the same.
+The file holds the design as well as its sums, so a resumed run repeats no pilot. First it replays
+the witnesses, or in a file that has none its most extreme part, to see that the function is the
+same.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
+from cvmc.core.rng import stream
 from cvmc.integration.integrand import Integrand
-from cvmc.integration.pilot import Search
-from cvmc.integration.rules import Independent, Rule, Sobol
+from cvmc.integration.mixtures import Mixture
+from cvmc.integration.recipes import Sample, controls_from, recipe_for
+from cvmc.integration.replicate_errors import PartMeans, part_errors
+from cvmc.integration.rotation import Rotated
+from cvmc.integration.rules import Independent, Rule, Sobol, Spherical
 from cvmc.integration.settings import Settings
-from cvmc.integration.tally import Design, Tally, filled
+from cvmc.integration.tails import TailProbe
+from cvmc.integration.tally import REPLICATES, Design, Tally, filled
 from cvmc.integration.witnesses import Witnesses
 from cvmc.simulation.checkpoint import Checkpoint, agree
-from cvmc.simulation.stopping import Stopping
+from cvmc.simulation.driver import Record
 
+STAGE = "replicates"
+_RULES: dict[str, Any] = {
+    "sobol": Sobol,
+    "rotated": Rotated,
+    "mixture": Mixture,
+    "independent": Independent,
+    "spherical": Spherical,
+}
 _MOST_REPLAYED_PARTS = 8
 # A part is replayed in calls of other sizes, which may round a long calculation differently.
 _PART_DRIFT = 1e-5
+# The draws that refit coefficients which a file does not hold.
+_REFIT_DRAWS = 1024
 
 
-@dataclass
-class Journal:
-    """What a run has decided: whether its points may be stretched, and the pilots it has called."""
+@dataclass(frozen=True, eq=False)
+class Position:
+    """A design, its sums so far, and what the run has decided.
 
-    saved: Checkpoint
+    Attributes
+    ----------
+    spent : int
+        The evaluations that are not in the sums.
+    has_probes : bool
+        Whether those include the check that the function does not mix its rows.
+    stretches, may_mix : bool
+        Whether points may go beyond plain draws, and whether a mixture may still be sought.
+    budgets : tuple of int
+        The sizes of the pilots so far.
+    forecast : float
+        The draws that the run should take in all.
+    """
+
+    design: Design
+    tally: Tally
+    spent: int
+    has_probes: bool = True
     stretches: bool = True
-    searches: list[Search] = field(default_factory=list)
+    may_mix: bool = True
+    budgets: tuple[int, ...] = ()
+    forecast: float = 0
 
-    @classmethod
-    def open(cls, stopping: Stopping, settings: Settings, rule: Rule) -> "Journal":
-        if rule == Independent():
-            # The driver has the file and the seed. Controls are chosen alike whatever seed it has.
-            return cls(Checkpoint(None, {}, 0))
-        chosen, controls = (
-            ("points", "replicates", "pilot", "cost", "batch_size"),
-            settings.controls,
-        )
-        described = {
-            "run": "expect",
-            **stopping.settings,
-            **{name: getattr(settings, name) for name in chosen},
-            "controls": controls if isinstance(controls, str) else type(controls).__name__,
-            "fit": settings.options.fit,
+    @property
+    def draws(self) -> int:
+        return self.tally.units_done * self.design.unit
+
+    @lazy
+    def means(self) -> PartMeans:
+        return PartMeans.of(self.design, self.tally)
+
+    @lazy
+    def errors(self) -> Array:
+        """The `part_errors` of the residuals, for a design whose coefficients are settled."""
+        return part_errors(self.means.residuals(self.design.controls.coefficients))
+
+    def record(self) -> Record:
+        design, tally, controls = self.design, self.tally, self.design.controls
+        kind = next(name for name, rule in _RULES.items() if type(design.rule) is rule)
+        return {
+            **_identity(design.integrand),
+            "rule": {"kind": kind, **asdict(design.rule)},  # type: ignore[call-overload]
+            "stream": design.key[-1],
+            "unit": design.integrand.unit,
+            "controls": {
+                "names": list(controls.names),
+                "recipe": design.recipe,
+                "coefficients": controls.coefficients,
+                "fitted_on": controls.fitted_on,
+                "tails": controls.tails,
+            },
+            "spent": self.spent,
+            "stretches": self.stretches,
+            "may_mix": self.may_mix,
+            "budgets": self.budgets,
+            "size": tally.size,
+            "sums": tally.sums,
+            "is_pending": tally.is_pending.astype(np.int64),
+            "tasks_done": tally.tasks_done,
+            "witnesses": tally.witnesses
+            and {"z": tally.witnesses.z, "table": tally.witnesses.table},
         }
-        saved = Checkpoint(settings.checkpoint, described, settings.rng)
-        return cls(saved, saved.state is None or saved.state.get("stretches") is not False)
 
-    def without_stretching(self) -> "Journal":
-        self.saved.state = None
-        return Journal(self.saved, False)
 
-    def keep(self, design: Design, tally: Tally) -> None:
-        searches = list(self.searches)
-        self.saved.keep(
-            lambda: {
-                **_identity(design.integrand),
-                "design": _description(design),
-                "stretches": self.stretches,
-                "searches": searches,
-                "size": tally.size,
-                "sums": tally.sums,
-                "is_pending": tally.is_pending.astype(np.int64),
-                "tasks_done": tally.tasks_done,
-                "committed": tally.committed,
-                "witnesses": tally.witnesses and vars(tally.witnesses),
-            }
+def resumed(saved: Record, start: Position, settings: Settings, checkpoint: Checkpoint) -> Position:
+    """The saved position. Another function, distribution or request for controls is refused."""
+    integrand = start.design.integrand
+    with checkpoint.reading():
+        ours = _identity(integrand)
+        theirs = {"probability": ours["probability"], **saved}
+        differing = [name for name in ours if not agree(ours[name], theirs[name], 1e-9)]
+        witnesses = _witnesses_in(saved)
+    if not (differing or witnesses is None or witnesses.are_reproduced_by(integrand)):
+        differing = ["function"]
+    if differing:
+        cause = differing[0].replace("probability", "distribution")
+        raise checkpoint.refusal(f"comes from a run with another {cause}")
+    with checkpoint.reading():
+        design = _design_in(saved, start.design, settings)
+        is_same = list(design.controls.names) == list(saved["controls"]["names"])
+    if not is_same:
+        raise checkpoint.refusal("comes from other points or controls")
+    with checkpoint.reading():
+        tally = _tally_in(saved, design, witnesses)
+        budgets = tuple(map(int, saved["budgets"]))
+        position = replace(
+            start,
+            design=design,
+            tally=tally,
+            spent=int(saved.get("spent", start.spent)),
+            stretches=bool(saved["stretches"]),
+            may_mix=bool(saved.get("may_mix", True)),
+            budgets=budgets,
         )
-
-    def earlier_searches(self, integrand: Integrand) -> list[Search]:
-        """Refuses a checkpoint of another function or distribution."""
-        if (state := self.saved.state) is None:
-            return []
-        with self.saved.reading():
-            ours = _identity(integrand)
-            theirs = {"probability": ours["probability"], **state}
-            differing = [name for name in ours if not agree(ours[name], theirs[name], 1e-9)]
-            witnesses = _witnesses_in(state)
-            searches = [
-                Search(int(budget), float(forecast), None if limit is None else limit + 0.0, int(n))
-                for budget, forecast, limit, n in state["searches"]
-            ]
-        if not (differing or witnesses is None or witnesses.are_reproduced_by(integrand)):
-            differing = ["function"]
-        if differing:
-            cause = differing[0].replace("probability", "distribution")
-            raise self.saved.refusal(f"comes from a run with another {cause}")
-        return searches
-
-    def earlier_tally(self, design: Design) -> Tally | None:
-        if (state := self.saved.state) is None:
-            return None
-        if state.get("design") != _description(design):
-            raise self.saved.refusal("comes from other points or controls")
-        with self.saved.reading():
-            size, sums, done = int(state["size"]), state["sums"], int(state["tasks_done"])
-            tally = Tally(
-                size,
-                sums,
-                state["is_pending"].astype(bool),
-                done,
-                int(state["committed"]),
-                _witnesses_in(state),
-            )
-            shape = Tally.empty(tally.replicates, size, design.width).sums.shape
-            is_sized = sums.shape == shape == (*tally.is_pending.shape, design.width)
-            if not (is_sized and size.bit_count() == 1 and done >= 0 and tally.replicates > 1):
-                raise ValueError("its sums have the wrong shape")
-            if not np.isfinite(sums[..., : len(design.integrand.origin)]).all():
-                raise ValueError("its sums are not finite")
-        if (
-            tally.witnesses is None
-            and isinstance(design.rule, Sobol)
-            and not _extreme_parts_recur(design, tally)
-        ):
-            raise self.saved.refusal("comes from a run with another function or distribution")
-        return tally
+    if (
+        witnesses is None
+        and isinstance(design.rule, Sobol)
+        and not _extreme_parts_recur(design, tally)
+    ):
+        raise checkpoint.refusal("comes from a run with another function or distribution")
+    return position
 
 
-def _witnesses_in(state: Mapping[str, Any]) -> Witnesses | None:
-    if (record := state.get("witnesses")) is None:
+def _design_in(saved: Record, base: Design, settings: Settings) -> Design:
+    fields, record, law = dict(saved["rule"]), saved["controls"], base.integrand.law
+    if "stretched" in fields:
+        fields["stretched"] = tuple(fields["stretched"])
+    rule: Rule = _RULES[fields.pop("kind")](**fields)
+    integrand = replace(base.integrand, unit=saved.get("unit", base.integrand.unit))
+    controls, recipe = base.controls, record.get("recipe")
+    if settings.controls == "auto":
+        recipe = recipe or recipe_for(record["names"], law, int(record.get("budget", 0)))
+        controls = rule.controls if isinstance(rule, Mixture) else controls_from(recipe, integrand)
+    key = (*base.key[:-1], int(saved["stream"]))
+    design = replace(
+        base, integrand=integrand, rule=rule, controls=controls, key=key, recipe=recipe
+    )
+    if "coefficients" in record:
+        settled = {name: record[name] for name in ("coefficients", "fitted_on", "tails")}
+        return replace(design, controls=replace(controls, **settled))
+    # The sums are of the columns themselves, so coefficients from any other draws will serve.
+    is_piloted = settings.controls == "auto" and bool(saved["budgets"])
+    if is_piloted or len(controls.names) > REPLICATES // 4:
+        sample = Sample.of(design, (*key, 1), max(_REFIT_DRAWS, 6 * len(controls.names)))
+        if controls.names and controls.coefficients is None:
+            controls = sample.frozen(controls, sample.coefficients(controls, settings.options))
+        if is_piloted and TailProbe.suits(law):
+            probe = TailProbe.of(integrand, stream(*key, 2))
+            controls = probe.applied_to(controls, sample.points, sample.table)
+    return replace(design, controls=controls)
+
+
+def _tally_in(saved: Record, design: Design, witnesses: Witnesses | None) -> Tally:
+    size, sums, done = int(saved["size"]), saved["sums"], int(saved["tasks_done"])
+    is_pending = saved["is_pending"].astype(bool)
+    tally = Tally(size, sums, is_pending, done, witnesses)
+    shape = Tally.empty(tally.replicates, size, design.width).sums.shape
+    is_sized = sums.shape == shape == (*is_pending.shape, design.width)
+    if not (is_sized and size.bit_count() == 1 and done >= 0 and tally.replicates > 1):
+        raise ValueError("its sums have the wrong shape")
+    if not np.isfinite(sums[..., : len(design.integrand.origin)]).all():
+        raise ValueError("its sums are not finite")
+    return tally
+
+
+def _witnesses_in(saved: Record) -> Witnesses | None:
+    if (record := saved.get("witnesses")) is None:
         return None
     z, table = np.asarray(record["z"], float), np.asarray(record["table"], float)
     if z.ndim != 2 or table.ndim != 2 or not 0 < z.shape[1] == len(table):
@@ -157,12 +222,8 @@ def _extreme_parts_recur(design: Design, tally: Tally) -> bool:
 
 def _identity(integrand: Integrand) -> dict[str, Array]:
     return {
-        "distribution": integrand.law.place(integrand.first.z),
+        "distribution": integrand.law.place(integrand.first.z.copy()),
         "function": integrand.first_table,
         "mean": integrand.declared.values[None],
         "probability": integrand.law.probabilities(integrand.first.z),
     }
-
-
-def _description(design: Design) -> str:
-    return f"{design.rule} {design.key} {design.controls.names}"

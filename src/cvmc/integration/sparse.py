@@ -25,7 +25,7 @@ _MOST_NUMBERS = 1 << 21
 _GROWTH, _WEAKER, _PATIENCE = 0.5, 0.01, 2
 # A term whose projection is short beside its true norm would extrapolate wildly. It is ranked as
 # if this share of that norm had been added.
-_CAUTION = 0.1
+_CAUTION = 0.03
 # A column is redundant if the chosen ones leave less than this share of its squares.
 _REDUNDANT = 1e-6
 # Residuals with this share of the values' squares are rounding.

@@ -9,12 +9,16 @@ import numpy as np
 
 from cvmc.controls.family import ControlSet
 from cvmc.core.arrays import Array
-from cvmc.integration.exposure import unseen_error
-from cvmc.integration.integrand import Integrand, NotFiniteError, require_finite
+from cvmc.integration.function import NotFiniteError, require_finite
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.mixtures import Mixture
 from cvmc.integration.rules import Extent, Rule, Sobol
+from cvmc.integration.tails import unseen_error
 from cvmc.integration.witnesses import Witnesses
+from cvmc.simulation.driver import Record
 from cvmc.simulation.executors import map_in_order
 
+REPLICATES = 32
 # A replicate is summed in quarters, which show how its error falls with its size.
 PARTS = 4
 # A call's arrays hold about this many numbers, so that they stay in the processor's cache.
@@ -29,6 +33,7 @@ class Design:
     """What to evaluate, and where. `key` is the seed and the index of its random streams.
 
     With `keeps_witnesses`, every call adds to the tally's witnesses; otherwise only the first does.
+    `recipe` describes controls that a pilot chose.
     """
 
     integrand: Integrand
@@ -37,6 +42,7 @@ class Design:
     key: tuple[int, ...]
     batch_size: int | None = None
     keeps_witnesses: bool = False
+    recipe: Record | None = None
 
     @property
     def unit(self) -> int:
@@ -52,10 +58,18 @@ class Design:
     def control_means(self) -> Array:
         return np.concatenate([self.integrand.declared.values, np.zeros(len(self.controls.names))])
 
+    @property
+    def reaches_out(self) -> bool:
+        """Whether the points go further into the tails than plain draws would."""
+        return isinstance(self.rule, Mixture) or (
+            isinstance(self.rule, Sobol) and bool(self.rule.stretched)
+        )
+
     def unseen_error(self, n: float) -> Array | float:
         """Stretched points search the tails themselves."""
-        is_stretched = isinstance(self.rule, Sobol) and bool(self.rule.stretched)
-        return unseen_error(self.controls.jumps, None if is_stretched else self.controls.tails, n)
+        return unseen_error(
+            self.controls.jumps, None if self.reaches_out else self.controls.tails, n
+        )
 
     @property
     def cost(self) -> float:
@@ -72,7 +86,7 @@ class Design:
         """The most points for one call of the function."""
         numbers = self.integrand.law.dimension + self.width
         cached = max(_CALL_NUMBERS // numbers, min(512, 16 * _CALL_NUMBERS // numbers))
-        return self.batch_size or int(min(cached, _MOST_CALL_OPERATIONS / self.cost))
+        return self.batch_size or max(int(min(cached, _MOST_CALL_OPERATIONS / self.cost)), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +94,12 @@ class Tally:
     """`sums` is (parts, replicates, width) over replicates of `size` units, in scaled units.
 
     The parts marked `is_pending` are incomplete: only their first `tasks_done` tasks are in.
-    Once a look has met the tolerance, `committed` is the least draws that the run may end on.
     """
 
     size: int
     sums: Array
     is_pending: Array
     tasks_done: int = 0
-    committed: int = 0
     witnesses: Witnesses | None = None
 
     @classmethod
@@ -103,6 +115,12 @@ class Tally:
     def units(self) -> int:
         return self.replicates * self.size
 
+    @property
+    def units_done(self) -> int:
+        """The units in the parts that have been begun."""
+        is_begun = ~self.is_pending | (self.sums[..., -1] != 0)
+        return int(np.count_nonzero(is_begun)) * self.size // len(self.sums)
+
     def grown(self, replicates: int, size: int) -> "Tally":
         """Room for more replicates, of up to four times the size."""
         larger = Tally.empty(replicates, size, self.sums.shape[2])
@@ -110,13 +128,13 @@ class Tally:
         old = (slice(parts), slice(self.replicates))
         larger.sums[old] = self.sums.reshape(parts, -1, *self.sums.shape[1:]).sum(axis=1)
         larger.is_pending[old] = False
-        return replace(larger, committed=self.committed, witnesses=self.witnesses)
+        return replace(larger, witnesses=self.witnesses)
 
 
 def fill(
     design: Design, tally: Tally, executor: Executor | None, is_trial: bool = False
-) -> Iterator[tuple[Tally, float]]:
-    """Complete the pending parts, and yield each new state with the share of them that is done."""
+) -> Iterator[Tally]:
+    """Complete the pending parts, and yield the tally after each task."""
     work = _Work(design, tally, needs_witnesses=tally.witnesses is None and not is_trial)
     tasks = work.tasks()
     with closing(map_in_order(work, tasks[tally.tasks_done :], executor)) as results:
@@ -129,12 +147,14 @@ def fill(
             if witnesses is not None and design.keeps_witnesses:
                 witnesses = witnesses.bounded(work.draws)
             tally = replace(tally, sums=total, tasks_done=done, witnesses=witnesses)
-            yield tally, done / len(tasks)
+            if done == len(tasks):
+                tally = replace(tally, is_pending=np.zeros_like(tally.is_pending), tasks_done=0)
+            yield tally
 
 
 def filled(design: Design, tally: Tally) -> Tally:
-    """A short trial, completed here and with no witnesses."""
-    for state, _ in fill(replace(design, keeps_witnesses=False), tally, None, is_trial=True):
+    """A few parts, completed here and with no witnesses."""
+    for state in fill(replace(design, keeps_witnesses=False), tally, None, is_trial=True):
         tally = state
     return tally
 

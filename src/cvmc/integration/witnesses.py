@@ -10,7 +10,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.integration.integrand import Integrand
-from cvmc.simulation.row_mixing import require_unmixed
+from cvmc.simulation.row_mixing import require_unmixed as require_same_rows
 
 PROBES = 6
 # At most this many draws are kept, holding this many numbers, and one in this many of a short run.
@@ -22,7 +22,8 @@ _MOST_COLUMNS, _COORDINATES = 64, 4
 _DRIFT, _LAST_PLACES = 1e-9, 100
 _REMEDY = (
     "Each row is one draw: write axis=1 in a sum, mean, norm or sort. For a function with "
-    "randomness of its own, use cvmc.simulate."
+    "randomness of its own, use cvmc.simulate. If it is a solver that shares its steps between "
+    "rows, tighten the solver's tolerance."
 )
 
 
@@ -76,7 +77,7 @@ class Witnesses:
         # Neither call has both ends of the range, so a maximum or minimum over rows shows too.
         calls = np.split(probes.z, 2, axis=1)
         again = np.vstack([integrand.table(z.copy()).copy() for z in calls])
-        require_unmixed(probes.table, again, integrand.precision, "The function", _REMEDY, spread)
+        require_unmixed(probes.table, again, integrand.precision, spread)
         return np.asarray(np.abs(again - probes.table).max(axis=0))
 
     def are_reproduced_by(self, integrand: Integrand) -> bool:
@@ -84,10 +85,10 @@ class Witnesses:
         now = Witnesses(self.z, np.array(integrand.table(self.z.copy())))
         if not np.isfinite(now.table).all():
             return False
-        share = max(_DRIFT, _LAST_PLACES * integrand.precision)
-        sizes = np.abs(self.table)
-        excess = np.abs(now.table - self.table) - share * (sizes + sizes.mean(axis=0))
-        return bool((excess <= 0).all() or (excess <= 10 * now.require_unmixed(integrand)).all())
+        tables = self.table, now.table, integrand.precision
+        return are_reproduced(*tables) or are_reproduced(
+            *tables, 10 * now.require_unmixed(integrand)
+        )
 
     @property
     def _columns(self) -> list[Array]:
@@ -99,3 +100,14 @@ class Witnesses:
 
     def _at(self, rows: Array) -> "Witnesses":
         return Witnesses(self.z[:, rows], self.table[rows])
+
+
+def require_unmixed(first: Array, again: Array, precision: float, spread: Array) -> None:
+    """Refuse a function whose values at the same draws differ between two calls."""
+    require_same_rows(first, again, precision, "The function", _REMEDY, spread)
+
+
+def are_reproduced(saved: Array, now: Array, precision: float, slack: Array | float = 0.0) -> bool:
+    """Whether two tables agree apart from rounding, and from a `slack` for each column."""
+    share, sizes = max(_DRIFT, _LAST_PLACES * precision), np.abs(saved)
+    return bool((np.abs(now - saved) - share * (sizes + sizes.mean(axis=0)) <= slack).all())

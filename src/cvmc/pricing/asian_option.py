@@ -244,8 +244,8 @@ def _conditioned(excess: Conditional, stopping: Stopping, how: dict[str, Any]) -
         options=Options(check_means=False),
         **how,
     )
-    result = integrate(excess, standard_normal(len(excess.loadings) - 1), stopping, settings)
-    price = result.draft.shifted(bound)
+    draft = integrate(excess, standard_normal(len(excess.loadings) - 1), stopping, settings)
+    price = draft.shifted(bound)
     price = replace(price, error=price.error.plus_unshared(np.array([excess.rounding])))
     return _against_plain_paths(finish(price), excess.contract)
 

@@ -34,6 +34,7 @@ class Checkpoint:
     """A run's seed, time and saved state. With `path` None, nothing is read or written.
 
     An existing file is read at once, and refused if it is damaged or its `settings` differ.
+    Without `settings`, it may be that of any run.
     Leaving the ``with`` block, for any reason, writes the last state given to `keep`.
 
     Attributes
@@ -47,7 +48,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None, settings: Mapping[str, Any], rng: Seed
+        self, path: str | os.PathLike[str] | None, settings: Mapping[str, Any] | None, rng: Seed
     ) -> None:
         if not (path is None or isinstance(path, str | os.PathLike)):
             raise InputError(f"checkpoint is {path!r}. Give the path of a file.")
@@ -96,6 +97,8 @@ class Checkpoint:
             self.state = dict(record["state"])
         if adopts_seed:
             self.seed = saved["rng"]
+        if self._settings is None:
+            return
         ours = {**strict_json(self._settings), "rng": self.seed}
         changes = [
             f"{name}={saved.get(name)!r} there and {ours.get(name)!r} here"

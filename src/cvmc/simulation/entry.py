@@ -177,12 +177,13 @@ def run_simulator(
     cheap_draws: int = 0,
     usual_draws: int = 0,
     records: bool = False,
+    spent: int = 0,
 ) -> Draft:
     """The draft of `simulate`, with its rows summed into the empty accumulator `blank`.
 
     A caller that knows its simulator gives `cheap_draws`: how many take a few milliseconds. No
     tolerance is met on fewer than `usual_draws` unless a limit comes first, and a run that
-    `records` takes controls from the generator.
+    `records` takes controls from the generator. Draws already `spent` count against `max_n`.
     """
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size, least=1)
     pilot = None if pilot is None else _pilot_draws(pilot, blank, stopping)
@@ -194,6 +195,10 @@ def run_simulator(
     with Run.open(
         settings, rng=rng, executor=executor, checkpoint=checkpoint, progress=progress
     ) as run:
+        most_draws = stopping.most_draws
+        if spent and stopping.max_n is not None:
+            left = stopping.max_n - spent
+            stopping = replace(stopping, n=stopping.n and min(stopping.n, left), max_n=left)
         spent = 0
 
         def stage(name: str, blank: Accumulator, stopping: Stopping) -> Outcome[Position]:
@@ -207,7 +212,7 @@ def run_simulator(
                 is_copied=copies_work(executor),
                 recording=records and (batch_size or 0) <= MOST_CALL_DRAWS,
             )
-            position = resumed(run, name, drawer, stopping.most_draws)
+            position = resumed(run, name, drawer, most_draws)
             policy = IndependentDraws(drawer, stopping, cheap_draws, usual_draws, spent)
             return run.drive(name, policy, position, stopping)
 

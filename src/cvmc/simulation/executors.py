@@ -3,8 +3,9 @@
 import pickle
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from functools import cached_property
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from cvmc.core.errors import InputError
@@ -52,6 +53,37 @@ def map_in_order(
     finally:
         for future in waiting:
             future.cancel()
+
+
+def map_as_completed(
+    work: Callable[[Task], Result], tasks: Iterable[Task], executor: Executor | None
+) -> Generator[Result, None, None]:
+    """As `map_in_order`, but each result comes when it is ready.
+
+    After a task fails no more are begun, and the results of those that are running still come.
+    """
+    if executor is None:
+        yield from map(work, tasks)
+        return
+    portable, waiting, failure = _Portable(work), iter(tasks), None
+    running: set[Future[Result]] = set()
+    try:
+        while True:
+            room = 0 if failure else _MOST_IN_FLIGHT - len(running)
+            running |= {executor.submit(portable, task) for task in islice(waiting, room)}
+            if not running:
+                break
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in done:
+                if (error := future.exception()) is None:
+                    yield future.result()
+                elif failure is None:
+                    failure, running = error, {each for each in running if not each.cancel()}
+    finally:
+        for future in running:
+            future.cancel()
+    if failure is not None:
+        raise failure
 
 
 class _Portable(Generic[Task, Result]):

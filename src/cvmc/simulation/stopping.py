@@ -1,12 +1,14 @@
 """When a run has drawn enough, and what it says when it has not."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import EPS, TINY, Array
 from cvmc.core.checks.interval import least_tail_degrees
@@ -16,6 +18,9 @@ from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.counts import whole_number as whole_number
 from cvmc.core.inputs.options import require_confidence_level, tolerance_for
 from cvmc.core.result import Estimate, finish
+
+#: One tolerance for all the targets, one for each in turn, or a dict by their names.
+Tolerance: TypeAlias = ArrayLike | Mapping[str, float] | None
 
 DEFAULT_MAX_N = 100_000_000
 DEFAULT_MIN_N = 128
@@ -96,7 +101,12 @@ class Stopping:
             if isinstance(given, Real) and not given and getattr(self, other) is not None:
                 object.__setattr__(self, name, None)
         for name in ("atol", "rtol", "seconds"):
-            if getattr(self, name) is not None:
+            if name != "seconds" and isinstance(given := getattr(self, name), Mapping):
+                named = {
+                    key: positive(f"{name}[{key!r}]", given[key], is_scalar=True) for key in given
+                }
+                object.__setattr__(self, name, named)
+            elif getattr(self, name) is not None:
                 number = positive(name, getattr(self, name), is_scalar=name == "seconds")
                 object.__setattr__(self, name, number)
         if self.n is None and self.seconds is None and not self.has_tolerance:
@@ -124,14 +134,34 @@ class Stopping:
         """A time budget lifts the default limit, which is there so that every run ends."""
         return self.n or self.max_n or (DEFAULT_MAX_N if self.seconds is None else math.inf)
 
-    def tolerance(self, values: Array) -> Array:
-        for name, given in (("atol", self.atol), ("rtol", self.rtol)):
+    def tolerance(self, values: Array, names: Sequence[str] = ()) -> Array:
+        """The half-width that each target must reach. A dict of tolerances needs their `names`."""
+        atol, rtol = self._in_order(names)
+        for name, given in (("atol", atol), ("rtol", rtol)):
             if np.size(given) not in (1, len(values)):
                 raise InputError(
                     f"{name} has {np.size(given)} entries for {len(values)} targets. Give one "
                     "number, or one for each target."
                 )
-        return tolerance_for(values, self.atol, self.rtol)
+        return tolerance_for(values, atol, rtol)
+
+    def _in_order(self, names: Sequence[str]) -> tuple[Any, Any]:
+        """`atol` and `rtol`, with any dict as an array. Each target needs one of the two."""
+        given = [each for each in (self.atol, self.rtol) if each is not None]
+        if not (dicts := [each for each in given if isinstance(each, dict)]):
+            return self.atol, self.rtol
+        keys = [key for each in dicts for key in each]
+        if len(dicts) == len(given) and (missing := [name for name in names if name not in keys]):
+            raise InputError(f"The tolerances have no entry for {listing(missing)}. Give each one.")
+        if unknown := [key for key in keys if key not in names]:
+            raise InputError(
+                f"The tolerances name {listing(unknown)}, but the targets are {listing(names)}."
+            )
+        atol, rtol = (
+            np.array([each.get(name, TINY) for name in names]) if isinstance(each, dict) else each
+            for each in (self.atol, self.rtol)
+        )
+        return atol, rtol
 
     def half_width(self, result: Estimate) -> Array:
         """The longer side of each interval; NaN where the error is withheld."""
@@ -140,7 +170,7 @@ class Stopping:
 
     def growth_needed(self, look: Look, *, is_committed: bool = False) -> float:
         """By what factor independent draws should grow; 1 if the tolerance is met, and trusted."""
-        result, tolerance = look.result, self.tolerance(look.draft.values)
+        result, tolerance = look.result, self.tolerance(look.draft.values, look.draft.names)
         forecast = self.forecast(result)
         if result.draft.mean_noise is not None and result.fit != "fixed":
             # More draws shrink the coefficient, and with it the noise of the mean.
@@ -158,7 +188,7 @@ class Stopping:
 
     def confirming_growth(self, look: Look) -> float:
         """By what factor a run commits to grow when `look` is the first to meet the tolerance."""
-        trusted = draws_to_trust(look.spread, self.tolerance(look.draft.values))
+        trusted = draws_to_trust(look.spread, self.tolerance(look.draft.values, look.draft.names))
         return max(confirming_growth(look.degrees), trusted / look.draws)
 
     def noise_finding(self, result: Estimate) -> Finding | None:
@@ -169,7 +199,9 @@ class Stopping:
         if result.draft.mean_noise is None:
             return self._knot_finding(result)
         floor = result.draft.mean_noise * NormalDist().inv_cdf(0.5 + self.confidence_level / 2)
-        ratios = floor / self.tolerance(np.abs(result.draft.values) + self.half_width(result))
+        ratios = floor / self.tolerance(
+            np.abs(result.draft.values) + self.half_width(result), result.names
+        )
         blocked = np.flatnonzero(ratios > 1)
         if not blocked.size:
             return None
@@ -221,15 +253,17 @@ class Stopping:
 
     def forecast(self, result: Estimate) -> Array:
         """For each target, the factor on the draws that should meet its tolerance."""
-        draws = result.draws_needed(
-            self.atol, rtol=self.rtol, confidence_level=self.confidence_level
-        )
+        atol, rtol = self._in_order(result.names)
+        draws = result.draws_needed(atol, rtol=rtol, confidence_level=self.confidence_level)
         growth: Array = np.atleast_1d(draws) / result.n
         return growth
 
     def _shortfall(self, look: Look) -> str:
         result = look.result
-        widths, tolerance = self.half_width(result), self.tolerance(result.draft.values)
+        widths, tolerance = (
+            self.half_width(result),
+            self.tolerance(result.draft.values, result.names),
+        )
         if np.isnan(widths).any():
             return (
                 f"{listing(result.names, np.flatnonzero(np.isnan(widths)))} never varied, so its "

@@ -1,5 +1,7 @@
 """Checkpoints of format version 1, which release 0.1.0 wrote, in the form of version 2."""
 
+import re
+from ast import literal_eval
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +19,8 @@ def upgraded(record: Mapping[str, Any]) -> Mapping[str, Any]:
     state = record["state"]
     if settings["run"] == "simulate":
         state = {"stages": {name: _stage(stage) for name, stage in state["stages"].items()}}
+    if settings["run"] == "expect":
+        state = {"stages": {"replicates": _replicates(state)}}
     return {**record, "settings": settings, "state": state}
 
 
@@ -70,3 +74,21 @@ def _sums(record: Mapping[str, Any]) -> Mapping[str, Any]:
         }
     rows = waiting and {**waiting, "log_weight_scale": 0.0}
     return {"precision": record["precision"], "sums": sums, "rows": rows}
+
+
+def _replicates(old: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Version 1 described an `expect` design in one string, and kept no coefficients."""
+    described = re.fullmatch(r"(\w+)\((.*?)\) \(\d+, \d+, (\d+)\) (.*)", old["design"])
+    if described is None:
+        raise ValueError("its points are unknown")
+    kind, options, stream, names = described.groups()
+    fields = re.findall(r"(\w+)=(True|False|\(.*?\))", options)
+    budgets = [search[0] for search in old["searches"]]
+    state = {
+        **old,
+        "rule": {"kind": kind.lower(), **{name: literal_eval(text) for name, text in fields}},
+        "stream": int(stream),
+        "controls": {"names": list(literal_eval(names)), "budget": budgets[-1] if budgets else 0},
+        "budgets": budgets,
+    }
+    return {"committed_draws": old["committed"], "draws_per_second": 0.0, "state": state}

@@ -13,7 +13,7 @@ from cvmc.views.page import Highlight, Picture, Section
 
 MOST_PLOTTED_TARGETS = 3
 _MOST_COEFFICIENT_COLUMNS, _MOST_ENTRIES = 8, 12
-_SHOWN_ELSEWHERE = ("seed", "seconds", "pilot_draws")
+_SHOWN_ELSEWHERE = ("inputs", "outputs", "seed", "seconds", "pilot_draws")
 
 
 def highlights(result: Estimate, level: float, method: str = "controls") -> list[Highlight]:

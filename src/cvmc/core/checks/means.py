@@ -14,8 +14,8 @@ from cvmc.core.sums.summary import Summary
 from cvmc.core.uncertainty import Uncertainty, jackknife
 
 # Two-sided chances over all the controls together.
-_REFUSE_BELOW = 1e-12
-_WARN_BELOW = 2e-3
+REFUSE_BELOW = 1e-12
+WARN_BELOW = 2e-3
 # Mild dependence inflates the rows' t, so a warning also needs the blocks to lean the same way.
 _BLOCKS_AGREE_BELOW = 0.02
 # A few groups can hide an effect that their rows share, so a refusal needs them to agree as well.
@@ -48,7 +48,7 @@ def check_means(
     noise = 0.0 if problem.noise is None else column_norms(problem.noise)
     measured, row_error = error.standard_error[:k] * scale, np.sqrt(summary.row_variance[:k])
     total = np.where(varies, np.hypot(measured, noise), np.nan)
-    threshold = -NormalDist().inv_cdf(_WARN_BELOW / 2 / k)
+    threshold = -NormalDist().inv_cdf(WARN_BELOW / 2 / k)
     t_statistics, detectable = problem.gap / total, total * threshold / scale
     is_far = np.abs(problem.gap) > np.minimum(row_error, total) * (0.8 * threshold)
     if not np.count_nonzero(is_far):
@@ -73,14 +73,14 @@ def check_means(
             "the estimate, and more draws do not repair it."
         )
 
-    is_refused = may_refuse & (k * chance < _REFUSE_BELOW)
+    is_refused = may_refuse & (k * chance < REFUSE_BELOW)
     if is_refused.any():
         raise ControlMeanError(
             f"{evidence(is_refused)} Check the mean and the simulator. If the mean is itself an "
             "estimate, give its standard error; if it is certainly right, turn the check off "
             "(check_means=False)."
         )
-    is_doubted = k * chance < _WARN_BELOW
+    is_doubted = k * chance < WARN_BELOW
     if not is_doubted.any():
         return MeanTest(t_statistics, detectable)
     message = f"{evidence(is_doubted)} Check the mean; a longer run would settle it."

@@ -1,4 +1,4 @@
-"""What a tally's sums say, short of a full `Estimate`."""
+"""Means and standard errors of the replicates, computed from their running sums."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ ROUNDING = 2e-13
 
 
 @dataclass(frozen=True)
-class Means:
+class PartMeans:
     """Each part's means, as (parts, replicates, columns), and the points' standard deviations.
 
     `values` are less their origins, and `controls` less their true means.
@@ -25,7 +25,7 @@ class Means:
     control_spread: Array
 
     @classmethod
-    def of(cls, design: Design, tally: Tally) -> "Means":
+    def of(cls, design: Design, tally: Tally) -> "PartMeans":
         integrand, m = design.integrand, len(design.integrand.names)
         own, points = len(integrand.origin), tally.size * design.unit // len(tally.sums)
         total = tally.sums.sum(axis=(0, 1))

@@ -11,7 +11,7 @@ from scipy.special import ndtr
 
 from cvmc.controls.family import ControlSet, Points
 from cvmc.core.arrays import EPS, TINY, Array
-from cvmc.integration.fitting import Sample
+from cvmc.distributions.laws import Law
 from cvmc.integration.integrand import Integrand
 
 _STEP = 0.25
@@ -20,6 +20,7 @@ _SCORES = np.arange(2, 6.5, _STEP)
 _CHANCES = 2 * ndtr(-_SCORES)
 _SHARES = np.exp(-(_SCORES**2) / 2) * _STEP / np.sqrt(2 * np.pi)
 _REPEATS = 2
+_MOST_DIMENSIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,15 @@ class TailProbe:
 
     points: Points
     values: Array
-    draws: int
+
+    @staticmethod
+    def suits(law: Law) -> bool:
+        return law.has_quick_quantiles and law.dimension <= _MOST_DIMENSIONS
+
+    @staticmethod
+    def size(law: Law) -> int:
+        """The evaluations that a probe takes."""
+        return 2 * law.dimension + 2 * _REPEATS * len(_SCORES)
 
     @classmethod
     def of(cls, integrand: Integrand, rng: np.random.Generator) -> "TailProbe":
@@ -48,16 +57,16 @@ class TailProbe:
         along = np.outer(_SCORES, [1, -1] * _REPEATS).ravel()
         scores = rng.standard_normal((d, len(along)))
         scores += np.outer(direction, along - direction @ scores)
-        return cls(*at(scores), 2 * d + len(along))
+        return cls(*at(scores))
 
-    def applied_to(self, controls: ControlSet, sample: Sample) -> ControlSet:
-        """The set with its `tails`. `sample` gives the level of the residuals in the bulk."""
-        residuals, bulk = self.values, sample.table
+    def applied_to(self, controls: ControlSet, points: Points, table: Array) -> ControlSet:
+        """The set with its `tails`. `table` at `points` gives the residuals' usual level."""
+        residuals, bulk = self.values, table
         with np.errstate(all="ignore"):
             if controls.coefficients is not None:
                 residuals = residuals - controls.columns(self.points).T @ controls.coefficients
-                bulk = bulk - controls.columns(sample.points).T @ controls.coefficients
-            residuals = residuals - bulk.mean(axis=0)
+                bulk = bulk - controls.columns(points).T @ controls.coefficients
+            residuals = residuals - np.average(bulk, axis=0, weights=points.weights)
         sizes = np.nan_to_num(np.abs(residuals), posinf=0).reshape(len(_SCORES), 2 * _REPEATS, -1)
         masses = sizes.sum(axis=1) / _REPEATS * _SHARES[:, None]
         return replace(controls, tails=np.cumsum(masses[::-1], axis=0)[::-1])

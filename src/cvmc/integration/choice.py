@@ -1,0 +1,491 @@
+"""The automatic choice of points and controls.
+
+1. A discrete law whose outcomes are within the limit on draws, and at most 65,536, is summed.
+2. With at most 2,048 evaluations, or 16,384 of a function that is known to be slow, they all go to
+   one Sobol set. Sparse polynomials and a kernel are cross-fitted to it.
+3. Any other run starts on replicates of Sobol points, stretched into the tails of a few unbounded
+   coordinates. A law without quick quantiles gets independent draws.
+4. When the work ahead would repay it, a pilot takes about a twelfth of those draws.
+
+   a. If the values are concentrated on under 2% of the draws, or have not varied, it fits a
+      mixture of normals to where they are. It keeps that if it gains more than it costs.
+   b. Otherwise it tries other points: for normals, the rotation to the function's principal
+      directions; mirror images; the spherical-radial rule.
+   c. With more work ahead it screens controls on independent draws, and tries those that leave
+      little more variance than the points alone do. They are the product of the function's slices,
+      powers of its linear term, its quadratic expansion and, in a long run, sparse polynomials.
+
+   The least variance times cost wins, and a change must win by a factor of 1.6.
+
+Cost is counted in operations and never by the clock, so one seed gives one answer. Every choice is
+made on draws that are not in the estimate, so none adds bias.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from cvmc.controls.family import ControlSet, Points
+from cvmc.controls.orthogonal import count_terms
+from cvmc.controls.requests import Polynomials
+from cvmc.core.arrays import TINY, Array
+from cvmc.core.errors import InputError
+from cvmc.core.rng import stream
+from cvmc.distributions.laws import Law
+from cvmc.integration import learning, mixtures, rotation
+from cvmc.integration.control_sets import MOST_KURTOSIS
+from cvmc.integration.evaluations import PROBES, outcomes_of
+from cvmc.integration.function import NotFiniteError
+from cvmc.integration.recipes import MOST_COLUMNS, Sample, controls_from, product_cells
+from cvmc.integration.replicate_errors import ROUNDING, decay_rate, part_errors
+from cvmc.integration.rules import Extent, Independent, Rule, Sobol, Spherical
+from cvmc.integration.settings import Settings
+from cvmc.integration.tails import TailProbe
+from cvmc.integration.tally import PARTS, REPLICATES, Design
+from cvmc.points.arguments import MOST_SOBOL_DIMENSIONS, MOST_SPHERICAL_DIMENSIONS
+from cvmc.simulation.driver import Record
+from cvmc.simulation.stopping import LEAST_EXACT_DRAWS, Stopping, draws_to_trust
+
+_MOST_OUTCOMES = 1 << 16
+FEW_EVALUATIONS, _FEW_SLOW_EVALUATIONS = 2048, 1 << 14
+# From this many nanoseconds a draw, the evaluations outweigh the fits to them.
+_SLOW = 1e5
+# Each stretched coordinate multiplies the weights' mean square by 1.2.
+MOST_STRETCHED = 4
+# A pilot takes about this share of the draws ahead.
+_SHARE = 1 / 12
+# Forecasts are rough, so pilots grow in steps: a small one often shortens the run enough.
+_LEAST_BUDGET, _FIRST_BUDGET, _BUDGET_GROWTH, _MOST_BUDGET = 512, 2048, 16, 1 << 17
+# The operations that must lie ahead of a pilot in mid-run, of screening controls, and of fitting
+# sparse polynomials or a mixture. Each is some five times what that step itself takes.
+_FOR_PILOT, _FOR_CONTROLS, _FOR_SPARSE, _FOR_MIXTURE = 5e6, 4e6, 4e8, 5e7
+# Values are concentrated if their effective share of the draws is below this. Below a quarter of
+# it, a mixture is sought however short the run.
+_CONCENTRATED = 0.02
+# What controls leave has heavy tails, which a shorter run would not show.
+LEAST_DRAWS = 4096
+# A pilot is noisy, and overstates what controls add to larger Sobol sets.
+_HANDICAP = 1.6
+_TRIAL_REPLICATES, _MOST_TRIAL_NUMBERS = 8, 1 << 21
+# Controls that are made for each output apart are tried for this many outputs at most.
+_FEW_OUTPUTS = 4
+# A set of controls is tried if it leaves less than this share of the variance, and less than this
+# many times what the points leave. Sobol points gain little on what good controls leave.
+_WEAK, _PROMISING, _FINALISTS = 0.8, 8, 2
+
+
+def method_for(
+    law: Law, stopping: Stopping, settings: Settings
+) -> tuple[Literal["exact", "one set", "replicates"], int]:
+    """Steps 1 and 2: the first method and, for one set, the most points that it may have."""
+    controls, cap = settings.controls, stopping.most_draws
+    is_free = settings.means is None and settings.options.coefficients is None
+    if not is_free or settings.replicates or settings.pilot:
+        return "replicates", 0
+    probes = PROBES * settings.vectorized
+    room = min(cap, (stopping.max_n or math.inf) - probes, _MOST_OUTCOMES)
+    if settings.points == "auto" and controls in ("auto", None) and outcomes_of(law) <= room:
+        return "exact", 0
+    is_learned = controls == "auto" or (
+        isinstance(controls, Polynomials)
+        and count_terms(law.dimension, controls.order, controls.interactions) > REPLICATES // 4
+    )
+    is_possible = law.has_quick_quantiles and law.dimension <= learning.MOST_DIMENSIONS
+    if not (
+        is_learned and is_possible and settings.points in ("auto", "sobol") and cap > probes + 1
+    ):
+        return "replicates", 0
+    is_slow = not settings.vectorized or (settings.cost or 0) >= _SLOW
+    if cap <= (_FEW_SLOW_EVALUATIONS if is_slow else FEW_EVALUATIONS):
+        # The probes come out of n itself, unless that would round it down by over 3%.
+        is_inside = 0.03 * cap >= probes or cap + probes > (stopping.max_n or math.inf)
+        return "one set", int(cap) - probes * is_inside
+    if is_slow and stopping.has_tolerance and stopping.min_n <= FEW_EVALUATIONS:
+        return "one set", FEW_EVALUATIONS
+    return "replicates", 0
+
+
+def rules_for(points: str, law: Law, stretches: bool = True) -> list[Rule]:
+    """Step 3: the fixed point sets to choose from, with the default first."""
+    d, everywhere = law.dimension, tuple(range(law.dimension))
+    if points == "spherical-radial" and not (law.is_normal and d <= MOST_SPHERICAL_DIMENSIONS):
+        raise InputError(
+            "Spherical-radial points are for normal distributions in at most "
+            f"{MOST_SPHERICAL_DIMENSIONS:,} dimensions, and this one is "
+            f"{f'in {d:,}' if law.is_normal else 'not normal'}. Use points='sobol'."
+        )
+    if points.endswith("tails") and d > 2 * MOST_STRETCHED:
+        raise InputError(
+            f"points={points!r} has weights that are too uneven past {2 * MOST_STRETCHED} "
+            f"dimensions, and there are {d:,}. Use points='sobol'."
+        )
+    if points != "auto":
+        is_mirrored = "antithetic" in points
+        if points.startswith("sobol"):
+            return [Sobol(is_mirrored, everywhere if points.endswith("tails") else ())]
+        return [Spherical() if points == "spherical-radial" else Independent(is_mirrored)]
+    if not law.has_quick_quantiles or d > MOST_SOBOL_DIMENSIONS:
+        return [Independent()]
+    # Mirror images would cancel the very tails that show a mean not to exist.
+    mirrors = (False, True)[: 1 + all(f.is_bounded or f.polynomials.order for f in law.rows_of)]
+    tails = _tails(law) if stretches else ()
+    rules: list[Rule] = [Sobol(mirror, tails) for mirror in mirrors]
+    if all(law.marginals[row].is_bounded for row in tails):
+        other = () if tails or d > MOST_STRETCHED or not stretches else everywhere
+        rules += [Sobol(False, other)] * (other != tails)
+    if law.is_normal and not tails and d <= 100:
+        rules.append(Spherical())
+    return rules
+
+
+def _tails(law: Law) -> tuple[int, ...]:
+    """The coordinates to stretch by default: those where a function is apt to be unbounded."""
+    if law.dimension == 1 and law.is_continuous:
+        return (0,)
+    unbounded = [row for row, marginal in enumerate(law.marginals) if not marginal.is_bounded]
+    if len(unbounded) > 2:
+        unbounded = [row for row in unbounded if not law.marginals[row].classical]
+    return tuple(unbounded) if len(unbounded) <= MOST_STRETCHED else ()
+
+
+def budget_for(design: Design, ahead: float, earlier: Sequence[int], given: int | None) -> int:
+    """Step 4: the draws for a pilot in mid-run, after pilots of the `earlier` sizes; 0 for none."""
+    if given is not None:
+        return 0 if earlier else given
+    first = _FIRST_BUDGET * max(design.integrand.law.dimension // 16, 1)
+    budget = share_of(ahead, earlier[-1] * _BUDGET_GROWTH if earlier else first)
+    is_due = ahead > FEW_EVALUATIONS and ahead * design.cost > _FOR_PILOT * 4 ** len(earlier)
+    return budget if is_due and (not earlier or budget >= 4 * earlier[-1]) else 0
+
+
+def share_of(draws: float, most: int = _MOST_BUDGET) -> int:
+    """A pilot's budget for a run of this many draws."""
+    return int(min(max(draws * _SHARE, _LEAST_BUDGET), most, _MOST_BUDGET))
+
+
+class _Drawn(NamedTuple):
+    """A few replicates of a rule, of `size` units each, and the integrand's table at them."""
+
+    rule: Rule
+    points: Points
+    table: Array
+    size: int
+
+
+class _Trial(NamedTuple):
+    """A design's `part_errors` on replicates of `points` points, and the values' own spread."""
+
+    design: Design
+    errors: Array
+    spread: Array
+    points: int
+
+    @property
+    def error(self) -> Array:
+        """One point's share of the error. The levels' geometric mean is steadier than any one."""
+        each = self.errors * np.sqrt(self.points / 2.0 ** np.arange(len(self.errors))[::-1, None])
+        logs = np.log(np.maximum(each, ROUNDING * self.spread + TINY))
+        return np.asarray(np.exp(logs.sum(axis=0) / len(logs)))
+
+
+@dataclass
+class Pilot:
+    """A search for a better design than `base`, for a run of about `forecast` draws.
+
+    Attributes
+    ----------
+    budget, most : float
+        The draws that it should take, and those that it must not pass.
+    tolerance : array or None
+        The half-width that each column must reach.
+    stretches : bool
+        Whether points may go further into the tails than plain draws would.
+    may_mix : bool
+        Whether a mixture may be sought. It is cleared once one has been.
+    spent : int
+        The draws that it has taken.
+    """
+
+    base: Design
+    settings: Settings
+    number: int
+    budget: int
+    most: float
+    forecast: float
+    tolerance: Array | None
+    stretches: bool
+    may_mix: bool
+    spent: int = 0
+    _drawn: list[_Drawn] = field(default_factory=list)
+
+    def choose(self) -> tuple[Design, float]:
+        """The best design, and the draws that it should need."""
+        base, finds_controls = self.base, self.settings.controls == "auto"
+        own = base.controls.coefficients
+        if not base.is_frozen:
+            if (sample := self._sample(max(self.budget // 8, 64))) is None:
+                return base, self.forecast
+            own = sample.coefficients(base.controls, self.settings.options)
+        if (first := self._draw(base.rule)) is None:
+            return base, self.forecast
+        if self._is_concentrated(first) and (found := self.mixture()):
+            return found, LEAST_DRAWS
+        trials = [self._trial(first, base, own)]
+        for rule in self._rules(trials):
+            if drawn := self._draw(rule):
+                trials.append(self._trial(drawn, replace(base, rule=rule), own))
+        if finds_controls:
+            trials = self._with_controls(trials)
+        draws, costs = self._costs(trials)
+        best = int(costs.argmin())
+        return (self._renewed(trials[best].design) if best else trials[0].design), draws[best]
+
+    def mixture(self) -> Design | None:
+        """Step 4a."""
+        base, integrand, law = self.base, self.base.integrand, self.base.integrand.law
+        settings, most = self.settings, (self.most - self.spent) / mixtures.MOST_ROUNDS
+        is_possible = law.has_quick_quantiles and law.dimension <= mixtures.MOST_DIMENSIONS
+        is_open = settings.controls == settings.points == "auto" and self.stretches and self.may_mix
+        if not (is_possible and is_open and most >= _LEAST_BUDGET / 2):
+            return None
+        size = int(min(max(self.forecast / 16, _LEAST_BUDGET), 4096, most))
+        self.may_mix, key = False, self._key(0)
+        found, spent = mixtures.search(integrand, key, 1 << size.bit_length() - 1, base.call_size)
+        self.spent += spent
+        if found is None:
+            return None
+        controls = replace(
+            found.mixture.controls, coefficients=found.coefficients, fitted_on="from a pilot"
+        )
+        integrand = replace(integrand, unit=found.unit)
+        design = replace(
+            base,
+            integrand=integrand,
+            rule=found.mixture,
+            controls=controls,
+            recipe={"kind": "mixture"},
+        )
+        return self._renewed(design) if found.gain > _HANDICAP * design.cost / base.cost else None
+
+    def _is_concentrated(self, drawn: _Drawn) -> bool:
+        offsets = np.abs(drawn.table - self.base.integrand.origin)
+        offsets /= offsets.max(axis=0, initial=TINY)
+        weights = (
+            np.ones(len(offsets)) if drawn.points.weights is None else np.abs(drawn.points.weights)
+        )
+        shares = (weights @ offsets) ** 2 / np.maximum(weights @ offsets**2, TINY) / weights.sum()
+        # Every output must be accurate, but a statistic rests mostly on its middle columns.
+        typical = np.min if self.settings.statistic is None else np.median
+        share = typical(shares[shares > 0]) if shares.any() else 0.0
+        is_long = self.forecast * self.base.cost > _FOR_MIXTURE
+        return bool(share < (_CONCENTRATED if is_long else _CONCENTRATED / 4))
+
+    def _rules(self, trials: list[_Trial]) -> Iterator[Rule]:
+        """Step 4b. If the rotation wins, only its own mirror images are tried after it."""
+        base, law = self.base, self.base.integrand.law
+        rules, d = rules_for(self.settings.points, law, self.stretches), law.dimension
+        count = min(max(self.budget // (2 * d + 2), 8), 256)
+        is_turned = (
+            self.settings.points == "auto" and law.is_normal and 2 < d <= rotation.MOST_DIMENSIONS
+        )
+        if is_turned and count * d <= 2 * self.budget and self._affords(count * (d + 1)):
+            with suppress(NotFiniteError):
+                rng = stream(*self._key(1))
+                turned = rotation.principal_rotation(
+                    base.integrand, rng, count, base.call_size, self.stretches
+                )
+                yield turned
+                if trials[self._costs(trials)[1].argmin()].design.rule is turned:
+                    rules = [replace(turned, is_mirrored=True)]
+        yield from (
+            rule for rule in rules if rule != base.rule or isinstance(rule, rotation.Rotated)
+        )
+
+    def _with_controls(self, trials: list[_Trial]) -> list[_Trial]:
+        """Step 4c, and each set's allowance for what it leaves in the tails."""
+        base, law, first = self.base, self.base.integrand.law, trials[0]
+        drawn, found = list(self._drawn), []
+        is_random = base.rule == Independent()
+        if is_random or self.settings.pilot or self.forecast * base.cost >= _FOR_CONTROLS:
+            with np.errstate(all="ignore"):
+                left = np.min([(trial.error / first.spread) ** 2 for trial in trials], axis=0)
+            found = self._promising(np.fmin(_PROMISING * left, _WEAK))
+        probe = None
+        if TailProbe.suits(law) and not is_random and self._affords(TailProbe.size(law)):
+            probe = TailProbe.of(base.integrand, stream(*self._key(2)))
+        bulk = self._drawn[0]
+        own = probe.applied_to(base.controls, bulk.points, bulk.table) if probe else base.controls
+        trials = [
+            t._replace(
+                design=replace(t.design, controls=own)
+                if t.design.controls is base.controls
+                else t.design
+            )
+            for t in trials
+        ]
+        self.base = trials[0].design
+        if base.controls.names:
+            found.append((controls_from({"kind": "none"}, base.integrand), {"kind": "none"}))
+        for controls, recipe in found:
+            usable = [
+                each for each in drawn if each.points.u is not None or not controls.needs_uniforms
+            ]
+            if probe and usable:
+                controls = probe.applied_to(controls, usable[0].points, usable[0].table)
+            for each in usable:
+                design = replace(base, rule=each.rule, controls=controls, recipe=recipe)
+                trials.append(self._trial(each, design, controls.coefficients))
+        return trials
+
+    def _promising(self, most_left: Array) -> list[tuple[ControlSet, Record]]:
+        found = []
+        if (sample := self._sample(min(max(self.budget // 16, 64), 256))) is None:
+            return []
+        for recipe, draws in self._recipes():
+            with suppress(NotFiniteError):  # the function has no such expansion
+                if not self._affords(draws):
+                    continue
+                controls = controls_from(recipe, self.base.integrand)
+                controls, left = sample.screened(controls)
+                if (left < most_left).any():
+                    found.append((float(np.log(left + TINY).sum()), controls, recipe))
+                if left.max() < (self.budget / 50) ** -2:  # enough for a run of the size ahead
+                    break
+        return [each[1:] for each in sorted(found, key=lambda each: each[0])[:_FINALISTS]]
+
+    def _recipes(self) -> Iterator[tuple[Record, int]]:
+        """The controls to screen, the cheapest first, and the draws that each takes to build."""
+        integrand, budget = self.base.integrand, self.budget
+        law, d, table = integrand.law, integrand.law.dimension, integrand.first_table
+        is_random = self.base.rule == Independent()
+        if len(integrand.names) <= _FEW_OUTPUTS and d > 1:
+            if (cells := product_cells(law, budget)) >= 8 and not is_random:
+                yield {"kind": "product", "cells": cells}, d * cells
+            # Differences would call the function between a discrete distribution's atoms.
+            if law.is_continuous and min(law.own_orders) >= 1 and 4 * d < budget:
+                is_signed = (table > 0).all() or (table < 0).all()
+                if is_signed and all(marginal.classical for marginal in law.rows_of):
+                    yield {"kind": "index", "is_tilted": True}, 2 * d + 2
+                yield {"kind": "index", "is_tilted": False}, 2 * d + 1
+            is_light = all(f.polynomials.light_order(MOST_KURTOSIS) >= 2 for f in law.rows_of)
+            if law.is_continuous and is_light and 10 < d * d < budget / 2:
+                yield {"kind": "taylor"}, d * (d + 1) + 1
+        if not isinstance(self.base.rule, Sobol):
+            yield (
+                {
+                    "kind": "polynomial",
+                    "columns": min(MOST_COLUMNS, min(max(budget // 16, 64), 256) // 4),
+                },
+                0,
+            )
+        elif self.forecast * self.base.cost >= _FOR_SPARSE and d <= learning.MOST_DIMENSIONS:
+            sample = self._sample(min(budget // 2, 1024), 4)
+            yield from ((recipe, 0) for recipe in (sample.sparse_recipes() if sample else ()))
+
+    def _draw(self, rule: Rule) -> _Drawn | None:
+        """None if the draws are past the limit, or go where the function is not finite."""
+        base, law = self.base, self.base.integrand.law
+        most = min(1024, _MOST_TRIAL_NUMBERS // (_TRIAL_REPLICATES * (law.dimension + base.width)))
+        units = max(min(self.budget // (4 * _TRIAL_REPLICATES), most), 8) // rule.unit(law)
+        size = 1 << max(units.bit_length() - 1, 0)
+        if not self._affords(_TRIAL_REPLICATES * size * rule.unit(law)):
+            return None
+        sampler = rule.sampler(
+            law, self._key(5 + len(self._drawn)), Extent(_TRIAL_REPLICATES, size, size)
+        )
+        points = sampler(np.arange(_TRIAL_REPLICATES), np.zeros(_TRIAL_REPLICATES, np.intp))
+        try:
+            table = base.integrand.finite_table(points.z, base.call_size)
+        except NotFiniteError:
+            if rule is base.rule:
+                raise
+            return None
+        self._drawn.append(_Drawn(rule, points, table, size))
+        return self._drawn[-1]
+
+    def _trial(self, drawn: _Drawn, design: Design, coefficients: Array | None) -> _Trial:
+        integrand, points, m = design.integrand, drawn.points, len(design.integrand.names)
+        if design.controls.needs_uniforms and points.u is None:
+            design, coefficients = (
+                replace(
+                    design,
+                    controls=controls_from({"kind": "none"}, integrand),
+                    recipe={"kind": "none"},
+                ),
+                None,
+            )
+        weights = np.ones(len(drawn.table)) if points.weights is None else points.weights
+        left = drawn.table[:, :m] - integrand.origin[:m]
+        left -= weights @ left / weights.sum()
+        size = np.abs(left).max(axis=0, initial=TINY)
+        spread = np.sqrt(np.abs(weights @ (left / size) ** 2 / weights.sum())) * size
+        if coefficients is not None:
+            own = design.controls.columns(points).T if design.controls.names else drawn.table[:, m:]
+            left -= (own - weights @ own / weights.sum()) @ coefficients
+        left *= weights[:, None]
+        parts = min(drawn.size, PARTS)
+        means = left.reshape(design.unit, _TRIAL_REPLICATES, parts, -1, m).mean(axis=(0, 3))
+        return _Trial(design, part_errors(means.swapaxes(0, 1)), spread, drawn.size * design.unit)
+
+    def _costs(self, trials: Sequence[_Trial]) -> tuple[Array, Array]:
+        """The draws for each trial to match the first's accuracy, and their handicapped cost."""
+        first, forecast, tolerance = trials[0], self.forecast, self.tolerance
+        errors = np.array([trial.error for trial in trials])
+        rate = decay_rate(first.design, first.errors)
+        is_sobol = np.array([isinstance(trial.design.rule, Sobol) for trial in trials])
+        # Sobol points will gain this much more by the end of the run, and the others nothing.
+        ahead = max(2 * forecast / REPLICATES / first.points, 1) ** (rate - 1)
+        scale = np.maximum(errors[0] if tolerance is None else tolerance, TINY)
+        with np.errstate(all="ignore"):
+            variances = ((errors / scale) ** 2).sum(axis=1)
+            ratios = variances / variances[0]
+            power = 1 if tolerance is None else 1 / rate
+            draws: Array = forecast * np.where(is_sobol, ratios**power, ratios * ahead)
+        draws = np.where(np.isnan(draws), forecast, draws)
+        for j, trial in enumerate(trials):
+            if ((trial.spread == 0) & (first.spread > 0)).any():
+                draws[j] = np.inf  # these points missed a rare event
+            elif tolerance is not None:
+                draws[j] = _guarded_draws(trial, draws[j], scale, is_rival=j > 0)
+        return draws, draws * [t.design.cost * _handicap(t.design, first.design) for t in trials]
+
+    def _sample(self, size: int, number: int = 3) -> Sample | None:
+        return Sample.of(self.base, self._key(number), size) if self._affords(size) else None
+
+    def _affords(self, draws: int) -> bool:
+        """Count these draws, if they are within the limit."""
+        is_within = self.spent + draws <= self.most
+        self.spent += draws * is_within
+        return is_within
+
+    def _key(self, purpose: int) -> tuple[int, ...]:
+        return (*self.base.key, 0, self.number, purpose)
+
+    def _renewed(self, design: Design) -> Design:
+        """The design, on random streams of its own."""
+        return replace(design, key=(*design.key[:-1], design.key[-1] + 1))
+
+
+def _guarded_draws(trial: _Trial, draws: float, tolerance: Array, *, is_rival: bool) -> float:
+    """`draws`, or more if the run's floors on its error would not let it stop there."""
+    draws = max(draws, LEAST_DRAWS, draws_to_trust(trial.spread, tolerance))
+    if is_rival and (is_exact := trial.errors[0] <= ROUNDING * trial.spread).any():
+        draws = max(
+            draws, (3 * trial.spread[is_exact] / tolerance[is_exact]).max(), LEAST_EXACT_DRAWS
+        )
+    while draws < 1e12 and (2.5 * trial.design.unseen_error(draws) > tolerance).any():
+        draws *= 2
+    return draws
+
+
+def _handicap(design: Design, base: Design) -> float:
+    """A rotation has none, because it gains more on large sets than a trial shows."""
+    rule = design.rule
+    is_new = rule is not base.rule and (
+        rule.is_mirrored if isinstance(rule, rotation.Rotated) else True
+    )
+    return float(_HANDICAP ** (is_new + (design.controls is not base.controls)))

@@ -1,0 +1,174 @@
+"""Controls that are learned from the very rows that they adjust.
+
+Sparse polynomials and a Gaussian process are each fitted to the values, and each fit has an exact
+mean. Every row is predicted without its own value, and the fits are averaged with the plain mean,
+by how well they predict.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from cvmc.controls.crossfit import cross_fit, weight_of, weighted_variance
+from cvmc.controls.family import ControlSet, Points
+from cvmc.controls.folds import Folds
+from cvmc.core.accumulator import estimate_rows
+from cvmc.core.arrays import TINY, Array, column_norms
+from cvmc.core.draft import Context, Draft
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import Options
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.means import Mean
+from cvmc.core.threads import serial_blas
+from cvmc.distributions.laws import Law
+from cvmc.integration.axes import Axis, axis_of, powers_at
+from cvmc.integration.kernels import Process
+from cvmc.integration.sparse import sparse_expansion
+
+MOST_DIMENSIONS, MOST_OUTPUTS = 1000, 500
+# The fits are trained on at most this many rows, which takes about a second, and predict the rest.
+MOST_TRAINING_ROWS = 2048
+_LEAST_ROWS, _MOST_KERNEL_DIMENSIONS, _PREDICTED_AT_ONCE = 16, 50, 2048
+# More outputs than this share their terms and their length scales.
+_FEW_OUTPUTS = 4
+# A fit of a smooth function is often good to 6 digits. Only one this good suggests an identity.
+_NEAR_IDENTITY = 1e-10
+# Rows that predict one another have related errors, which can double their mean's variance.
+_COUPLING = 0.5
+# On even points an adjustment is halved when its square is this many times the fit's own variance.
+_NOISE_LEVEL = 2
+
+
+class Candidate(NamedTuple):
+    """One fit's predictions of standardised values, as (rows, outputs), less their true mean.
+
+    `held_out` is from fits without each row. `offset` is the average over the rows of a fit to all
+    of them. `noise` is the standard error of the true mean, if that is not exact.
+    """
+
+    kind: str
+    held_out: Array
+    offset: Array
+    noise: Array | float = 0.0
+
+
+Learner = Callable[[Array], Sequence[Candidate]]
+
+
+def surrogates(law: Law, z: Array, folds: int) -> Learner:
+    """Sparse polynomials and a Gaussian process, on rows that are in no particular order."""
+    axes = [axis_of(marginal) for marginal in law.marginals]
+    variables = np.array([axis.variable(row) for axis, row in zip(axes, z)])
+
+    def learn(values: Array) -> list[Candidate]:
+        if len(values) < _LEAST_ROWS:
+            return []
+        groups = np.hsplit(values, values.shape[1]) if values.shape[1] <= _FEW_OUTPUTS else [values]
+        fits = zip(*(_fits(axes, variables, group, folds) for group in groups))
+        return [
+            Candidate(
+                own[0].kind,
+                np.hstack([f.held_out for f in own]),
+                np.hstack([f.offset for f in own]),
+            )
+            for own in fits
+        ]
+
+    return learn
+
+
+def requested(controls: ControlSet, points: Points) -> Learner:
+    """A set of controls that the user asked for, with cross-fitted coefficients."""
+
+    def learn(values: Array) -> list[Candidate]:
+        n = len(values)
+        fit = cross_fit(controls, points, values.T, Folds.of(np.full(n, 1 / n)))
+        offset = fit.coefficients.mean(axis=0) @ controls.columns(points).mean(axis=1)
+        return [Candidate(controls.kind, np.nan_to_num(fit.held_out.T), np.nan_to_num(offset))]
+
+    return learn
+
+
+def learned_means(values: Columns, learner: Learner, *, is_even: bool, context: Context) -> Draft:
+    """The means of `values`, adjusted by the learner's fits.
+
+    On independent rows the adjustment is the mean of the held-out predictions. Even points, such
+    as a Sobol set, balance only as a whole, so there it is the offset of a fit to all of them. Both
+    get the error of independent residuals, which is cautious for even points.
+    """
+    table, n = values.take(slice(None)), values.n
+    centred = table - table[0]
+    centred -= centred.mean(axis=0)
+    scale = column_norms(centred) / n**0.5
+    standard = centred / np.maximum(scale, TINY)
+    with serial_blas():
+        fits = [
+            Candidate("none", 0 * standard, 0 * scale),
+            *(learner(standard) if scale.any() else ()),
+        ]
+    kinds, held_out, offsets, noises = zip(*fits)
+    weights = weight_of(np.var(standard - np.array(held_out), axis=1))
+    weights /= weights.sum(axis=0)
+    predicted = np.einsum("km,knm->nm", weights, held_out)
+    variance = np.var(standard - predicted, axis=0) / n
+    estimates = np.array(offsets) if is_even else np.mean(held_out, axis=1)
+    shift = (weights * estimates).sum(axis=0)
+    # The fits extrapolate in different ways, so their disagreement measures the range not seen.
+    further = weighted_variance(estimates, weights) + sum(
+        (w * e) ** 2 for w, e in zip(weights, noises)
+    )
+    if is_even:
+        # The points alone may be far better than the fit's noise, as they are for a sum of kinks.
+        ratio = (shift**2 / np.maximum(_NOISE_LEVEL * variance, TINY**0.25)) ** 2
+        further += (shift / (1 + ratio)) ** 2
+        predicted += shift * ratio / (1 + ratio) - predicted.mean(axis=0)
+    else:
+        further += _COUPLING * variance * (1 - np.minimum(n * variance, 1))
+    names = tuple(f"fit of {name}" for name in values.names)
+    draft = estimate_rows(
+        Rows(values, Columns("controls", predicted * scale, names)),
+        Mean(0.0, reason="a fitted function, less its mean under the distribution"),
+        Options(coefficients=np.eye(len(names)), row_order="arbitrary", check_means=False),
+        context=context._replace(expects_exact_fit=True, knows_tails=True),
+    )
+    assert draft.scatter is not None
+    return replace(
+        draft,
+        error=draft.error.plus_unshared(np.sqrt(further) * scale),
+        scatter=replace(draft.scatter, near_identity=_NEAR_IDENTITY),
+        adjustment=draft.adjustment._replace(fit="cross-fitted", fitted_on=""),
+        findings=(),
+        details={"controls": kinds[int(weights.sum(axis=1).argmax())]},
+    )
+
+
+def _fits(axes: Sequence[Axis], variables: Array, values: Array, folds: int) -> Iterator[Candidate]:
+    n = min(len(values), MOST_TRAINING_ROWS)
+    powers, rest = powers_at(axes, variables[:, :n]), range(n, len(values), _PREDICTED_AT_ONCE)
+    held_out, pooled = np.zeros((2, *values.shape))
+    expansions = []
+    for own in np.array_split(np.arange(n), folds):
+        others = np.delete(np.arange(n), own)
+        expansions.append(sparse_expansion([each[:, others] for each in powers], values[others]))
+        fitted = expansions[-1].at(powers)
+        held_out[own] = fitted[own]
+        pooled[:n] += fitted / folds
+    for number, start in enumerate(rest):
+        rows = slice(start, start + _PREDICTED_AT_ONCE)
+        pooled[rows] = expansions[number % folds].at(powers_at(axes, variables[:, rows]))
+    held_out[n:] = pooled[n:]
+    yield Candidate("sparse polynomial", held_out, pooled.mean(axis=0))
+    if len(axes) > _MOST_KERNEL_DIMENSIONS:
+        return
+    process, held_out = Process.of(axes, variables[:, :n], values[:n]), np.zeros(values.shape)
+    if process is None:
+        yield Candidate("kernel", held_out, held_out[0])
+        return
+    held_out[:n] = values[:n] - process.left_out(values[:n])
+    for start in rest:
+        rows = slice(start, start + _PREDICTED_AT_ONCE)
+        held_out[rows] = process.predicted(values[:n], variables[:, rows])
+    offset = values[:n].sum(axis=0) - n * process.weights @ values[:n] + held_out[n:].sum(axis=0)
+    yield Candidate("kernel", held_out, offset / len(values))

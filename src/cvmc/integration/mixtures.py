@@ -1,0 +1,254 @@
+"""Importance sampling from a mixture of normals, for peaks and rare events.
+
+The mixture is fitted in normal scores, where the distribution itself is the standard normal and is
+always one of the components. The other components' density ratios are controls of mean one, which
+bounds what a poor mixture can lose.
+
+References
+----------
+Owen and Zhou (2000), Safe and effective importance sampling. Cappé and others (2008), Adaptive
+importance sampling in general mixture classes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cvmc.controls.family import ControlSet, Points
+from cvmc.core.arrays import TINY, Array, power_of_two_below
+from cvmc.distributions.laws import Law, standard_normal
+from cvmc.integration.integrand import Integrand
+from cvmc.integration.rules import Extent, Sampler, Sobol
+
+MOST_DIMENSIONS = 200
+MOST_ROUNDS = 9
+# The search begins at the first of these standard deviations, where an event of chance 1e-5 falls
+# on 3% of draws. It takes the second if it meets nothing there.
+_WIDE, _WIDER = 2.2, 3.5
+# The shares of the distribution itself, of the wide normal, and of each fitted normal's wider twin.
+_OWN_SHARE, _WIDE_SHARE, _TWIN_SHARE = 1 / 16, 1 / 16, 1 / 8
+_MOST_CLUSTERS, _LEAST_CLUSTER = 24, 10
+# A cluster is split if its variance passes this, since a convex region's cannot pass 1; or if its
+# halves explain this share of the variance along its longest axis, where a normal's explain 0.64.
+_TOO_LONG, _TWO_HUMPS = 1.3, 0.74
+
+
+class RatioPoints(Points):
+    """Points that also carry each component's density over the distribution's, less 1."""
+
+    ratios: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Sobol points from normals with (k,) `shares`, (k, d) `means` and (k, d, d) `factors`.
+
+    The first is the standard normal. The first Sobol coordinate picks the component.
+    """
+
+    shares: Array
+    means: Array
+    factors: Array
+    name = "sobol-mixture"
+
+    def unit(self, law: Law) -> int:
+        return 1
+
+    def cost(self, law: Law) -> float:
+        return Sobol().cost(law) * 3 + len(self.shares) * (20 + 3 * law.dimension)
+
+    def sampler(self, law: Law, key: tuple[int, ...], extent: Extent) -> Sampler:
+        scores, placed = self.scores(key, extent), law.from_scores(extent.replicates * extent.size)
+
+        def draw(replicates: Array, blocks: Array) -> Points:
+            y = scores(replicates, blocks).z
+            ratios = np.exp(np.minimum(self.log_ratios(y), 600))
+            points = RatioPoints(placed(y), None, 1 / (self.shares @ ratios))
+            points.ratios = ratios[1:] - 1
+            return points
+
+        return draw
+
+    def scores(self, key: tuple[int, ...], extent: Extent) -> Sampler:
+        """The points as normal scores."""
+        sobol = Sobol().sampler(standard_normal(1 + self.means.shape[1]), key, extent)
+
+        def draw(replicates: Array, blocks: Array) -> Points:
+            points = sobol(replicates, blocks)
+            assert points.u is not None
+            y, component = points.z[1:], self.shares[:-1].cumsum().searchsorted(points.u[0])
+            for k in range(1, len(self.shares)):
+                own = np.flatnonzero(component == k)
+                y[:, own] = self.factors[k] @ y[:, own] + self.means[k, :, None]
+            return Points(y)
+
+        return draw
+
+    def log_ratios(self, y: Array) -> Array:
+        """Each component's log density, less the standard normal's, as (k, points)."""
+        logs = np.empty((len(self.shares), y.shape[1]))
+        for row, mean, inverse in zip(logs, self.means, np.linalg.inv(self.factors)):
+            white = inverse @ (y - mean[:, None])
+            row[:] = np.einsum("ij,ij->j", white, white)
+        return np.asarray(
+            (np.einsum("ij,ij->j", y, y) - logs) / 2 - np.linalg.slogdet(self.factors)[1][:, None]
+        )
+
+    @property
+    def controls(self) -> ControlSet:
+        def columns(points: Points) -> Array:
+            assert isinstance(points, RatioPoints)
+            return points.ratios
+
+        names = tuple(f"ratio[{k}]" for k in range(1, len(self.shares)))
+        return ControlSet("mixture", names, "a ratio of densities, less 1", columns, len(names))
+
+
+class Found(NamedTuple):
+    """A mixture, its controls' coefficients, and the values' scale where its points fall.
+
+    `gain` is how many plain draws one independent draw from it is worth.
+    """
+
+    mixture: Mixture
+    coefficients: Array
+    unit: Array
+    gain: float
+
+
+def search(
+    integrand: Integrand, key: tuple[int, ...], size: int, call_size: int
+) -> tuple[Found | None, int]:
+    """Move a mixture to where the function is far from its usual value, and count the draws.
+
+    Each round draws `size` points, a power of 2, and fits normals to them. The weights are tempered
+    so that they rest on enough points. The last round fits only the coefficients.
+    """
+    law, d, start = integrand.law, integrand.law.dimension, np.zeros(1, np.intp)
+    mixture, settled, placed = _wide(d, _WIDE), 0, law.from_scores(size)
+    for number in range(MOST_ROUNDS):
+        y = mixture.scores((*key, number), Extent(1, size, size))(start, start).z
+        parts = np.array_split(y, -(-size // call_size), axis=1)
+        table = np.concatenate(
+            [integrand.table(placed(z.copy())) - integrand.origin for z in parts]
+        )
+        if not np.isfinite(table).all():
+            break
+        ratios = np.exp(np.minimum(mixture.log_ratios(y), 600))
+        weights, unit = 1 / (mixture.shares @ ratios), np.abs(table).max(axis=0)
+        unit = np.where(unit > TINY, power_of_two_below(unit), integrand.unit)
+        weighted = table / unit * weights[:, None]
+        masses = np.abs(weighted).mean(axis=0) + TINY
+        importance = (np.abs(weighted) / masses).sum(axis=1)
+        if not importance.any():
+            if number:
+                break
+            mixture = _wide(d, _WIDER)
+        elif settled == 2 or number == MOST_ROUNDS - 1:
+            columns = (ratios * weights).T
+            slopes = np.linalg.lstsq(columns, weighted, rcond=1e-4)[0]
+            left = (((weighted - columns @ slopes) / masses) ** 2).mean()
+            plain = (weighted / masses * (table / unit) / masses).mean()
+            return Found(mixture, slopes[1:] * unit, unit, plain / (left + TINY**0.5)), size * (
+                number + 1
+            )
+        else:
+            tempered, power = _tempered(importance)
+            mixture, settled = _fitted(y, tempered), settled + (power == 1)
+    return None, size * (number + 1)
+
+
+def _wide(d: int, deviation: float) -> Mixture:
+    factors = np.eye(d) * np.array([1, deviation])[:, None, None]
+    return Mixture(np.array([0.375, 0.625]), np.zeros((2, d)), factors)
+
+
+def _effective(weights: Array) -> float:
+    """The number of equal weights that would give a mean as steady."""
+    scaled = weights / max(weights.max(initial=0), TINY)
+    return float(scaled.sum() ** 2 / max(scaled @ scaled, 1))
+
+
+def _tempered(weights: Array) -> tuple[Array, float]:
+    """The weights to the highest power, of 1 or less, that leaves enough of them effective."""
+    scaled, power = weights / weights.max(), 1.0
+    wanted = min(len(weights) / 12, np.count_nonzero(weights) / 3)
+    while _effective(scaled**power) < wanted and power > 1e-3:
+        power *= 0.8
+    return scaled**power, power
+
+
+def _fitted(y: Array, weights: Array) -> Mixture:
+    """Normals for the clusters of the weighted points, each with a wider twin, and the defences."""
+    is_kept = weights > 1e-6 * weights.max()
+    y, weights, d = y[:, is_kept], weights[is_kept], len(y)
+    labels = _clusters(y, weights)
+    shares = weights * (labels == np.unique(labels)[:, None])
+    for _ in range(3 if len(shares) > 1 else 0):  # expectation-maximisation
+        means, axes, variances = map(np.array, zip(*(_normal(y, own) for own in shares)))
+        logs = Mixture(shares.sum(axis=1), means, axes * np.sqrt(variances)[:, None]).log_ratios(y)
+        chances = np.exp(logs - logs.max(axis=0)) * shares.sum(axis=1, keepdims=True)
+        shares = chances * (weights / chances.sum(axis=0))
+        shares = shares[shares.sum(axis=1) > 1e-6 * weights.sum()]
+    means, axes, variances = map(np.array, zip(*(_normal(y, own) for own in shares)))
+    # A small cluster may be small by chance, so each keeps some share.
+    masses = 0.9 * shares.sum(axis=1) / shares.sum() + 0.1 / len(shares)
+    wider = np.clip(4 * variances, None, np.maximum(1.2 * variances, 1))
+    main = 1 - _OWN_SHARE - _WIDE_SHARE - _TWIN_SHARE
+    return Mixture(
+        np.r_[_OWN_SHARE, _WIDE_SHARE, _TWIN_SHARE * masses, main * masses],
+        np.concatenate([np.zeros((2, d)), means, means]),
+        np.concatenate(
+            [_wide(d, _WIDE).factors, *(axes * np.sqrt(v)[:, None] for v in (wider, variances))]
+        ),
+    )
+
+
+def _moments(y: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The weighted mean, principal axes and their variances, the largest last."""
+    shares = weights / weights.sum()
+    mean = y @ shares
+    centred = y - mean[:, None]
+    variances, axes = np.linalg.eigh(centred * shares @ centred.T)
+    return mean, axes, np.maximum(variances, 1e-12)
+
+
+def _normal(y: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """`_moments`, without what sampling noise alone would show (Marchenko and Pastur's range)."""
+    (mean, axes, variances), count = _moments(y, weights), _effective(weights)
+    reach = (len(y) / count) ** 0.5
+    if reach > 0.7:  # too few points for a shape
+        size = variances.mean() / max(1 - 1 / count, TINY) if count > 2 else 1.0
+        return mean, np.eye(len(y)), np.full(len(y), min(2 * size, 1.0))
+    is_noise = np.abs(np.sqrt(variances) - 1) < reach
+    return mean, axes, np.where(is_noise, 1.0, variances / (1 - reach**2) ** 2)
+
+
+def _clusters(y: Array, weights: Array) -> Array:
+    """Labels from splitting each cluster across its length, while it is long or has two humps."""
+    labels, waiting, count = np.zeros(len(weights), int), [0], 1
+    while waiting and count < _MOST_CLUSTERS:
+        label = waiting.pop(0)
+        own = np.flatnonzero(labels == label)
+        points, shares = y[:, own], weights[own] / weights[own].sum()
+        if (size := _effective(shares)) < 2 * _LEAST_CLUSTER:
+            continue
+        mean, axes, variances = _moments(points, shares)
+        centred, direction, cut = points - mean[:, None], axes[:, -1], 0.0
+        for _ in range(4):  # two-means
+            is_high = direction @ centred > cut
+            share = shares @ is_high
+            if not 1e-9 < share < 1 - 1e-9:
+                break
+            high = centred @ (shares * is_high) / share
+            direction = high / (1 - share)
+            cut = direction @ (high - direction / 2)
+        else:
+            explained = share * (1 - share) * (direction @ direction) / variances[-1]
+            is_long = variances[-1] > _TOO_LONG * (1 + (len(y) / size) ** 0.5) ** 2
+            if is_long or explained > _TWO_HUMPS + 0.5 / size**0.5:
+                labels[own[is_high]] = count
+                waiting += [label, count]
+                count += 1
+    return labels

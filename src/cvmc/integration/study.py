@@ -1,0 +1,223 @@
+"""A finished study: controls that are learned from runs which already exist."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from cvmc.controls.learned import Model, require_model, trained
+from cvmc.controls.orthogonal import legendre
+from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.checks.means import REFUSE_BELOW, WARN_BELOW
+from cvmc.core.draft import Context, Draft
+from cvmc.core.errors import ControlMeanError, InputError
+from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import Options
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.statistic import Statistic, anchor
+from cvmc.distributions import Law, law_of
+from cvmc.integration import learning
+from cvmc.integration.learning import Candidate, Learner, learned_means, surrogates
+from cvmc.integration.rules import Extent, Sobol
+
+_FOLDS, _MODEL_FOLDS = 8, 5
+# A model's mean is found on this many replicates of Sobol points. They grow from the first size to
+# the second, until its error is below this share of the estimate's.
+_REPLICATES, _SIZES, _NOISE_SHARE = 8, (1 << 8, 1 << 11, 1 << 14), 0.3
+# Inputs in a file are often rounded, so they may lie outside their range by this share of a value.
+_ROUNDED = 1e-5
+# The law is tested on at most this many rows, which finds a fault of 2% of a standard deviation.
+_MOST_TESTED_ROWS = 1 << 17
+# A margin below this share of the values' standard deviation is no cause for doubt.
+_RUNS = Context(negligible_share=0.01, gain_remedy="The values may be too rough to learn.")
+
+
+class _Test(NamedTuple):
+    """The chance of evidence as strong as that seen, if the declared law were right."""
+
+    chance: float
+    evidence: str
+
+
+def estimate_study(
+    rows: Rows,
+    distribution: object,
+    options: Options,
+    *,
+    model: Model | None = None,
+    statistic: Statistic | None = None,
+) -> Draft:
+    """The draft for values whose `rows.controls` are independent draws from `distribution`."""
+    law = law_of(distribution)
+    _require_plain(rows, options)
+    rows.require_finite()
+    law, inputs = _matched(law, rows.controls)
+    equation = anchor(statistic, rows.values, None)
+    values = equation.columns(rows.values)
+    if law.dimension > learning.MOST_DIMENSIONS or values.width > learning.MOST_OUTPUTS:
+        raise InputError(
+            f"{law.dimension:,} inputs and {values.width:,} targets are past the limits of "
+            f"{learning.MOST_DIMENSIONS:,} and {learning.MOST_OUTPUTS:,} for learned controls. "
+            "Leave out the inputs that matter least, or give means in place of distribution."
+        )
+    # A table may be sorted, and the folds must not be.
+    order = np.random.default_rng(0).permutation(rows.n)
+    x = inputs.take(order)
+    z = _standard(law, x)
+    findings = _check_law(law, z[:, :_MOST_TESTED_ROWS]) if options.check_means else ()
+    learner = surrogates(law, z, _FOLDS) if model is None else _by_model(model, law, x)
+    shuffled = Columns(
+        "values", values.take(order), values.names, values.is_vector, values.precision
+    )
+    means = learned_means(shuffled, learner, is_even=False, context=_RUNS)
+    return equation.solve(means).noting(*findings, **means.details)
+
+
+def _require_plain(rows: Rows, options: Options) -> None:
+    given = {
+        "weights": rows.weights is not None,
+        "groups": rows.labels is not None,
+        "coefficients": options.coefficients is not None,
+        "fit": options.fit != "auto",
+        "error": options.error != "jackknife",
+    }
+    if unusable := [name for name, is_given in given.items() if is_given]:
+        raise InputError(
+            f"distribution learns its own controls from independent draws, so {listing(unusable)} "
+            "cannot apply. Leave that out, or give controls with their means."
+        )
+    if rows.n < 2:
+        raise InputError(f"values has {rows.n} rows. An estimate with an error needs at least two.")
+
+
+def _matched(law: Law, inputs: Columns) -> tuple[Law, Columns]:
+    """The law with the inputs' names, and the inputs in its order."""
+    if law.names is not None and inputs.given_names is not None:
+        if missing := [name for name in law.names if name not in inputs.given_names]:
+            raise InputError(
+                f"distribution names {listing(missing)}, but the inputs are "
+                f"{listing(inputs.names)}."
+            )
+        vectors = tuple(inputs.vector(inputs.names.index(name)) for name in law.names)
+        return law, Columns("controls", vectors, law.names)
+    if inputs.width != len(law.loc):
+        raise InputError(
+            f"distribution has {len(law.loc)} coordinates, but there are {inputs.width} columns of "
+            "inputs. Give the inputs after the values, with one distribution for each."
+        )
+    return replace(law, names=law.names or inputs.given_names), inputs
+
+
+def _standard(law: Law, x: Array) -> Array:
+    """The (dimension, n) standard coordinates. Inputs that the law cannot give are refused."""
+    offsets = (x - law.loc).T
+    slack = _ROUNDED * np.abs(x).max(axis=0)
+    if law.scale.ndim == 2 or not law.scale.all():
+        factor = law.scale if law.scale.ndim == 2 else np.diag(law.scale)
+        units = np.linalg.norm(factor, axis=1, keepdims=True) + TINY**0.5
+        z = np.linalg.pinv(factor / units) @ (offsets / units)
+    else:
+        z = offsets / law.scale[:, None]
+        for row, marginal in zip(z, law.marginals):
+            np.clip(row, *marginal.support, out=row)
+            if marginal.is_discrete:
+                row[:] = marginal.quantile(np.clip(marginal.cdf(row + _ROUNDED), EPS, 1 - EPS))
+    is_off = ~(np.abs(law.stretch(z) - offsets) <= slack[:, None])
+    if is_off.any():
+        j, row = np.argwhere(is_off)[0]
+        name = law.names[j] if law.names else "x" if law.is_univariate else f"x[{j}]"
+        raise ControlMeanError(
+            f"The input {name!r} has the value {x[row, j]:.10g}, which its declared distribution "
+            "cannot give. Check the distribution: SciPy's uniform takes the lower end and the "
+            "width."
+        )
+    return np.asarray(z)
+
+
+def _check_law(law: Law, z: Array) -> tuple[Finding, ...]:
+    """Refuse inputs that contradict the law beyond reasonable doubt, as a wrong mean is refused."""
+    tests = list(_tests(law, z))
+    chance, evidence = min(tests)
+    message = (
+        f"{evidence} A wrong distribution shifts the estimate, and more rows do not repair it."
+    )
+    if chance * len(tests) < REFUSE_BELOW:
+        raise ControlMeanError(
+            f"{message} Check the distribution, and that no runs were dropped. If it is "
+            "certainly right, turn the check off (check_means=False)."
+        )
+    is_doubted = chance * len(tests) < WARN_BELOW
+    return (Finding("doubtful-mean", f"{message} Check it.", doubt=True),) * bool(is_doubted)
+
+
+def _tests(law: Law, z: Array) -> Iterator[_Test]:
+    """Tests that the inputs' ranks under the law are independent and uniform."""
+    (d, n), rng = z.shape, np.random.default_rng(0)
+    u = np.array([marginal.cdf(row) for marginal, row in zip(law.marginals, z)], float)
+    for marginal, rows in law.rows_of.items():
+        if marginal.is_discrete:
+            u[rows] -= rng.random((len(rows), n)) * np.exp(marginal.log_density(z[rows]))
+    powers = np.array(legendre().at(u, 4))
+    chance, (_, j), size = _largest(powers.sum(axis=2), (powers**2).sum(axis=2), n)
+    text = f"The input {law.coordinate_name(j)!r} does not follow its declared distribution"
+    yield _Test(chance, f"{text}: a moment of its ranks is {size:.1f} standard errors away.")
+    gaps = np.maximum(u.min(axis=1), 1 - u.max(axis=1))
+    j = int(gaps.argmax())
+    text = f"No row of the input {law.coordinate_name(j)!r} is in the outermost {gaps[j]:.0%}"
+    yield _Test(2 * d * (1 - gaps[j]) ** n, f"{text} of its declared distribution.")
+    if d > 1:
+        low = (powers[:2] - powers[:2].mean(axis=2, keepdims=True)).reshape(2 * d, n)
+        is_pair = np.tile(~np.eye(d, dtype=bool), (2, 2))
+        chance, (i, j), size = _largest(low @ low.T * is_pair, low**2 @ low.T**2, n)
+        pair = " and ".join(repr(law.coordinate_name(k % d)) for k in (i, j))
+        text = f"The inputs {pair} are declared independent"
+        yield _Test(chance, f"{text}, but are related by {size:.1f} standard errors.")
+    # Rounded inputs repeat by chance, about as often as independent columns of them would.
+    counts = [np.unique(row, return_counts=True)[1] for row in z]
+    expected = n * n / 2 * np.prod([own @ own / n**2 for own in counts])
+    repeats = n - np.unique(z.T @ rng.standard_normal(d)).size
+    if d > 1 and repeats > max(10 * expected, n / 10, 10):
+        yield _Test(0.0, f"{repeats:,} rows repeat the inputs of another; average such runs first.")
+
+
+def _largest(sums: Array, squares: Array, n: int) -> tuple[float, tuple[int, ...], float]:
+    """The chance, place and size of the largest among sums of n standardised terms."""
+    sizes = np.abs(sums) / np.sqrt(np.maximum(squares - sums**2 / n, n))
+    place = tuple(map(int, np.unravel_index(sizes.argmax(), sizes.shape)))
+    return float(2 * ndtr(-sizes[place]) * sizes.size), place, float(sizes[place])
+
+
+def _by_model(model: Model, law: Law, x: Array) -> Learner:
+    """Cross-fit a user's model. Each fit's mean under the law is found on Sobol points."""
+    require_model(model)
+    if not law.has_quick_quantiles:
+        raise InputError(
+            "model needs the quantiles of each input, and SciPy has no quick ones for this "
+            "distribution. Leave model out."
+        )
+    folds = np.array_split(np.arange(len(x)), min(_MODEL_FOLDS, len(x)))
+
+    def drawn(size: int, fold: int) -> Array:
+        draw = Sobol().sampler(law, (0, fold), Extent(_REPLICATES, size, size))
+        z = draw(np.arange(_REPLICATES), np.zeros(_REPLICATES, np.intp)).z
+        return law.place(z).reshape(z.shape[1], -1)
+
+    def learn(values: Array) -> list[Candidate]:
+        held_out, noise = np.empty(values.shape), np.zeros(values.shape[1])
+        for j, target in enumerate(values.T):
+            for number, own in enumerate(folds):
+                predict = trained(model, np.delete(x, own, axis=0), np.delete(target, own))
+                fitted = predict(x[own])
+                wanted = _NOISE_SHARE * np.std(target[own] - fitted) / len(own) ** 0.5
+                for size in _SIZES:
+                    means = predict(drawn(size, number)).reshape(_REPLICATES, -1).mean(axis=1)
+                    if (error := means.std(ddof=1) / _REPLICATES**0.5) <= wanted:
+                        break
+                held_out[own, j] = fitted - means.mean()
+                noise[j] = np.hypot(noise[j], error * len(own) / len(x))
+        return [Candidate("model", held_out, held_out.mean(axis=0), noise)]
+
+    return learn
