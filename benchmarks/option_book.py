@@ -54,9 +54,12 @@ class Book:
         ones = np.ones(self.assets)
         return cvmc.delta_gamma(delta * ones, gamma * ones, self.covariance, flat * self.assets)
 
+    def moves(self, rng, n):
+        return rng.standard_normal((n, self.assets)) @ np.linalg.cholesky(self.covariance).T
+
     def draw(self, rng, n):
         """Losses, and their delta-gamma approximations."""
-        moves = rng.standard_normal((n, self.assets)) @ np.linalg.cholesky(self.covariance).T
+        moves = self.moves(rng, n)
         flat, delta, gamma = self.greeks
         return self.loss(moves), (flat + delta * moves + gamma * moves**2 / 2).sum(axis=1)
 
@@ -71,7 +74,7 @@ BOOKS = {
 
 
 def squared_errors(book, rng, repeats):
-    """The variance of the plain estimates over the mean squared error of ours, for each statistic.
+    """The plain estimates' mean squared error over ours, for each statistic.
 
     The truth is our own estimate from all the repeats' draws together.
     """

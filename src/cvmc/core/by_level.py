@@ -17,6 +17,7 @@ from cvmc.core.inputs.rows import Rows, concatenated
 from cvmc.core.jackknife import Replicates
 from cvmc.core.joining import joined, renamed
 from cvmc.core.means import Means
+from cvmc.core.records import Control
 from cvmc.core.sums.layout import BLOCKS
 
 # The covariance of this many entries takes 200 MB.
@@ -125,11 +126,23 @@ def side_by_side(drafts: Mapping[Hashable, Draft]) -> Draft:
         plain = draft.plain and replace(draft.plain, keys=keys)
         parts.append(renamed(replace(draft, keys=keys, findings=findings, plain=plain), names))
     whole = joined(parts)
-    adjustment = whole.adjustment
+    adjustment = whole.adjustment._replace(controls=_least_likely_controls(drafts))
     if adjustment.fitted_on.startswith("from these"):
         adjustment = adjustment._replace(fitted_on=f"{adjustment.fitted_on}, level by level")
     whole = replace(whole, adjustment=adjustment, findings=_one_of_each(whole.findings))
     return whole.select(_by_name(len(parts), len(whole.names)))
+
+
+def _least_likely_controls(drafts: Mapping[Hashable, Draft]) -> list[Control]:
+    """Each control's record from the level whose sample is furthest from its declared mean."""
+    records = [
+        [
+            replace(own, reason=f"{own.reason or 'as declared'}, in the level {level!r}")
+            for own in draft.adjustment.controls
+        ]
+        for level, draft in drafts.items()
+    ]
+    return [max(same, key=lambda own: abs(np.nan_to_num(own.t_statistic))) for same in zip(*records)]
 
 
 def _by_name(levels: int, entries: int) -> Array:

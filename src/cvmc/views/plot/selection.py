@@ -58,10 +58,11 @@ class Line:
     def of(cls, result: Any, target: int | str) -> "Line":
         estimate = estimate_in(result)
         index, controls = position("target", target, estimate.names), list(estimate.controls)
-        if not controls or len(estimate.draft.coefficients) != len(controls):
+        is_one_fit = "group" not in estimate.draft.keys
+        if not (controls and is_one_fit) or len(estimate.draft.coefficients) != len(controls):
             raise NothingToPlot(
                 "This result lists no controls with coefficients: it has none, or its method "
-                "averages many fits. Try plot.intervals, plot.running or plot.gains."
+                "makes many fits. Try plot.intervals, plot.running or plot.gains."
             )
         return cls(
             estimate,
