@@ -1,6 +1,7 @@
 """The default: several families of vector fields, cross-fitted and averaged for each target."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,13 @@ from cvmc.mcmc.targets import Targets
 
 # Columns in the main family and in the others. Completing a low degree is worth going further.
 _BUDGET, _SIDE_BUDGET, _STRETCHED_BUDGET = 850, 450, 1400
+# For more targets than this, trying every width and penalty triples the time and gains 10%.
+_FEW_TARGETS = 96
+# With this many independent draws a column, a penalty no longer helps.
+_AMPLE_DRAWS = 4
+# The wide sets serve this many targets, or two for each coordinate and `_FEW_TARGETS` more. Any
+# later targets share a set of at most `_NARROW_BUDGET` columns, or the scores alone.
+_MOST_SERVED, _NARROW_BUDGET = 320, 160
 
 
 def estimate_auto(chains: Chains) -> Draft:
@@ -25,14 +33,35 @@ def estimate_auto(chains: Chains) -> Draft:
     with np.errstate(all="ignore"):
         frame = unbounded_frame(chains)
         average = targets.average(chains, Points(frame.u))
+        d, count = len(frame.u), len(targets.table)
         room = min(average.folds.fitted.n, chains.moves) * 3 // 4
+        draws = min(average.folds.fitted.n, chains.n / max(chains.correlation_length, 1))
+
+        def add(controls: ControlSet, chosen: Array, *, alone: bool = False) -> None:
+            if chosen.size:
+                is_many = count > _FEW_TARGETS
+                average.add(_pruned(controls, draws, alone) if is_many else controls, chosen)
+
+        served = count if d > MOST_SCORES else max(_MOST_SERVED, 2 * d + _FEW_TARGETS)
         for controls in _shared_sets(chains, frame, room):
-            average.add(controls)
-        if count_fields(len(frame.u), 2) > min(_STRETCHED_BUDGET, room // 2):
+            for batch in average.batches():
+                add(controls, batch[batch < served])
+        if count > served:
+            narrow = field_set("low-degree fields", frame.whitened(), min(_NARROW_BUDGET, room))
+            for batch in average.batches():
+                add(narrow, batch[batch >= served], alone=True)
+        if count_fields(d, 2) > min(_STRETCHED_BUDGET, room // 2):
             for batch in average.batches():
                 for members, controls in aimed_sets(frame, targets.table[batch], average.folds):
-                    average.add(controls, batch[members])
+                    add(controls, batch[members], alone=True)
     return targets.averaged(average, method="auto")
+
+
+def _pruned(controls: ControlSet, draws: float, alone: bool) -> ControlSet:
+    """The set with fewer candidates: its full width and, unless that is `alone`, its least."""
+    widths = sorted({controls.widths[-1 if alone else 0], controls.widths[-1]})
+    is_ample = draws >= _AMPLE_DRAWS * widths[-1]
+    return replace(controls, widths=widths, penalties=(1e-10,) if is_ample else (1e-10, 3e-2))
 
 
 def _shared_sets(chains: Chains, frame: Frame, room: int) -> Iterator[ControlSet]:

@@ -217,9 +217,11 @@ def controlled(indicators: Array, index: Index, q: Array, folds: Folds) -> Array
     Each fold's coefficients come from the others. The plain indicator stays a candidate: where the
     gain is not clear, only as much of the adjustment is kept as lowers the blocks' variance.
     """
-    table = np.empty((len(q), _SMOOTH_FIELDS + 3, folds.n))
+    # Where the step is only roughly cancelled, what is left of it outweighs any smooth remainder.
+    smooth = index.smooth_controls if index.is_exact.any() else np.empty((len(q), 0, folds.n))
+    table = np.empty((len(q), smooth.shape[1] + 3, folds.n))
     table[:, 0], table[:, 1], table[:, -1] = 1, index.step_control(q), indicators
-    table[:, 2:-1] = index.smooth_controls
+    table[:, 2:-1] = smooth
     weighted = table * folds.shares
     products = np.stack([weighted[..., rows] @ table[..., rows].mT for rows in folds.slices])
     products = products.sum(axis=0) - products

@@ -1,11 +1,12 @@
 """Which few coordinates each target depends on."""
 
 from collections import defaultdict
+from itertools import compress
 
 import numpy as np
 
 from cvmc.controls.orthogonal import HermiteProducts, terms_up_to
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import Array
 from cvmc.core.solver import solve_normal
 
 # A target is explained once a cubic in its coordinates leaves this share of its variance.
@@ -22,17 +23,21 @@ def group_by_coordinates(u: Array, targets: Array, most: int) -> dict[tuple[int,
     least_score = (16 + 4 * np.log(d)) / n
     residuals, active = targets.copy(), list(range(len(targets)))
     chosen: list[list[int]] = [[] for _ in targets]
-    for _ in range(most):
+    for step in range(most):
         squares = (_levels_and_sizes(residuals[active]) @ features.T) ** 2
-        unexplained = []
+        extended = defaultdict(list)
         for target, scores in zip(active, squares.reshape(2, len(active), 2, d).sum(axis=(0, 2))):
             scores[chosen[target]] = 0
             if scores.max() > least_score:
                 chosen[target].append(int(scores.argmax()))
-                residuals[target] = _less_cubic(targets[target], u[chosen[target]])
-                if residuals[target].var() > _EXPLAINED * targets[target].var():
-                    unexplained.append(target)
-        active = unexplained
+                extended[tuple(sorted(chosen[target]))].append(target)
+        if step == most - 1:
+            break
+        active = []
+        for coordinates, members in extended.items():
+            own = targets[members]
+            residuals[members] = left = _less_cubic(own, u[list(coordinates)])
+            active += compress(members, left.var(axis=1) > _EXPLAINED * own.var(axis=1))
     groups = defaultdict(list)
     for target, coordinates in enumerate(chosen):
         if coordinates:
@@ -42,9 +47,8 @@ def group_by_coordinates(u: Array, targets: Array, most: int) -> dict[tuple[int,
 
 def _less_cubic(values: Array, u: Array) -> Array:
     basis = HermiteProducts(u).table(terms_up_to(len(u), 3))
-    residuals: Array = (
-        values - solve_normal(basis @ basis.T, basis @ values, tolerance=1e-10) @ basis
-    )
+    slopes = solve_normal(basis @ basis.T, basis @ values.T, tolerance=1e-10)
+    residuals: Array = values - slopes.T @ basis
     return residuals
 
 
@@ -54,7 +58,7 @@ def _levels_and_sizes(rows: Array) -> Array:
     Sizes reveal squares and products, which have no correlation with their factors' levels.
     """
     centred = rows - rows.mean(axis=1, keepdims=True)
-    both = np.concatenate([centred, np.abs(centred)])
+    both = np.concatenate([centred, np.abs(centred)], dtype=np.float32)
     both -= both.mean(axis=1, keepdims=True)
-    both /= np.sqrt(np.maximum(np.einsum("ij,ij->i", both, both), TINY))[:, None]
-    return both.astype(np.float32)
+    both /= np.sqrt(np.maximum(np.einsum("ij,ij->i", both, both), 1e-30))[:, None]
+    return both

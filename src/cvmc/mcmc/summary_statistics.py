@@ -141,21 +141,24 @@ class _Estimator:
             for g in self.groups
         ]
         further = [each.columns for each in quantiles if usable and each.columns.n]
-        tables = [
-            chains.values.take(slice(None)).T,
-            *(
-                equation.columns(self._values(part)).take(slice(None)).T[len(part) :]
-                for equation, part in zip(self.equations, self.parts)
-            ),
-            *(columns.take(slice(None)).T for columns in further),
-        ]
-        names = (*labels, *(f"sd of {x}" for x in labels), *(x for c in further for x in c.names))
-        columns = Columns("values", np.concatenate(tables).T, names)
+        count, values = len(labels), chains.values.take(slice(None)).T
+        names = [*labels, *(f"sd of {x}" for x in labels), *(x for c in further for x in c.names)]
+        # "auto" does most for the first columns, so those of the shortest variables go first.
+        sizes = variable_sizes(labels)
+        order = np.argsort(np.r_[sizes, sizes, np.zeros(len(names) - 2 * count)], kind="stable")
+        places, table = order.argsort(), np.empty((len(names), chains.n))
+        table[places[:count]] = values
+        for equation, part in zip(self.equations, self.parts):
+            squares = equation.columns(self._values(part)).take(slice(None)).T[len(part) :]
+            table[places[count + part]] = squares
+        for columns in further:
+            table[places[2 * count :]] = columns.take(slice(None)).T
+        columns = Columns("values", table.T, tuple(names[j] for j in order.tolist()))
         joint = estimate_columns(columns, chains, usable, self.method)
-        moments, shares = np.split(np.arange(len(names)), [2 * len(labels)])
+        shares = joint.select(places[2 * count :]) if further else None
         return [
-            joint.select(moments),
-            *(q.solve(joint.select(shares) if usable and q.columns.n else None) for q in quantiles),
+            joint.select(places[: 2 * count]),
+            *(each.solve(shares if each.columns.n else None) for each in quantiles),
         ]
 
     def deviations(self, moments: Draft) -> Array:
