@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import digamma, polygamma
+from scipy.interpolate import CubicSpline
+from scipy.special import digamma, ndtr, polygamma
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,26 @@ def half_normal(d):
         np.ones(d),
         (0, np.inf),
     )
+
+
+def mixture_quantiles(weights, means, sds, levels):
+    """The (coordinate, level) quantiles of a mixture of (component, coordinate) normals."""
+    found = []
+    for level in levels:
+        low, high = (means - 9 * sds).min(axis=0), (means + 9 * sds).max(axis=0)
+        for _ in range(60):
+            middle = (low + high) / 2
+            is_short = weights @ ndtr((middle - means) / sds) < level
+            low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
+        found.append(low)
+    return np.array(found).T
+
+
+def grid_quantiles(grid, log_density, levels):
+    """The quantiles of a smooth density that is known on a grid, up to a constant."""
+    fine = np.linspace(grid[0], grid[-1], 200_001)
+    density = np.exp(CubicSpline(grid, log_density - log_density.max())(fine))
+    return np.interp(levels, (np.cumsum(density) - density / 2) / density.sum(), fine)
 
 
 def walk(log_density, start, root, rng, draws):

@@ -8,8 +8,8 @@ for beta and mu, and half-normal(1) for tau and sigma.
 from functools import cached_property
 
 import numpy as np
-from scipy.interpolate import CubicSpline
-from scipy.special import ndtr
+
+from benchmarks.studies.densities import grid_quantiles, mixture_quantiles
 
 
 class Hierarchy:
@@ -73,25 +73,10 @@ class Hierarchy:
 
     def quantiles(self, levels):
         """Exact, of shape (parameter, level)."""
-        _, weights, means, covariances = self.grid
-        sds, found = np.sqrt(covariances.diagonal(axis1=1, axis2=2)), []
-        for level in levels:
-            low, high = means.min(axis=0) - 5, means.max(axis=0) + 5
-            for _ in range(45):
-                middle = (low + high) / 2
-                is_short = weights @ ndtr((middle - means) / sds) < level
-                low, high = np.where(is_short, middle, low), np.where(is_short, high, middle)
-            found.append(low)
-        scales = [np.exp(np.interp(levels, *self._margin(k))) for k in (0, 1)]
-        return np.r_[np.array(found).T, scales]
-
-    def _margin(self, k):
-        """The distribution function of a log scale, on a fine grid."""
-        axes, weights = self.grid[:2]
-        margin = weights.reshape(len(axes[0]), -1).sum(axis=1 - k)
-        fine = np.linspace(axes[k][0], axes[k][-1], 20_001)
-        density = np.exp(CubicSpline(axes[k], np.log(margin))(fine))
-        return (np.cumsum(density) - density / 2) / density.sum(), fine
+        axes, weights, means, covariances = self.grid
+        sds, joint = np.sqrt(covariances.diagonal(axis1=1, axis2=2)), weights.reshape(len(axes[0]), -1)
+        logs = [grid_quantiles(axes[k], np.log(joint.sum(axis=1 - k)), levels) for k in (0, 1)]
+        return np.vstack([mixture_quantiles(weights, means, sds, levels), np.exp(logs)])
 
     def sample(self, rng, chains, draws):
         """Hamiltonian Monte Carlo with a diagonal metric, tuned as NUTS would be."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.studies.densities import walk
+from benchmarks.studies.densities import grid_quantiles, mixture_quantiles, walk
 
 CACHE = Path(__file__).parents[1] / "results" / "posteriors"
 REPEATS, CHAINS, DRAWS = 20, 4, 1000
@@ -48,6 +48,19 @@ def _averaged(logs, moments):
     return weights @ np.array(moments) / weights.sum()
 
 
+def _mixture_moments(model):
+    grid, logs, means, variances = map(np.array, zip(*model.given_scales()))
+    return _averaged(logs, np.c_[means, np.exp(grid), means**2 + variances, np.exp(2 * grid)])
+
+
+def true_quantiles(name, levels):
+    """Of shape (parameter, level), for a model that is normal given its one scale."""
+    grid, logs, means, variances = map(np.array, zip(*MODELS[name]().given_scales()))
+    weights = np.exp(logs - logs.max())
+    located = mixture_quantiles(weights / weights.sum(), means, np.sqrt(variances), levels)
+    return np.vstack([located, np.exp(grid_quantiles(grid, logs, levels))])
+
+
 class Schools:
     """Eight schools, non-centred. The parameters are theta, mu and tau."""
 
@@ -65,17 +78,18 @@ class Schools:
         misfit = (((self.y - self.parameters(u)[:8]) / self.sigma) ** 2).sum()
         return _half_cauchy(u[9], 5) - (misfit + u[:8] @ u[:8] + u[8] ** 2 / 25) / 2
 
-    def moments(self):
-        logs, moments = [], []
-        for tau in np.exp(np.arange(-35, 9, 0.1)):
-            to_theta = np.c_[tau * np.eye(8), np.ones(8)]
+    def given_scales(self):
+        """On a grid of the scale: its log, its log density, and the others' means and variances."""
+        for log_tau in np.arange(-35, 9, 0.1):
+            to_theta = np.c_[np.exp(log_tau) * np.eye(8), np.ones(8)]
             prior = np.r_[np.ones(8), 1 / 25]
             evidence, mean, covariance = _given_scale(to_theta, self.y, self.sigma**2, prior)
             linear = np.r_[to_theta, np.eye(9)[8:]]
-            first, variance = linear @ mean, np.diag(linear @ covariance @ linear.T)
-            logs.append(evidence + float(_half_cauchy(np.log(tau), 5)))
-            moments.append(np.r_[first, tau, first**2 + variance, tau**2])
-        return _averaged(logs, moments)
+            height = evidence + float(_half_cauchy(log_tau, 5))
+            yield log_tau, height, linear @ mean, np.diag(linear @ covariance @ linear.T)
+
+    def moments(self):
+        return _mixture_moments(self)
 
 
 class Regression:
@@ -93,15 +107,16 @@ class Regression:
         prior = _half_cauchy(u[-1], 2.5) - self.prior @ u[:-1] ** 2 / 2
         return prior - misfit / 2 - len(self.y) * u[-1]
 
-    def moments(self):
-        logs, moments = [], []
+    def given_scales(self):
         typical = np.sqrt(np.linalg.lstsq(self.design, self.y)[1][0] / len(self.y))
-        for sigma in typical * np.exp(np.arange(-0.7, 0.7, 0.01)):
-            noise = np.full(len(self.y), sigma**2)
+        for log_sigma in np.log(typical) + np.arange(-0.7, 0.7, 0.01):
+            noise = np.full(len(self.y), np.exp(2 * log_sigma))
             evidence, mean, covariance = _given_scale(self.design, self.y, noise, self.prior)
-            logs.append(evidence + float(_half_cauchy(np.log(sigma), 2.5)))
-            moments.append(np.r_[mean, sigma, mean**2 + np.diag(covariance), sigma**2])
-        return _averaged(logs, moments)
+            height = evidence + float(_half_cauchy(log_sigma, 2.5))
+            yield log_sigma, height, mean, np.diag(covariance)
+
+    def moments(self):
+        return _mixture_moments(self)
 
 
 def kidiq():

@@ -28,10 +28,10 @@ from cvmc.mcmc.targets import CHAINS
 from cvmc.statistics.quantile import LEAST_BEYOND, quantile_name
 
 # The slope of the quantile function is taken over this many normal deviates each side of the level,
-# times n^(−1/5). That is 0.3 at 4,000 draws, where its noise is 6% at the 5% point.
+# times n^(−1/5). That is 0.3 at 4,000 independent draws, where its noise is 6% at the 5% point.
 _BANDWIDTH = 1.6
-# So this share of the last Newton step is counted as error.
-_SLOPE_ERROR = 0.1
+# The share of that window that suffices once the controls have removed most of the noise.
+_NARROWER = 0.3
 
 
 class _Anchored(NamedTuple):
@@ -41,8 +41,8 @@ class _Anchored(NamedTuple):
     ----------
     plain, anchor, lowest, highest
         The sample quantile, the anchor, and the range of the draws.
-    slope
-        The derivative of the quantile function; 0 on an atom.
+    slope, slope_error
+        The derivative of the quantile function, which is 0 on an atom, and its relative error.
     share
         The estimate of P(y ≤ anchor).
     plain_deviations, deviations
@@ -58,6 +58,7 @@ class _Anchored(NamedTuple):
     lowest: Array
     highest: Array
     slope: Array
+    slope_error: Array
     share: Array
     plain_deviations: Array
     deviations: Array
@@ -133,7 +134,7 @@ class Quantiles:
             step, error = stepped.values, stepped.error.plus_unshared(at.atom_error)
             result = replace(plain, adjustment=stepped.adjustment, details=stepped.details)
             result = result.noting(*stepped.findings)
-        error = error.plus_unshared(np.hypot(at.allowance, _SLOPE_ERROR * step))
+        error = error.plus_unshared(np.hypot(at.allowance, at.slope_error * step))
         with np.errstate(all="ignore"):
             gains = np.where(at.slope > 0, plain.standard_error / error.standard_error, 1.0) ** 2
         values = np.clip(at.anchor + step, at.lowest, at.highest)
@@ -177,14 +178,18 @@ def _anchor(
     from scipy.special import ndtr, ndtri
 
     values, n, deviate = sample.values, folds.effective_rows, ndtri(level)
-    spread, width = (level * (1 - level)) ** 0.5, _BANDWIDTH * n**-0.2
-    low, plain, high = sample.quantiles(ndtr(deviate + width * np.array([-1, 0, 1])))
+    independent = n / max(2 * folds.correlation_length, 1)
+    spread, width = (level * (1 - level)) ** 0.5, _BANDWIDTH * independent**-0.2
+    window = ndtr(deviate + width * np.array([-1, 0, 1]))
+    low, plain, high = sample.quantiles(window)
+    # The count of draws in the window sets the slope's noise. Its bias is allowed as much again.
+    slope_error = np.full(len(values), (2 / (independent * np.ptp(window))) ** 0.5)
     slope = (high - low) / (2 * width) * (2 * np.pi) ** 0.5 * np.exp(deviate**2 / 2)
     rows = (values <= plain[:, None]).astype(np.float64)
     share, centred = folds.centred(rows)
     deviations = plain_deviations = folds.deviations(centred)
     tied = sample.tied(plain)
-    is_atom = (tied > spread / n**0.5 / 2) | (slope == 0)
+    is_atom = (tied > spread / independent**0.5 / 2) | (slope == 0)
     atom_error, anchor, allowance = np.zeros(len(values)), plain, np.zeros(len(values))
     if is_atom.any():
         slope[is_atom] = 0
@@ -196,8 +201,14 @@ def _anchor(
         coefficient = np.vecdot(weighted, rows) / np.maximum(np.vecdot(weighted, control), TINY)
         anchor = plain + slope * (level - share + np.clip(coefficient, 0, 1) * offset)
         anchor = np.clip(anchor, low, high)
-        indicators = (values <= anchor[:, None]).astype(np.float64)
-        rows = controlled(indicators, index, index.threshold(sample.ordered, anchor), folds)
+        rows = _controlled_at(anchor, sample, index, folds)
+        if index.is_exact.any():
+            # The controlled shares are steady enough to give the slope over a narrower window.
+            ends = anchor + _NARROWER * np.array([low - plain, high - plain])
+            left, right = (_controlled_at(end, sample, index, folds) @ folds.shares for end in ends)
+            local = (ends[1] - ends[0]) / (right - left)
+            is_used = index.is_exact & (local > slope / 4) & (local < 4 * slope)
+            slope = np.where(is_used, local, slope)
         share, centred = folds.centred(rows)
         deviations = folds.deviations(centred)
         # One more draw could differ: by a whole step unless the index follows the values exactly.
@@ -209,6 +220,7 @@ def _anchor(
         lowest,
         highest,
         slope,
+        slope_error,
         share,
         plain_deviations,
         deviations,
@@ -216,6 +228,11 @@ def _anchor(
         allowance,
         rows if keep_rows else np.empty((len(rows), 0)),
     )
+
+
+def _controlled_at(points: Array, sample: _Sample, index: Index, folds: Folds) -> Array:
+    indicators = (sample.values <= points[:, None]).astype(np.float64)
+    return controlled(indicators, index, index.threshold(sample.ordered, points), folds)
 
 
 def _atom_error(sample: _Sample, quantile: Array, level: float, folds: Folds) -> Array:
