@@ -178,6 +178,7 @@ def test_replicates_test_the_totals_and_withhold_one_clusters_error():
         ("sdr", {"replicate_method": "brr"}, "times the variance"),
         ("jk1", {"replicate_method": "bootstrap"}, "times the variance"),
         ("bootstrap", {"replicate_method": "jkn"}, "replicate_scale"),
+        ("jk1", {"replicate_weights": ["yes", *replicates("jk1")]}, "includes 'yes'"),
         ("jk1", {"strata": "stratum"}, "already describe the design"),
         ("jk1", {"weights": 1}, "If they are factors"),
         ("jk1", {"replicate_scale": [1, 2]}, "each of the 12"),
@@ -185,7 +186,7 @@ def test_replicates_test_the_totals_and_withhold_one_clusters_error():
 )
 def test_replicates_that_do_not_fit_their_description_are_refused(columns, options, message):
     with pytest.raises(cvmc.InputError, match=message):
-        Design(FRAME, replicate_weights=replicates(columns), **{"weights": "w"} | options)
+        Design(FRAME, **{"weights": "w", "replicate_weights": replicates(columns)} | options)
 
 
 def test_long_whole_number_replicates_are_summed_in_tiles_and_checked(rng):

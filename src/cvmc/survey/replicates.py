@@ -31,6 +31,8 @@ _ROUNDING = 0.002
 # Later adjustments of the weights, and sampling fractions, move the implied variance by less than
 # the first factor. Mistaking one method for another mostly moves it by 4 or more.
 _DOUBTFUL, _IMPOSSIBLE = 1.5, 3.0
+# No replicate of a real design changes the average weight by this factor.
+_STRAY = 10
 # Rows summed at a time, so that the values stay in cache while every replicate passes over them.
 _TILE = 32_768
 
@@ -127,6 +129,13 @@ def read_replicates(
             "expected. If they are factors, multiply each by the weight. Otherwise check that "
             "they belong to this weight, and not to that of another unit such as the household."
         )
+    for name, average in zip(names, ratios.mean(axis=1).tolist()):
+        if not 1 / _STRAY < average < _STRAY:
+            raise InputError(
+                f"replicate_weights includes {name!r}, which averages {average:.3g} times the "
+                "weight, where about 1 is expected. If it is a flag or another column with a "
+                "similar name, leave it out."
+            )
     if scale is not None:
         return replace(replicates, scales=_given_scales(scale, len(names)))
     if method == "jkn":
