@@ -175,6 +175,12 @@ def test_designs_that_cannot_be_right_name_their_cause(convert, columns, options
         Design(convert(SMALL | columns), weights="w", single_cluster="raise", **options).mean("y")
 
 
+def test_a_total_may_be_an_array_without_dimensions():
+    design = Design(SMALL, weights="w")
+    given = design.calibrate(size=np.array(9.0))
+    np.testing.assert_array_equal(given.weights, design.calibrate(size=9).weights)
+
+
 def test_other_requests_without_an_answer():
     with pytest.raises(cvmc.InputError, match="Give a dataframe"):
         Design(np.ones((3, 2)), weights="w")

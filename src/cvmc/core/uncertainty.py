@@ -202,9 +202,10 @@ def error_of_mean(blocks: Array, mean: Array) -> Uncertainty:
 
 def from_factor(factor: Array, degrees_of_freedom: float) -> Uncertainty:
     """An error with covariance ``factor.T @ factor``, for a symmetric t interval."""
-    error = from_errors(column_norms(factor), degrees_of_freedom)
-    zeros = error.unseen
-    return error._replace(unshared=zeros, factor=factor, factor_degrees=degrees_of_freedom)
+    zeros = np.zeros(factor.shape[1])
+    degrees = zeros + degrees_of_freedom
+    entries = column_norms(factor), degrees, zeros, zeros, zeros + np.inf, degrees, zeros != 0
+    return Uncertainty(*entries, zeros, zeros, None, factor, degrees_of_freedom)
 
 
 def from_errors(

@@ -81,6 +81,8 @@ def check_totals(calibration: Calibration, design: Weighting) -> tuple[Finding, 
         / units[chosen]
         / np.maximum(np.sqrt(powers[0]), _least_error(stages[0], len(weights)))
     )
+    if distances.max() < _SUSPECT:  # no critical value is so low
+        return ()
     expected = auxiliaries.totals[tested] - gaps / contrasts.scales[chosen]
     level = min(_FALSE_ALARM / len(contrasts.tested), _FALSE_ALARM_EACH)
     limits = _critical_values(powers, np.sign(gaps), slopes, design, level)

@@ -58,7 +58,7 @@ class Matrix:
         ends = [0, *accumulate(block.shape[1] for block in self.blocks)]
         return list(map(slice, ends, ends[1:]))
 
-    @property
+    @lazy
     def width(self) -> int:
         return int(self.spans[-1].stop)
 

@@ -82,26 +82,28 @@ def estimate_quantiles(
     # A share that comes out too high puts the quantile too low.
     slopes = -band.slopes(design.degrees_of_freedom)
     error = from_factor(np.asarray(shares.error.factor) * slopes, design.degrees_of_freedom)
+    is_extreme = np.minimum(each, 1 - each) * np.array(shares.keys["rows"]) < LEAST_BEYOND - 1e-6
+    # A share of 1 puts the quantile on the largest value: a common answer, or the sample's end.
+    is_withheld = np.isnan(np.where(is_extreme, shares.standard_error, shares.error.standard_error))
+    kept = [finding for finding in shares.findings if finding.code == "one-cluster"]
     targets = [x.name for x in variables for _ in range(len(levels) * domains.rows.count)]
     return replace(
         shares,
         values=band.at(each),
-        error=error.floored(error.unseen, np.isnan(shares.standard_error)),
+        error=error.floored(error.unseen, is_withheld),
         adjustment=shares.adjustment._replace(coefficients=shares.coefficients * slopes),
         scatter=None,
         intervals=band,
         keys={**shares.keys, "target": targets, "level": each.tolist()},
-        findings=(*(x for x in shares.findings if x.code == "one-cluster"), *_check_tails(band)),
+        findings=(*kept, *_check_tails([shares.names[j] for j in np.flatnonzero(is_extreme)])),
     )
 
 
-def _check_tails(band: _Woodruff) -> list[Finding]:
+def _check_tails(names: Sequence[str]) -> list[Finding]:
     """A finding for the quantiles that have few respondents beyond them."""
-    beyond = np.minimum(band.levels, 1 - band.levels) * np.array(band.shares.keys["rows"])
-    names = tuple(band.shares.names[j] for j in np.flatnonzero(beyond.round(6) < LEAST_BEYOND))
     message = (
         f"The quantile {listing(names)} has fewer than {LEAST_BEYOND} respondents beyond it, so it "
         "is biased, and its interval is rough or unbounded. Merge domains, or ask for a level "
         "nearer the middle."
     )
-    return [Finding("few-beyond", message, True, names)] if names else []
+    return [Finding("few-beyond", message, True, tuple(names))] if names else []
