@@ -1,5 +1,7 @@
 """`by=`: one entry a level."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -93,3 +95,9 @@ def test_bad_levels_are_refused(frame, options, cause):
 def test_a_continuous_column_is_refused_at_once(rng):
     with pytest.raises(cvmc.InputError, match="limit of 5,000"):
         cvmc.estimate(rng.random(10_000), by=rng.random(10_000))
+
+
+def test_dates_are_levels_that_json_can_hold(frame):
+    days = pd.to_datetime(frame.region.map({"north": "2020-01-01", "south": "2021-01-01"}))
+    record = json.loads(json.dumps(cvmc.estimate(frame.y, by=days).to_dict()))
+    assert record["estimates"][1]["group"].startswith("2021-01-01")

@@ -108,3 +108,16 @@ def test_a_chain_gives_each_statistic(statistic, truth, rng):
     )
     assert_near(result, truth)
     assert (result.variance_reduction_factor > 2).all()
+
+
+@pytest.mark.parametrize(("statistic", "truth"), CASES)
+def test_an_integral_meets_its_tolerance_and_resumes(statistic, truth, tmp_path):
+    options = {"statistic": statistic, "atol": 1e-3, "rng": 1}
+    result = cvmc.expect(outputs, stats.norm(), checkpoint=tmp_path / "run", **options)
+    assert result.converged
+    assert_near(result, truth)
+    with ThreadPoolExecutor(2) as pool:
+        again = cvmc.expect(
+            outputs, stats.norm(), checkpoint=tmp_path / "run", executor=pool, **options
+        )
+    assert_allclose(again.confidence_interval(), result.confidence_interval())

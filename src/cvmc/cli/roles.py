@@ -98,7 +98,9 @@ class Roles:
         if self.by is None:
             yield None, rows
             return
-        levels = read_levels(table.labels[self.by].str.replace(r"^(-?\d+)\.0$", "$1"), self.by)
+        # Programs differ in how they write an accent, and a whole number.
+        labels = table.labels[self.by].str.normalize("NFC").str.replace(r"^(-?\d+)\.0$", "$1")
+        levels = read_levels(labels, self.by)
         require_few_entries(levels.rows.count)
         order, starts = levels.rows.runs
         for level, chosen in zip(levels.labels, np.split(order, starts[1:])):

@@ -72,4 +72,6 @@ def strict_json(item: Any) -> Any:
         return {str(key): strict_json(entry) for key, entry in item.items()}
     if isinstance(item, list | tuple):
         return [strict_json(entry) for entry in item]
+    if not isinstance(item, str | int | float | None):  # a level may be a date, or any other label
+        return str(item)
     return None if isinstance(item, float) and not math.isfinite(item) else item

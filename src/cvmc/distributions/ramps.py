@@ -11,7 +11,7 @@ Glasserman, Heidelberger and Shahabuddin (2000), Variance reduction techniques f
 value-at-risk.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,7 @@ from cvmc.core.arrays import Array
 from cvmc.core.draft import Context, Draft
 from cvmc.core.errors import InputError
 from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.declared import one_per_control
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.means import Mean
@@ -35,7 +36,8 @@ _STEPS = np.array([1.0, 2, 4, 8, 16, 32, 64, 128])
 _DEVIATES = np.concatenate([[0], np.column_stack([_STEPS, -_STEPS]).ravel()])
 # The rows expected between two knots, and beyond the last. Fewer make the fit noisy.
 _LEAST_BETWEEN, _LEAST_BEYOND = 8, 12
-# The outermost ramps end where any row passes them in one sample of this many.
+# A shortfall's outermost ramps end where any row passes them in one sample of this many. Those of
+# a quantile end where one row should.
 _RARITY = 1e4
 # The values' tail counts as one-sided if this share of it lies on one side of the control's median.
 _ONE_SIDED = 0.75
@@ -48,7 +50,11 @@ def estimate_tail(
     rows: Rows, distribution: object, options: Options, statistic: Quantile | Shortfall
 ) -> Draft:
     """The draft of a quantile or a shortfall, with ramps of the one control as the controls."""
-    law, name = law_of(distribution), rows.controls.names[0]
+    name = rows.controls.names[0]
+    if isinstance(distribution, Mapping):
+        is_named = rows.controls.given_names is not None
+        (distribution,) = one_per_control(distribution, [name], "distribution", is_named)
+    law = law_of(distribution)
     if law.dimension != 1 or len(law.loc) != 1:
         raise InputError(
             f"distribution has {len(law.loc)} coordinates, but there is one control, {name!r}."
@@ -59,12 +65,14 @@ def estimate_tail(
     odds = _knot_odds(np.array(list(_centres(rows, control, statistic))), rows.n)
     if marginal.is_discrete:
         knots = np.unique(_quantiles(marginal, odds))
+        knots = knots[knots < marginal.support[1]] if len(knots) > 1 else knots
         # Half a gap above each atom, so that rounding in the standardised control cannot matter.
         gap = np.diff(knots if marginal.listed is None else marginal.listed).min(initial=1.0)
         table, means = control > knots[:, None] + gap / 2, 1 - marginal.cdf(knots)
         names = [f"{name} > {loc + scale * knot:.12g}" for knot in knots]
     else:
-        knots, means = _ramp_means(marginal, odds, rows.n)
+        rarity = _RARITY if isinstance(statistic, Shortfall) else 1
+        knots, means = _ramp_means(marginal, odds, np.log(rarity * rows.n))
         table = ((control - knots[:-1, None]) / np.diff(knots)[:, None]).clip(0, 1)
         ends = [f"{end:.4g}" for end in loc + scale * knots]
         names = [f"{name}, ramp {j} ({ends[j]} to {ends[j + 1]})" for j in range(len(means))]
@@ -114,9 +122,8 @@ def _quantiles(marginal: Marginal, odds: Array) -> Array:
     return np.concatenate([marginal.quantile(lower), marginal.upper_quantile(upper)])
 
 
-def _ramp_means(marginal: Marginal, odds: Array, n: int) -> tuple[Array, Array]:
-    """The knots, with one more far out on each side, and the mean of each ramp between them."""
-    reach = np.log(_RARITY * n)
+def _ramp_means(marginal: Marginal, odds: Array, reach: float) -> tuple[Array, Array]:
+    """The knots, with one more at ±`reach` in log odds, and the mean of each ramp between them."""
     odds = np.concatenate([[-reach], odds, [reach]])
     panel_odds = np.union1d(odds, np.arange(-reach, reach, _PANEL))
     edges = _quantiles(marginal, panel_odds)
