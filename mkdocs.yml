@@ -41,6 +41,8 @@ nav:
       - latent.md
       - multifidelity.md
       - survey.md
+      - experiments.md
+      - prediction-powered.md
       - pricing.md
       - compare.md
       - plots.md
@@ -63,3 +65,4 @@ nav:
       - benchmarks/expect.md
       - benchmarks/gradients.md
       - benchmarks/latent.md
+      - benchmarks/experiments.md

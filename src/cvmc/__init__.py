@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         survey,
     )
     from cvmc.distributions.delta_gamma import delta_gamma
+    from cvmc.experiments import experiment, prediction_powered
     from cvmc.integration import expect
     from cvmc.simulation import compare, simulate
     from cvmc.views import plot, report
@@ -42,12 +43,14 @@ __all__ = [
     "delta_gamma",
     "estimate",
     "expect",
+    "experiment",
     "gradients",
     "latent",
     "mcmc",
     "multifidelity",
     "plot",
     "points",
+    "prediction_powered",
     "pricing",
     "report",
     "simulate",
@@ -60,6 +63,8 @@ _HOMES = {
     "compare": "simulation",
     "delta_gamma": "distributions.delta_gamma",
     "expect": "integration",
+    "experiment": "experiments",
+    "prediction_powered": "experiments",
     "simulate": "simulation",
     "plot": "views",
     "report": "views",

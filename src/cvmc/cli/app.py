@@ -17,6 +17,8 @@ _COMMANDS = {
     "estimate": "Estimate means from a table of draws and controls of known mean.",
     "mcmc": "Sharpen posterior means from CmdStan's sample and diagnostic files.",
     "survey": "Calibrate a survey sample, and estimate with design-based errors.",
+    "experiment": "Estimate the effects in an A/B test, sharpened by users' history.",
+    "prediction-powered": "Estimate from a few human labels and many predictions.",
     "price": "Price an arithmetic Asian option.",
     "demo": "Run a worked example.",
 }
@@ -31,7 +33,7 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 for _name, _summary in _COMMANDS.items():
-    app.command(f"cvmc.cli.{_name}:run", name=_name, help=_summary)
+    app.command(f"cvmc.cli.{_name.replace('-', '_')}:run", name=_name, help=_summary)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

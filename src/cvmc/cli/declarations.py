@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
@@ -146,3 +146,15 @@ class Declarations:
         for doubt in doubts:
             print(f"cvmc: in the extra rows: {printable(str(doubt.message))}", file=sys.stderr)
         return mean
+
+
+def typed_levels(texts: Sequence[str], option: str) -> list[float]:
+    """The distinct levels of a repeated option, each typed as 0.99 or 99%."""
+    levels = [
+        typed_number(text.removesuffix("%"), option) / (100 if text.endswith("%") else 1)
+        for text in texts
+    ]
+    for text, level in zip(texts, levels):
+        if not 0 < level < 1:
+            raise InputError(f"{option} is {text}. Give a level between 0 and 1, as 0.99 or 99%.")
+    return list(dict.fromkeys(levels))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from cvmc.cli.declarations import Declarations
+from cvmc.cli.declarations import Declarations, typed_levels
 from cvmc.cli.feeding import (
     CountingReader,
     feed,
@@ -19,7 +19,7 @@ from cvmc.cli.feeding import (
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
 from cvmc.cli.passes import estimate_in_passes
 from cvmc.cli.reading import DEFAULT_READING, Reading, Repeated, empty_row_findings
-from cvmc.cli.roles import Roles, typed_number
+from cvmc.cli.roles import Roles
 from cvmc.core.accumulator import Accumulator
 from cvmc.core.by_level import overall_means
 from cvmc.core.errors import InputError
@@ -158,21 +158,12 @@ def run(
 def _statistics(quantile: Repeated, shortfall: Repeated, lower: bool) -> list[Statistic]:
     if lower and not shortfall:
         raise InputError("--lower chooses the tail of a shortfall. Give --shortfall as well.")
-    statistics: list[Statistic] = [Quantile(_levels(quantile, "--quantile"))] if quantile else []
+    statistics: list[Statistic] = (
+        [Quantile(typed_levels(quantile, "--quantile"))] if quantile else []
+    )
     if shortfall:
-        statistics.append(Shortfall(_levels(shortfall, "--shortfall"), lower))
+        statistics.append(Shortfall(typed_levels(shortfall, "--shortfall"), lower))
     return statistics
-
-
-def _levels(texts: Repeated, option: str) -> list[float]:
-    levels = [
-        typed_number(text.removesuffix("%"), option) / (100 if text.endswith("%") else 1)
-        for text in texts
-    ]
-    for text, level in zip(texts, levels):
-        if not 0 < level < 1:
-            raise InputError(f"{option} is {text}. Give a level between 0 and 1, as 0.99 or 99%.")
-    return list(dict.fromkeys(levels))
 
 
 def _require_compatible(

@@ -7,6 +7,7 @@ from typing import Any
 from cvmc.core.errors import InputError
 from cvmc.core.result import Estimate, finish
 from cvmc.core.text import as_factor
+from cvmc.experiments import Effects, LabelEstimate
 from cvmc.gradients import Audit
 from cvmc.latent import Prediction
 from cvmc.mcmc import Summary
@@ -14,6 +15,7 @@ from cvmc.multifidelity import Allocation
 from cvmc.simulation import Comparison
 from cvmc.views import estimate_sections as parts
 from cvmc.views import plot
+from cvmc.views.experiments import effects_page, labels_page
 from cvmc.views.page import Highlight, Page, Picture, Section
 from cvmc.views.plot.canvas import MOST_ROWS
 from cvmc.views.survey import survey_page
@@ -26,6 +28,10 @@ def page_of(result: Any, level: float) -> Page:
         f"result has type {type(result).__name__}. Give one of cvmc's results, such as an "
         "Estimate; an Accumulator makes one with .estimate()."
     )
+
+
+page_of.register(Effects, effects_page)
+page_of.register(LabelEstimate, labels_page)
 
 
 @page_of.register

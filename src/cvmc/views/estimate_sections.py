@@ -197,3 +197,8 @@ def in_words(entry: Any, separator: str = "; ", is_inner: bool = False) -> str:
         return f"{entry:.6g}" if isinstance(entry, float) else str(entry)
     more = [f"{len(entry) - len(parts):,} more"] * (len(entry) > len(parts))
     return f"({', '.join(parts + more)})" if is_inner else separator.join(parts + more)
+
+
+def stated(facts: Mapping[str, Any]) -> dict[str, str]:
+    """The facts that apply, in words."""
+    return {name: in_words(fact) for name, fact in facts.items() if fact}

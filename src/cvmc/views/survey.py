@@ -1,8 +1,6 @@
 """The report on a survey estimate, in the terms of survey statistics."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from cvmc.core.result import Estimate
 from cvmc.views import estimate_sections as parts
@@ -61,7 +59,7 @@ def _question(result: Estimate) -> Section:
         "Domains": details["by"] or "the whole population" + " of the subset" * bool(subset),
         "Subset": subset and f"{subset:,} of the {result.n:,} respondents{conditions}",
     }
-    return Section("What was estimated", facts=_stated(facts))
+    return Section("What was estimated", facts=parts.stated(facts))
 
 
 def _design(result: Estimate) -> Section:
@@ -87,7 +85,7 @@ def _design(result: Estimate) -> Section:
         "Standard errors": errors,
         "Degrees of freedom": f"{result.draft.error.design_degrees.min():,.0f}",
     }
-    return Section("Design", facts=_stated(facts))
+    return Section("Design", facts=parts.stated(facts))
 
 
 def _weights(result: Estimate) -> Section:
@@ -121,8 +119,3 @@ def _calibration(result: Estimate) -> Section:
     ]
     header = ["", "population total", "with the design weights", "difference"]
     return Section("Calibration", [text], [header, *rows])
-
-
-def _stated(facts: Mapping[str, Any]) -> dict[str, str]:
-    """The facts that apply, in words."""
-    return {name: parts.in_words(fact) for name, fact in facts.items() if fact}

@@ -1,0 +1,107 @@
+"""`cvmc experiment`: the effects in an A/B test, from a table with one row a user."""
+
+from pathlib import Path
+from typing import Annotated
+from unicodedata import normalize
+
+from cyclopts import Parameter
+
+from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
+from cvmc.cli.reading import DEFAULT_READING, Reading, Repeated, empty_row_findings
+from cvmc.cli.roles import typed_number
+from cvmc.cli.survey_columns import SurveyColumns
+from cvmc.core.errors import InputError
+from cvmc.core.inputs.frame import Frame
+from cvmc.core.inputs.levels import MISSING_LABELS
+from cvmc.experiments import Effects
+from cvmc.experiments.randomised import draft_effects
+from cvmc.tables import read_table
+from cvmc.tables.reading import expand_wildcards
+
+_DESIGN = Parameter(group="Design", negative=())
+_EFFECTS = Parameter(group="Effects", negative=())
+
+
+def run(
+    file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    arm: Annotated[str, _DESIGN],
+    metric: Annotated[Repeated, _EFFECTS] = (),
+    ratio: Annotated[Repeated, _EFFECTS] = (),
+    control: Annotated[Repeated, _EFFECTS] = (),
+    factor: Annotated[Repeated, _EFFECTS] = (),
+    relative: Annotated[bool, _EFFECTS] = False,
+    simultaneous: Annotated[bool, _EFFECTS] = False,
+    baseline: Annotated[str | None, _DESIGN] = None,
+    groups: Annotated[Repeated, _DESIGN] = (),
+    split: Annotated[Repeated, _DESIGN] = (),
+    reading: Reading = DEFAULT_READING,
+    output: Output = DEFAULT_OUTPUT,
+) -> None:
+    """Estimate each arm's effect on each metric of a randomised experiment.
+
+    Parameters
+    ----------
+    file
+        A CSV, Parquet, Excel or other table with one row a user; - is standard input.
+    arm
+        The column that says which arm each user was assigned to.
+    metric
+        A column whose means are compared. Repeat it, or use a wildcard, for several.
+    ratio
+        NUMERATOR/DENOMINATOR: a metric that is the ratio of two columns' totals.
+    control
+        A column of numbers from before the experiment, empty for users with no history.
+    factor
+        A control that holds categories, such as the country.
+    relative
+        Give each effect as a share of the baseline's mean.
+    simultaneous
+        Make the intervals and p-values hold for all the effects at once.
+    baseline
+        The arm that the others are compared with; by default, the first in sorted order.
+    groups
+        The column of clusters, if those were randomised whole.
+    split
+        ARM=SHARE: an arm's planned share. Give it for every arm, unless the shares are equal.
+    """
+    if not (metric or ratio):
+        raise InputError("There is nothing to compare. Give --metric or --ratio.")
+    pairs, shares = [_pair(text) for text in ratio], dict(map(_share, split))
+    files = expand_wildcards([file])
+    require_not_input(output.report, files)
+    numbers = [*metric, *(name for pair in pairs for name in pair), *control]
+    options = reading.options
+    options["optional"] = [*control, *factor]
+    table = read_table(files, numbers, [arm, *groups, *factor], **options)
+    columns, arms = SurveyColumns(table, ()), table.name(arm)
+    draft = draft_effects(
+        # The reader has already judged which labels are missing.
+        Frame(columns.frame([arms], columns.names(factor)), MISSING_LABELS),
+        [*columns.names(metric), *((table.name(top), table.name(under)) for top, under in pairs)],
+        arm=arms,
+        controls=columns.names([*control, *factor]),
+        baseline=baseline and normalize("NFC", baseline),
+        groups=columns.names(groups) or None,
+        relative=relative,
+        model=None,
+        split=shares or None,
+        simultaneous=simultaneous,
+    )
+    output.show(Effects.of(draft.noting(*empty_row_findings(table.empty_rows), file=files)))
+
+
+def _pair(text: str) -> tuple[str, str]:
+    numerator, _, denominator = map(str.strip, text.partition("/"))
+    if not (numerator and denominator):
+        raise InputError(f"--ratio is {text!r}. Give two columns, as in clicks/views.")
+    return numerator, denominator
+
+
+def _share(text: str) -> tuple[str, float]:
+    label, _, share = map(str.strip, text.rpartition("="))
+    if not label:
+        raise InputError(f"--split is {text!r}. Give ARM=SHARE for each arm, as in control=0.9.")
+    scale = 100 if share.endswith("%") else 1
+    return normalize("NFC", label), typed_number(share.removesuffix("%"), "--split") / scale

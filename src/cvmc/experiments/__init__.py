@@ -1,0 +1,7 @@
+"""Randomised experiments, and studies in which a model's predictions stand in for most labels."""
+
+from cvmc.experiments.effects import Effects
+from cvmc.experiments.labels import LabelEstimate, prediction_powered
+from cvmc.experiments.randomised import experiment
+
+__all__ = ["Effects", "LabelEstimate", "experiment", "prediction_powered"]

@@ -1,0 +1,282 @@
+"""Each arm's regression on the controls, and the comparison of the arms with the first."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from cvmc.core.accumulator import estimate_rows
+from cvmc.core.arrays import TINY, Array, column_norms, covariance_factor, lazy
+from cvmc.core.draft import Context, Draft
+from cvmc.core.errors import ControlMeanError, InputError
+from cvmc.core.findings import Finding, listing
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import Options
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.means import Mean
+from cvmc.core.records import Control
+from cvmc.core.uncertainty import Uncertainty, from_factor
+from cvmc.experiments.covariates import reworded
+from cvmc.experiments.effects import ALONE, EffectIntervals, Multiplicity
+from cvmc.experiments.metrics import Outcomes, require_outcomes
+
+# With this many units for each coefficient, fitting adds 0.05% to the variance. The jackknife that
+# would measure it is then not worth the shuffle that it needs, which triples the time.
+_AMPLE_UNITS, _LEAST_AMPLE = 2_000, 50_000
+_AMPLE = Options("ols", error="textbook")
+_SCARCE = Options("auto", row_order="arbitrary")
+# The residuals' shape and the controls' covariance are small corrections, so about this many
+# evenly spaced units measure them well enough.
+_SPACED_UNITS = 1 << 15
+# The error of an effect is in doubt if fewer units than this carry most of it.
+_LEAST_CARRIERS = 4
+_ADVICE = (
+    "A control must be measured before the arms were assigned, or it takes part of the effect with "
+    "it. Leave it out; if it does come from before, check the assignment."
+)
+
+
+@dataclass(frozen=True)
+class _Members(Columns):
+    """The `members` among the rows of whole columns, gathered a tile at a time."""
+
+    members: Array = field(default_factory=lambda: np.empty(0, np.intp))
+
+    @lazy
+    def n(self) -> int:
+        return len(self.members)
+
+    def take(self, rows: slice | Array) -> Array:
+        chosen = self.members[rows]
+        tile = np.empty((self.width, len(chosen)))
+        for column, target in zip(self.data, tile):
+            if column.dtype == target.dtype:
+                column.take(chosen, out=target, mode="clip")  # the default mode copies twice
+            else:
+                target[:] = column[chosen]
+        return tile.T
+
+    def vector(self, column: int) -> Array:
+        return np.asarray(self.data[column][self.members])
+
+    def sliced(self, rows: slice | Array) -> Columns:
+        return replace(self, members=self.members[rows])
+
+    def require_finite(self, first_row: int = 0) -> None:
+        for name, column in zip(self.names, self.data):
+            require_outcomes(column, name)
+
+
+class Arm(NamedTuple):
+    """An arm's adjusted metrics, and the (r, metrics) centred residuals of some of its units."""
+
+    draft: Draft
+    residuals: Array
+    plain: "Arm | None" = None
+
+
+def fit_arms(
+    outcomes: Outcomes, controls: Mapping[str, Array], members: Mapping[str, Array], unit: str
+) -> tuple[list[Arm], Array]:
+    """Each arm's regression, read off at the controls' means over all the arms (Lin, 2013).
+
+    The second result is a factor of the covariance of those means.
+    """
+    total = sum(map(len, members.values()))
+    spaced = slice(None, None, -(-total // _SPACED_UNITS))
+    pooled = np.array([column.mean() for column in controls.values()])
+    means = Mean(pooled, reason="the mean over all the arms") if controls else None
+    arms, products = [], np.zeros((len(controls), len(controls)))
+    for label, own in members.items():
+        rows = Rows(
+            _Members(
+                "metrics", tuple(outcomes.columns.values()), (*outcomes.columns,), members=own
+            ),
+            _Members("controls", tuple(controls.values()), (*controls,), members=own),
+        )
+        is_ample = rows.n >= max(_AMPLE_UNITS * len(controls), _LEAST_AMPLE)
+        try:
+            draft = estimate_rows(
+                rows, means, _AMPLE if is_ample else _SCARCE, None, Context(unit, knows_tails=True)
+            )
+        except ControlMeanError as error:
+            found = _most_unbalanced(rows.controls, pooled, controls)
+            raise ControlMeanError(
+                f"The control {found!r} differs between the arm {label!r} and the others by far "
+                f"more than chance allows. {_ADVICE}"
+            ) from error
+        draft = reworded(draft, controls, partial(_imbalance, label=label))
+        x, y = rows.controls.take(spaced) - pooled, rows.values.take(spaced)
+        products += x.T @ x * (rows.n / len(x))
+        plain = _arm(draft.plain, y, outcomes, label) if draft.plain else None
+        y = y - x @ draft.coefficients if controls else y
+        arms.append(_arm(draft, y, outcomes, label)._replace(plain=plain))
+    return arms, covariance_factor(products) / total if controls else products
+
+
+def _arm(means: Draft, residuals: Array, outcomes: Outcomes, label: str) -> Arm:
+    """The metrics that the means of the outcomes' columns imply."""
+    assert means.scatter is not None
+    # An exact fit keeps its floor. A constant is judged later, with the other arms in view.
+    error = means.error.plus_unshared(1.5 * means.floored_error.unseen)
+    own = slice(len(outcomes.names))
+    residuals = (residuals[:, own] - residuals[:, own].mean(axis=0)) * (
+        means.scatter.deviation[own] > 0
+    )
+    draft = replace(means, error=error, scatter=None, plain=None, sample=None, trace=None)
+    if (outcomes.divisors >= 0).any():
+        divisors = np.r_[means.values, 1][outcomes.divisors]
+        if not divisors.all():
+            raise InputError(
+                f"The denominator of {outcomes.names[np.abs(divisors).argmin()]!r} adds up to 0 in "
+                f"the arm {label!r}, so the ratio has no value there. Leave that metric out."
+            )
+        draft, residuals = draft.mapped(outcomes.metrics_at, outcomes.names), residuals / divisors
+    return Arm(draft, residuals)
+
+
+def _most_unbalanced(own: Columns, pooled: Array, controls: Mapping[str, Array]) -> str:
+    gaps = [
+        abs(own.vector(j).mean() - pooled[j]) / (column.std() or np.inf)
+        for j, column in enumerate(controls.values())
+    ]
+    return own.names[int(np.argmax(gaps))]
+
+
+def _imbalance(control: Control, label: str) -> Finding:
+    message = (
+        f"The control {control.name!r} averages {control.sample_mean:.5g} in the arm {label!r} and "
+        f"{control.mean:.5g} overall, which chance would rarely give. {_ADVICE}"
+    )
+    return Finding("unbalanced-control", message, doubt=True)
+
+
+def compare_arms(
+    arms: Sequence[Arm], shared: Array, names: tuple[str, ...], relative: bool, simultaneous: bool
+) -> Draft:
+    """Each later arm against the first, by metric and then by arm.
+
+    The arms' own errors are independent. `shared` is a factor of the covariance of the controls'
+    pooled means, which move every arm by its own coefficients.
+    """
+    means = np.stack([arm.draft.values for arm in arms], axis=-1)
+    sizes = np.broadcast_to([float(arm.draft.n) for arm in arms], means.shape)
+    degrees = np.stack([arm.draft.error.design_degrees for arm in arms], axis=-1)
+    slopes = np.stack([arm.draft.coefficients for arm in arms], axis=-1)
+    shape = _Shape.of(arms)
+    # Each arm's error has rows of its own in the factor, after those of the shared part.
+    own = np.zeros((len(arms), 2 * len(means), *means.shape))
+    for a, arm in enumerate(arms):
+        # An arm with no purchase may merely have missed them, so it borrows the others' spread.
+        borrowed = shape.deviation * ~arm.residuals.any(axis=0) / arm.draft.n**0.5
+        own[a, ..., a] = [*covariance_factor(arm.draft.error.covariance()), *np.diag(borrowed)]
+    variances = (own * own).sum(axis=(0, 1))
+    factor = np.concatenate([np.tensordot(shared, slopes, 1), *own])
+
+    level, differences, moves = _first(means), _less_first(means), _less_first(factor)
+    share = _later(variances) / np.maximum(_later(variances) + _first(variances), TINY)
+    welch = 1 / (share**2 / _later(degrees) + (1 - share) ** 2 / _first(degrees))
+    is_constant = np.repeat(shape.deviation == 0, len(arms) - 1)
+    error = _error(moves, welch, is_constant)
+    # Equal arms cancel each other's skew, so only the imbalance is left (Hall and Martin, 1988).
+    first, later = 1 / _first(sizes), 1 / _later(sizes)
+    skews = np.repeat(shape.skewness, len(arms) - 1) * (later - first) / np.sqrt(later + first)
+    family = Multiplicity.of(moves.T @ moves * ~is_constant) if simultaneous else ALONE
+    intervals = EffectIntervals(differences, error.standard_error, welch, skews, None, family)
+    values = differences
+    if relative:
+        if not level.all():
+            raise InputError(
+                f"The baseline's mean is 0 for {names[np.abs(level).argmin()]!r}, so there is no "
+                "relative effect. Ask for absolute effects, or leave that metric out."
+            )
+        values, base = differences / level, _first(factor)
+        baselines = np.array([level, (base * base).sum(axis=0), (base * moves).sum(axis=0)])
+        intervals = intervals._replace(baselines=baselines)
+        error = _error((moves - values * base) / level, welch, is_constant)
+    plain = [arm.plain for arm in arms if arm.plain]
+    adjustment = next(
+        (x for x in arms if x.draft.adjustment.fit != "none"), arms[0]
+    ).draft.adjustment
+    unit = arms[0].draft.context.unit
+    return Draft(
+        values,
+        error,
+        names,
+        sum(arm.draft.n for arm in arms),
+        plain=compare_arms(plain, shared[:0, :0], names, relative, simultaneous) if plain else None,
+        adjustment=adjustment._replace(coefficients=_first(slopes)),
+        intervals=intervals,
+        keys={"baseline_mean": level.tolist(), "arm_mean": _later(means).tolist()},
+        findings=(*_few_carriers(names, shape.carriers, unit), *_constant(names, is_constant)),
+    )
+
+
+class _Shape(NamedTuple):
+    """The residuals' standard deviation and skewness over all the arms, for each metric.
+
+    `carriers` is, for each effect, the number of equal contributions that its variance is worth.
+    """
+
+    deviation: Array
+    skewness: Array
+    carriers: Array
+
+    @classmethod
+    @np.errstate(all="ignore")  # a constant metric has no shape
+    def of(cls, arms: Sequence[Arm]) -> "_Shape":
+        counts = np.array([len(arm.residuals) for arm in arms])
+        norms = column_norms(np.array([column_norms(arm.residuals) for arm in arms]))
+        deviation, sums = norms / counts.sum() ** 0.5, []
+        for arm in arms:
+            standard = arm.residuals / deviation
+            squares = standard * standard
+            pairs = (standard, standard), (squares, standard), (squares, squares)
+            sums.append([np.einsum("ij,ij->j", *pair) for pair in pairs])
+        second, third, fourth = np.moveaxis(np.array(sums), 0, -1)
+        sizes = np.array([float(arm.draft.n) for arm in arms])
+        second, fourth = second / counts / sizes, fourth / counts / sizes**3
+        carriers = (_first(second) + _later(second)) ** 2 / (_first(fourth) + _later(fourth))
+        return cls(deviation, np.nan_to_num(third.sum(axis=-1) / counts.sum()), carriers)
+
+
+def _first(table: Array) -> Array:
+    """The baseline's entry for each effect, from a table that ends in (metrics, arms)."""
+    return np.repeat(table[..., 0], table.shape[-1] - 1, axis=-1)
+
+
+def _later(table: Array) -> Array:
+    """The other arm's entry for each effect."""
+    return table[..., 1:].reshape(*table.shape[:-2], table.shape[-2] * (table.shape[-1] - 1))
+
+
+def _less_first(table: Array) -> Array:
+    return np.asarray(_later(table) - _first(table))
+
+
+def _error(factor: Array, degrees: Array, is_withheld: Array) -> Uncertainty:
+    error = from_factor(factor, float(degrees.min()))
+    error = error._replace(degrees_of_freedom=degrees, design_degrees=degrees)
+    return error.floored(error.unseen, is_withheld)
+
+
+def _few_carriers(names: Sequence[str], carriers: Array, unit: str) -> list[Finding]:
+    chosen = tuple(compress(names, carriers < _LEAST_CARRIERS))
+    message = (
+        f"Most of the noise in {listing(chosen)} comes from fewer than {_LEAST_CARRIERS} {unit}s, "
+        "as with a few very large orders or a rare event, so the interval and the p-value are "
+        f"rough. Collect more {unit}s, or cap the metric at a value that you fix beforehand."
+    )
+    return [Finding("few-users", message, True, chosen)] if chosen else []
+
+
+def _constant(names: Sequence[str], is_constant: Array) -> list[Finding]:
+    chosen = tuple(compress(names, is_constant))
+    message = (
+        f"The metric of {listing(chosen)} does not vary within any arm, so there is no interval or "
+        "p-value. Check that it is being logged."
+    )
+    return [Finding("constant-values", message, True, chosen)] if chosen else []

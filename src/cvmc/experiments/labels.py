@@ -1,0 +1,405 @@
+"""`prediction_powered`: statistics of labels that only a few rows have, helped by predictions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvmc.controls.learned import Model
+from cvmc.core.accumulator import estimate_rows
+from cvmc.core.arrays import TINY, Array, Numbers, column_norms, covariance_factor
+from cvmc.core.draft import Context, Draft
+from cvmc.core.errors import ControlMeanError, InputError
+from cvmc.core.findings import Finding, listing, warn_of
+from cvmc.core.inputs.frame import Frame, Names
+from cvmc.core.inputs.levels import Partition
+from cvmc.core.inputs.options import Options, tolerance_for
+from cvmc.core.inputs.rows import Rows
+from cvmc.core.joining import joined, renamed
+from cvmc.core.means import Mean
+from cvmc.core.records import Control
+from cvmc.core.result import Estimate, finish
+from cvmc.core.statistic import Statistic, anchor
+from cvmc.experiments.covariates import (
+    distinct_names,
+    indicators,
+    read_covariates,
+    require_separate,
+    reworded,
+    table_of,
+    with_predictions,
+)
+from cvmc.experiments.judges import controls_for
+from cvmc.statistics import Regression
+
+# Each slice is a regression of its own, and their covariance is held whole.
+MOST_SLICES = 1_000
+# The skew and the degrees of freedom of a mean whose error comes from about five unusual labels.
+_STRONG_SKEW, _FEW_DEGREES = 0.45, 10
+_INDEPENDENT = Options(row_order="arbitrary")
+_CONTEXT = Context(
+    "label",
+    knows_tails=True,
+    gain_remedy="The predictions say little about the labels here, so try another judge.",
+)
+_ADVICE = (
+    "The labelled rows must be a random sample of all the rows, or the estimate is biased. If some "
+    "kinds of row were labelled more often, estimate each kind apart with by."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LabelEstimate(Estimate):
+    """The `Estimate` that `cvmc.prediction_powered` returns.
+
+    `n` counts the labelled rows, and `plain` is the estimate from the labels alone. Its dataframe
+    also has each entry's ``labelled_rows`` and ``all_rows``.
+    """
+
+    @classmethod
+    def of(cls, draft: Draft) -> "LabelEstimate":
+        result = finish(draft)
+        return cls(result.draft, result.findings)
+
+    def __getitem__(self, name: str) -> "LabelEstimate":
+        return LabelEstimate.of(super().__getitem__(name).draft)
+
+    def labels_needed(self, width: ArrayLike, *, confidence_level: float = 0.95) -> Numbers:
+        """About how many more rows to label, for an interval that is `width` from end to end.
+
+        The answer is 0 where the interval is that narrow already, and infinite where labelling
+        every row would not be enough. With `by`, each entry counts the rows of its own slice.
+        """
+        if np.asarray(width).dtype.kind not in "fiu" or not np.all(np.asarray(width) > 0):
+            raise InputError(f"width is {width!r}. Give a positive number.")
+        draft, (low, high) = self.draft, self._limits(confidence_level)
+        labelled, rows = (np.array(draft.keys[key]) for key in ("labelled_rows", "all_rows"))
+        with np.errstate(all="ignore"):
+            wanted = (tolerance_for(draft.values, width, None) / (high - low)) ** 2
+            # More labels shrink all of the variance but the part from the judges' own means.
+            fixed = (
+                0 if draft.mean_noise is None else (draft.mean_noise / draft.standard_error) ** 2
+            )
+            fixed = np.nan_to_num(fixed)
+            total = np.ceil(labelled * (1 - fixed) / np.maximum(wanted - fixed, 0))
+        more = np.where(wanted >= 1, 0, np.where(total <= rows, total - labelled, np.inf))
+        return int(more[0]) if draft.is_scalar and np.isfinite(more[0]) else self._shaped(more)
+
+    def draws_needed(
+        self,
+        atol: ArrayLike | None = None,
+        *,
+        rtol: ArrayLike | None = None,
+        confidence_level: float = 0.95,
+    ) -> Numbers:
+        """The labels that there are and those still needed, for a tolerance on the half-width."""
+        width = 2 * tolerance_for(self.draft.values, atol, rtol)
+        labelled = np.array(self.draft.keys["labelled_rows"])
+        more = self.labels_needed(width, confidence_level=confidence_level)
+        return more + (int(labelled[0]) if self.draft.is_scalar else labelled)
+
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
+        table = super().cells(confidence_level, most_rows)
+        table[0] = ["labels alone" if cell == "plain" else cell for cell in table[0]]
+        return table
+
+    def notes(self) -> list[str]:
+        details = self.details
+        groups = "" if self.n_groups is None else f", in {details['labelled_groups']:,} groups"
+        through = f", through {details['model']}" if details["model"] else ""
+        return [
+            f"{details['labelled_rows']:,} of {details['all_rows']:,} rows are labelled{groups}. "
+            f"Predictions: {listing(details['predictions'])}{through}."
+        ]
+
+
+def prediction_powered(
+    frame: Any,
+    labels: Names,
+    predictions: Names,
+    *,
+    by: Names | None = None,
+    groups: Names | None = None,
+    statistic: Statistic | None = None,
+    model: Model | None = None,
+) -> LabelEstimate:
+    """Estimate a statistic of human labels, when a few rows have one and all have predictions.
+
+    The predictions may be biased, on another scale or of the wrong sign. The estimate is of the
+    labels whatever they are; good predictions only make its interval narrower. The labelled rows
+    must be a random sample of all the rows.
+
+    Parameters
+    ----------
+    frame : dataframe or mapping of columns
+        All the rows, in any order. It may come from pandas, polars or Arrow.
+    labels : str or sequence of str
+        The column of labels, which is missing on unlabelled rows. Labels of 0 and 1 give a
+        proportion, and text gives the proportion of each category. Several columns must be labelled
+        on the same rows.
+    predictions : str or sequence of str
+        One column for each judge, of numbers or categories. A judge may have skipped some rows.
+    by : str or sequence of str, optional
+        Estimate within each value of this column, such as a model or a language.
+    groups : str, optional
+        The column of prompts, annotators or other units whose rows may be alike.
+    statistic : Statistic, optional
+        What to estimate in place of the mean, from `cvmc.statistics`. The predictors of a
+        `Regression` are further columns of the frame.
+    model : scikit-learn estimator, optional
+        Learns the labels from the prediction columns, which can then be any features. No row's
+        prediction comes from a copy of it that was trained on that row.
+
+    Returns
+    -------
+    LabelEstimate
+        An `Estimate` that can also say how many more labels a width needs.
+
+    Notes
+    -----
+    The labels are regressed on the predictions, and read off at the predictions' means over all the
+    rows. With one judge this is PPI++, without its limits on the coefficient. The error includes
+    the noise in the coefficients and in those means.
+
+    References
+    ----------
+    Angelopoulos, Duchi and Zrnic (2023), PPI++: efficient prediction-powered inference. Zrnic and
+    Candès (2024), Cross-prediction-powered inference.
+
+    Examples
+    --------
+    >>> import cvmc
+    >>> rng = np.random.default_rng(1)
+    >>> truth = rng.normal(3, 1, 10_000)
+    >>> judge = 2 * truth + rng.normal(0, 0.5, 10_000)
+    >>> rows = {"human": np.where(rng.random(10_000) < 0.03, truth, np.nan), "judge": judge}
+    >>> result = cvmc.prediction_powered(rows, "human", "judge")
+    >>> round(result.value, 1), result.variance_reduction_factor > 8
+    (3.0, True)
+    """
+    draft = draft_labels(
+        Frame(frame), labels, predictions, by=by, groups=groups, statistic=statistic, model=model
+    )
+    result = LabelEstimate.of(draft)
+    warn_of(result.findings)
+    return result
+
+
+@dataclass(frozen=True)
+class _Study:
+    """The columns of one slice, or of all the rows. The labels are NaN where there are none."""
+
+    labels: Mapping[str, Array]
+    judges: Mapping[str, Array]
+    predictors: Mapping[str, Array]
+    groups: Array | None
+
+    @property
+    def is_labelled(self) -> Array:
+        return ~np.isnan(next(iter(self.labels.values())))
+
+    def take(self, rows: Array) -> "_Study":
+        labels, judges, predictors = (
+            {name: column[rows] for name, column in columns.items()}
+            for columns in (self.labels, self.judges, self.predictors)
+        )
+        return _Study(
+            labels, judges, predictors, None if self.groups is None else self.groups[rows]
+        )
+
+    def standard_order(self, slices: Array) -> Array:
+        """An order of the rows that depends only on what they hold, and so not on the file's."""
+        columns = [*self.labels.values(), *self.judges.values(), *self.predictors.values(), slices]
+        columns += [] if self.groups is None else [self.groups]
+        key = np.zeros(len(slices))
+        # With unrelated weights, only equal rows have equal sums.
+        for column, weight in zip(columns, 1 + np.random.default_rng(0).random(len(columns))):
+            low, high = float(np.nanmin(column)), float(np.nanmax(column))
+            key += weight * np.nan_to_num((column - low) / (high - low or 1), nan=-np.pi)
+        return key.argsort()
+
+
+def draft_labels(
+    frame: Frame,
+    labels: Names,
+    predictions: Names,
+    *,
+    by: Names | None,
+    groups: Names | None,
+    statistic: Statistic | None,
+    model: Model | None,
+) -> Draft:
+    """The draft of `prediction_powered`."""
+    targets, judges = distinct_names(labels, "labels"), distinct_names(predictions, "predictions")
+    if not (targets and judges):
+        raise InputError("Name at least one column of labels, and one of predictions.")
+    terms = list(map(str, statistic.labels)) if isinstance(statistic, Regression) else []
+    require_separate({"labels": targets, "predictions": [*judges, *terms]})
+    study = _Study(
+        _read_labels(frame, targets, statistic),
+        read_covariates(frame, judges, "predictions"),
+        {name: frame.numbers(name, "predictors") for name in terms},
+        None if groups is None else frame.levels(groups, "groups").rows.codes,
+    )
+    if not study.judges:
+        raise InputError(f"The predictions {listing(judges)} hold one category. Give others.")
+    slices = None if by is None else frame.levels(by, "by")
+    parts = Partition.whole(frame.n) if slices is None else slices.rows
+    if parts.count > MOST_SLICES:
+        raise InputError(
+            f"by makes {parts.count:,} slices, and at most {MOST_SLICES:,} are allowed. For "
+            "prompts or annotators, whose rows are merely alike, use groups."
+        )
+    order = study.standard_order(parts.codes)
+    study, parts = study.take(order), Partition(parts.codes[order], parts.count)
+    is_labelled = study.is_labelled
+    if model is not None:
+        _require_labels(study, "The frame")
+        units = np.arange(frame.n) if study.groups is None else study.groups
+        study = replace(study, judges=with_predictions(model, study.judges, study.labels, units))
+
+    is_single = isinstance(labels, str) and list(study.labels) == targets
+    if slices is None:
+        draft = _estimate(study, statistic, is_single, "The frame")
+    else:
+        drafts = []
+        for label, rows in zip(slices.labels, np.split(parts.runs[0], parts.runs[1][1:])):
+            part = _estimate(study.take(rows), statistic, is_single, f"The slice {label!r}")
+            part = renamed(part, [f"{name}: {label}" for name in part.names])
+            drafts.append(replace(part, keys={**part.keys, "slice": [label] * len(part.names)}))
+        by_entry = np.arange(sum(len(x.names) for x in drafts)).reshape(len(drafts), -1).T
+        draft = joined(drafts).select(by_entry.ravel())
+    return draft.noting(
+        labels=targets,
+        predictions=judges,
+        by=by,
+        groups=groups,
+        statistic=None if statistic is None else repr(statistic),
+        model=None if model is None else type(model).__name__,
+        labelled_rows=int(is_labelled.sum()),
+        all_rows=frame.n,
+        labelled_groups=None if study.groups is None else len(np.unique(study.groups[is_labelled])),
+    )
+
+
+def _read_labels(frame: Frame, names: list[str], statistic: Statistic | None) -> dict[str, Array]:
+    """The labels as numbers, with a column of 0 and 1 for each category of text."""
+    columns: dict[str, Array] = {}
+    for name in names:
+        if not frame.holds_categories(name, "labels"):
+            columns[str(name)] = frame.numbers_with_gaps(name, "labels")
+        elif statistic is None:
+            flags, gaps = indicators(frame, name, "labels")
+            columns |= {x: np.where(gaps is not None and gaps, np.nan, flags[x]) for x in flags}
+        else:
+            raise InputError(f"labels: column {name!r} holds text, and a statistic needs numbers.")
+    is_missing = np.isnan(next(iter(columns.values()), np.nan))
+    if is_missing.all():
+        raise InputError(f"labels: column {names[0]!r} is missing on every row. Label some rows.")
+    for name, column in columns.items():
+        if (is_infinite := np.isinf(column)).any():
+            raise InputError(f"labels: column {name!r} is infinite at row {is_infinite.argmax()}.")
+        if (differs := np.isnan(column) != is_missing).any():
+            raise InputError(
+                f"Row {differs.argmax()} has only one of the labels {names[0]!r} and {name!r}. "
+                "Estimate columns that were labelled on different rows one at a time."
+            )
+    return columns
+
+
+def _require_labels(study: _Study, subject: str) -> None:
+    is_labelled, groups = study.is_labelled, study.groups
+    count = np.count_nonzero(is_labelled) if groups is None else len(np.unique(groups[is_labelled]))
+    if count < 2:
+        raise InputError(
+            f"{subject} has labels {'on' if groups is None else 'in'} {count} of its "
+            f"{'rows' if groups is None else 'groups'}. An error needs at least two, and a "
+            "trustworthy one about 50."
+        )
+
+
+def _estimate(study: _Study, statistic: Statistic | None, is_single: bool, subject: str) -> Draft:
+    """The regression of one slice's labelled rows, read off at the means of all its rows."""
+    _require_labels(study, subject)
+    known, total = np.flatnonzero(study.is_labelled), len(study.is_labelled)
+    labelled = study.take(known)
+    values = table_of("labels", {**labelled.labels, **labelled.predictors}, len(known))
+    values = replace(values, is_vector=is_single and not study.predictors)
+    equation = anchor(statistic, values, None)
+    columns = controls_for(statistic, study.judges, study.labels, study.predictors)
+    controls = table_of("predictions", columns, total)
+    means = Mean.from_draws(
+        columns, includes_sample=True, groups=study.groups, row_order="arbitrary"
+    )
+    own = replace(controls, data=controls.take(known))
+    rows = Rows(equation.columns(values), own, labels=labelled.groups)
+    try:
+        draft = estimate_rows(rows, means, _INDEPENDENT, None, _CONTEXT)
+    except ControlMeanError as error:
+        raise ControlMeanError(
+            f"{subject} has labelled rows whose predictions differ from the others' by far more "
+            f"than chance allows. {_ADVICE}"
+        ) from error
+    draft = reworded(draft, columns, lambda control: _unrepresentative(control, subject))
+    if study.groups is not None:
+        fitted = controls.take(slice(None)) @ draft.coefficients
+        residuals = rows.values.take(slice(None)) - fitted[known]
+        draft = _with_group_covariance(draft, fitted, residuals, study.groups, known)
+    draft = _two_sided(draft) if statistic is None else equation.solve(draft)
+    counts = {"labelled_rows": len(known), "all_rows": total}
+    return replace(
+        draft, keys={**draft.keys, **{key: [n] * len(draft.names) for key, n in counts.items()}}
+    )
+
+
+def _two_sided(draft: Draft) -> Draft:
+    """Fade the allowances for skew and heavy tails in proportion to their own size.
+
+    Mild skew moves misses from one end of an interval to the other, and changes their sum only by
+    its square (Hall, 1992). Labels are too dear to pay for each end apart, so the allowances stay
+    whole only where a few labels carry the error.
+    """
+    error = draft.error
+    excess = np.maximum(1 / error.degrees_of_freedom - 1 / error.design_degrees, 0)
+    weight = (
+        np.minimum(np.maximum(np.abs(error.skew) / _STRONG_SKEW, excess * _FEW_DEGREES), 1) ** 2
+    )
+    degrees = 1 / (1 / error.degrees_of_freedom - (1 - weight) * excess)
+    return replace(
+        draft, error=error._replace(skew=error.skew * weight, degrees_of_freedom=degrees)
+    )
+
+
+def _with_group_covariance(
+    draft: Draft, fitted: Array, residuals: Array, groups: Array, known: Array
+) -> Draft:
+    """Add the covariance of the labelled rows' residuals with the fitted values of their groups.
+
+    Least squares makes that zero row by row. It is positive between the rows of a group where a
+    noisy judge understates what they share. A negative one is left out, which is safe.
+    """
+
+    def shares(table: Array, codes: Array) -> Array:
+        centred = (table - table.mean(axis=0)) / len(table)
+        return np.array([np.bincount(codes, column, groups.max() + 1) for column in centred.T])
+
+    cross = shares(fitted, groups) @ shares(residuals, groups[known]).T
+    added = np.sqrt(np.maximum(2 * cross.diagonal(), 0))
+    factor = covariance_factor((cross + cross.T) * np.outer(added > 0, added > 0))
+    factor *= added / np.maximum(column_norms(factor), TINY)  # it may have been indefinite
+    noise = np.hypot(0 if draft.mean_noise is None else draft.mean_noise, added)
+    error = draft.error.plus(factor, max((draft.n_groups or 2) - 1, 1))
+    return replace(draft, error=error, mean_noise=noise)
+
+
+def _unrepresentative(control: Control, subject: str) -> Finding:
+    message = (
+        f"{subject} has labelled rows on which {control.name!r} averages "
+        f"{control.sample_mean:.4g}, against {control.mean:.4g} on all its rows, which chance "
+        f"would rarely give. {_ADVICE}"
+    )
+    return Finding("unrepresentative-labels", message, doubt=True)

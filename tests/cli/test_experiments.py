@@ -1,0 +1,75 @@
+"""The commands give the library's results, and reports in their own field's words."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import cvmc
+from cvmc.statistics import Quantile, Regression
+
+
+@pytest.fixture
+def table(tmp_path):
+    rng = np.random.default_rng(1)
+    before, noise, chance = rng.gamma(4, size=1200), rng.normal(size=1200), rng.random(1200)
+    frame = pl.DataFrame(
+        {
+            "arm": rng.choice([2, 10], 1200),
+            "before": np.where(chance < 0.1, np.nan, before),
+            "spend": before + noise,
+            "visits": 1 + rng.poisson(3, 1200),
+            "country": rng.choice(["NA", "<b>FR</b>"], 1200),
+            "human": np.where(rng.random(1200) < 0.2, before + noise / 2, np.nan),
+        }
+    ).fill_nan(None)
+    frame.write_csv(tmp_path / "rows.csv")
+    return frame.with_columns(pl.col("country").replace("NA", "Namibia")), tmp_path / "rows.csv"
+
+
+def column(printed, name):
+    return [entry[name] for entry in printed["estimates"]]
+
+
+def test_experiment(command, table, tmp_path):
+    frame, path = table
+    printed = command(
+        *("experiment", path, "--arm", "arm", "--metric", "Spend", "--ratio", "spend/visits"),
+        *("--control", "before", "--factor", "country", "--not-missing", "NA", "--relative"),
+        *("--split", "2=50%", "--split", "10=50%", "--report", tmp_path / "report.html"),
+    )
+    result = cvmc.experiment(
+        frame, ["spend", "spend/visits"], arm="arm", controls=["before", "country"], relative=True
+    )
+    assert column(printed, "arm") == [10, 10]
+    assert column(printed, "p_value") == pytest.approx(result.p_value)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert all(words in page for words in ("Effects on spend", "rows.csv", "Randomised by"))
+    assert "the cell is empty" in command("experiment", path, "--arm", "arm", "--metric", "human")
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (["--by", "arm"], {"by": "arm"}),
+        (["--quantile", "50%"], {"statistic": Quantile(0.5)}),
+        (["--predictor", "visits"], {"statistic": Regression("visits")}),
+    ],
+)
+def test_prediction_powered(command, table, flags, options):
+    frame, path = table
+    asked = "--label", "human", "--prediction", "spend", "--prediction", "before", "--width", 0.4
+    printed = command("prediction-powered", path, *asked, *flags)
+    result = cvmc.prediction_powered(frame, ["human"], ["spend", "before"], **options)
+    assert column(printed, "high") == pytest.approx(result.confidence_interval()[1])
+    needed = [np.inf if x is None else x for x in printed["details"]["labels_needed"].values()]
+    assert needed == result.labels_needed(0.4).tolist()
+
+
+def test_the_report_on_labels_keeps_text_as_text(command, table, tmp_path):
+    command(
+        *("prediction-powered", table[1], "--label", "human", "--prediction", "spend"),
+        *("--by", "country", "--not-missing", "NA", "--report", tmp_path / "report.html"),
+    )
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert all(words in page for words in ("labels alone", "More labels", "&lt;b&gt;FR"))
+    assert "<b>FR" not in page
