@@ -65,6 +65,13 @@ def test_the_library_reads_totals_from_a_file(tmp_path):
     np.testing.assert_allclose(calibrated.weights, design_of("stages", "linear").weights)
 
 
+def test_a_total_may_be_the_sum_of_the_counts_above_it(tmp_path):
+    rows = "column,category,total\ngroup,a,1500\ngroup,b,1700\ngroup,c,1647\none,,4847\n"
+    (tmp_path / "totals.csv").write_text(rows)
+    design = Design(FRAME.with_columns(one=1), weights="w").calibrate(tmp_path / "totals.csv")
+    assert design.weights.sum() == pytest.approx(4847)
+
+
 @pytest.mark.parametrize("kind", WRITERS)
 def test_each_format_gives_rs_figures(capsys, tmp_path, kind):
     WRITERS[kind](file := str(tmp_path / "data"))

@@ -13,7 +13,7 @@ KnownTotals = dict[str, float | dict[str, float]]
 
 def read_totals_file(path: str | os.PathLike[str], **options: Unpack[Options]) -> KnownTotals:
     """Read the columns ``column``, ``category`` and ``total``. A numeric total has no category."""
-    options["optional"] = ["category"]
+    options |= Options(optional=["category"], is_sample=False)
     table = read_table(path, ["total"], ["column", "category"], **options)
     names, categories = (table.labels[table.name(role)] for role in ("column", "category"))
     known: KnownTotals = {}

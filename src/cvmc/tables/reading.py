@@ -101,7 +101,7 @@ def read_chunks(
             like, rows = like or table.emptied(), rows + table.n
             if progress is not None:
                 progress(table.n, size)
-            if table.n:
+            if table.n and request.is_sample:
                 summaries.add(table)
             if table.n or table.empty_rows:
                 yield _renamed(table, like, place)

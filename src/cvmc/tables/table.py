@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     log_weights: Sequence[str]
     optional: Sequence[str]
     finite: bool
+    is_sample: bool
     not_missing: Sequence[str]
     sheet: str | None
     decimal: DecimalMark | None
@@ -37,6 +38,7 @@ class Request:
     log_weights: Sequence[str] = ()  # the columns in which -inf is a weight of 0
     optional: Sequence[str] = ()  # the columns in which a cell may be missing
     finite: bool = True  # whether NaN and infinity are refused
+    is_sample: bool = True  # whether a row that sums up the others is refused
     not_missing: Sequence[str] = ()  # labels, such as NA, that are names here
     sheet: str | None = None
     decimal: DecimalMark | None = None
