@@ -152,7 +152,8 @@ def run(
         draft = total.draft()
     notes += empty_row_findings(watched.empty_rows + skipped)
     details = {} if roles.by is None else {"by": roles.by}
-    output.show(finish(draft.noting(*notes, **details)))
+    sources = {} if output.report is None else {"file": files}
+    output.show(finish(draft.noting(*notes, **details, **sources)))
 
 
 def _statistics(quantile: Repeated, shortfall: Repeated, lower: bool) -> list[Statistic]:

@@ -34,7 +34,7 @@ _DOUBTFUL, _IMPOSSIBLE = 1.5, 3.0
 # No replicate of a real design changes the average weight by this factor.
 _STRAY = 10
 # Rows summed at a time, so that the values stay in cache while every replicate passes over them.
-_TILE = 32_768
+_TILE = 65_536
 
 
 @dataclass(frozen=True)
