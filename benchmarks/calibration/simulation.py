@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 import cvmc
 from benchmarks.calibration import Case
@@ -37,6 +37,48 @@ def student(rng, size):
     return t[0] + 0.3 * t[1], t[0]
 
 
+def hidden_jump(rng, size):
+    x = rng.standard_normal(size)
+    return x + 0.1 * rng.standard_normal(size) + 20 * (rng.random(size) < 0.002), x
+
+
+def capped_loss(rng, size):
+    x = rng.lognormal(size=size)
+    return np.minimum(x, 10) + 0.05 * rng.standard_normal(size), x - np.exp(0.5)
+
+
+CAPPED = np.exp(0.5) * special.ndtr(np.log(10) - 1) + 10 * special.ndtr(-np.log(10))
+
+
+def branching(rng):
+    """The progeny of a subcritical process over 12 generations, capped at 30 a generation."""
+    alive, total = 10, 0
+    for _ in range(12):
+        alive = rng.poisson(0.9 * alive)
+        total += min(alive, 30)
+    return total
+
+
+def branching_mean(most=400):
+    counts = np.arange(most)
+    step, chances, total = stats.poisson.pmf(counts, 0.9 * counts[:, None]), 1.0 * (counts == 10), 0
+    for _ in range(12):
+        chances = chances @ step
+        total += chances @ np.minimum(counts, 30)
+    return total
+
+
+def longest_of_five(rng):
+    return max(rng.exponential() for _ in range(5))
+
+
+def replicated(problem, model, truth, **options):
+    def run(rng):
+        return cvmc.simulate(model, vectorized=False, rng=rng, **options)
+
+    return Case("simulate", problem, run, truth, repeats=200)
+
+
 def stopped(problem, simulator, truth, **options):
     def run(rng):
         return cvmc.simulate(simulator, 0, rng=rng, **options)
@@ -64,6 +106,11 @@ CASES = [
     stopped("a payoff once in 5,000, to 30%", rare_payoff, 2e-4, rtol=0.3),
     stopped("a residual once in 5,000", rare_residual, 0.51, atol=0.004),
     stopped("t(3) noise", student, 0, atol=0.03),
+    stopped("a jump once in 500, behind noise", hidden_jump, 0.04, atol=0.02),
+    stopped("a capped loss, to 0.02", capped_loss, CAPPED, atol=0.02),
+    stopped("a capped loss, 300 draws", capped_loss, CAPPED, n=300),
+    replicated("a capped branching process, 200 replications", branching, branching_mean(), n=200),
+    replicated("the longest of five tasks, to 0.07", longest_of_five, 137 / 60, atol=0.07),
     *(priced(case, "auto") for case in (FARTHEST, WILDEST)),
     *(priced(case, "geometric", rtol=0.02) for case in (FARTHEST, WILDEST)),
 ]

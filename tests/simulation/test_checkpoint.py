@@ -42,6 +42,8 @@ STORED = {
     "pilot": (square, {"atol": 0.004, "pilot": 600}, 900),
     "awkward": (awkward, {"n": 15_000, "fit": "long-run"}, 7000),
     "grouped": (grouped, {"n": 20_000}, 10_000),
+    "dealt": (heavy, {"n": 40_000, "row_order": "arbitrary", "batch_size": 500}, 30_000),
+    "fixed": (square, {"n": 200_000, "coefficients": 1}, 100_000),
 }
 
 

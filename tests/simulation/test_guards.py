@@ -142,3 +142,26 @@ def test_weights_that_are_rescaled_in_each_call_are_refused(scale, n):
 
     with pytest.raises(cvmc.InputError, match="log_weights"):
         cvmc.simulate(simulator, n=n, rng=1)
+
+
+@pytest.mark.parametrize("goal", [{"n": 5000}, {"atol": 0.005}, {"n": 5000, "batch_size": 500}])
+def test_a_fixed_seed_for_part_of_the_noise_is_refused(goal):
+    def simulator(rng, size):
+        return np.exp(fixed().normal(size=size)) + 0.1 * rng.normal(size=size)
+
+    with pytest.raises(cvmc.InputError, match="part of its randomness"):
+        cvmc.simulate(simulator, rng=1, **goal)
+
+
+@pytest.mark.parametrize(
+    "simulator",
+    [
+        lambda rng, size: (np.arange(size) + rng.random(size)) / size,
+        lambda rng, size: (np.arange(size) % 4 + rng.random(size)) / 4,
+        lambda rng, size: (np.arange(size) * 0.618034 + rng.random()) % 1,
+        lambda rng, size: np.sort(rng.random(size)),
+        lambda rng, size: stats.qmc.Sobol(1, rng=rng).random_base2(size.bit_length())[:size, 0],
+    ],
+)
+def test_batches_that_agree_by_design_are_accepted(simulator, rng):
+    assert cvmc.simulate(simulator, n=20_000, rng=rng).value == pytest.approx(0.5, abs=0.01)

@@ -138,3 +138,17 @@ def test_a_mean_from_extra_draws_keeps_the_tolerance(rng):
     assert_rate_at_most([abs(run.value - 1 / 3) > 0.008 for run in runs], 0.07)
     with pytest.raises(cvmc.InputError, match="includes_sample"):
         simulate_unaided(square, cvmc.Mean.from_draws(rng.random(99), includes_sample=True), n=50)
+
+
+def test_a_jump_behind_noise_is_seen_unless_min_n_says_otherwise(rng):
+    def simulator(rng, size):
+        x = rng.standard_normal(size)
+        return x + 0.1 * rng.standard_normal(size) + 20 * (rng.random(size) < 0.002), x
+
+    runs = [cvmc.simulate(simulator, 0, atol=0.02, rng=rng) for _ in range(40)]
+    assert_rate_at_least([covers(run, 0.04) for run in runs], 0.92)
+    assert f"rarer than 1 in {runs[0].n / 3:,.0f}" in " ".join(str(runs[0]).split())
+    assert simulate_unaided(square, 0.5, atol=0.02, rng=rng).n == 4096
+    for limit in ({"min_n": 200}, {"max_n": 200}):
+        short = simulate_unaided(square, 0.5, atol=0.02, rng=1, **limit)
+        assert (short.converged, short.n) == (True, 200)

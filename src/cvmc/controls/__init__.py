@@ -1,6 +1,7 @@
 """Columns whose mean is zero, to pass to `cvmc.estimate` beside your own controls."""
 
 from cvmc.controls.family import ControlSet, Family
+from cvmc.controls.martingale import martingale
 from cvmc.controls.requests import Polynomials, SteinField, Taylor
 from cvmc.controls.stein_fields import stein
 from cvmc.controls.stein_gradients import stein_polynomials
@@ -11,6 +12,7 @@ __all__ = [
     "Polynomials",
     "SteinField",
     "Taylor",
+    "martingale",
     "stein",
     "stein_polynomials",
 ]

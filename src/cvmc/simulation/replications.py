@@ -10,9 +10,9 @@ from cvmc.core.devices import is_foreign, to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 
-# The stream jumps this far after each replication: 2¹²⁸ over the golden ratio, as in NumPy's
-# `jumped`. A copy of the generator that ran ahead then shares no numbers with the next replication.
-_JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835
+# The stream jumps this far after each replication, so a copy of the generator that ran ahead shares
+# no numbers with the next one. It is (√2 − 1)·2¹²⁸, and must not be the step of NumPy's `jumped`.
+_JUMP = 0x6A09E667F3BCC908B2FB1366EA957D3F
 
 
 @dataclass(frozen=True)

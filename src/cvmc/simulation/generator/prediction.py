@@ -24,6 +24,9 @@ _FOLDS, _MOST_STEPS = 10, 64
 _LEAST_SQUARED_T = 5.0
 # A column is spent when the others leave less than this share of its variance.
 _SPENT = 1e-10
+# A simulator that foresees its draws, from the state of the generator, can move their mean. The
+# controls are given up if theirs is this many standard errors from zero.
+_FORESEEN = 5.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def cross_fit(plan: Plan, features: Array, targets: Array, given: Array) -> Cros
     kept = eliminate(held_out @ held_out.T, np.where(gains > 1, 1e-6 * squares, np.inf))[0]
     raw = slopes[:, kept] / scales[:width]
     controls = np.concatenate([features[:, fold].T @ own.T for own, fold in zip(raw, folds)])
+    if (np.abs(controls.mean(axis=0)) > _FORESEEN * controls.std(axis=0) / rows**0.5).any():
+        gains[:] = 1
     shares = _shares(plan, slopes[-1] * (y @ x.T)) * (1 - 1 / gains)[:, None]
     return CrossFit(
         controls, Predictor(plan, raw[-1].T, shares), float(np.exp(np.log(gains).mean()))
