@@ -60,6 +60,7 @@ nav:
       - benchmarks/speed.md
       - benchmarks/calibration.md
       - benchmarks/statistics.md
+      - benchmarks/simulation.md
       - benchmarks/mcmc.md
       - benchmarks/posterior.md
       - benchmarks/expect.md

@@ -97,7 +97,9 @@ def barrier(n=200_000):
 
     seconds, theirs = best_times(ours, plain)
     seconds /= ours().variance_reduction_factor
-    return Row("a discrete barrier with martingale controls, equal error", seconds, "NumPy", theirs, 50)
+    return Row(
+        "a discrete barrier with martingale controls, equal error", seconds, "NumPy", theirs, 50
+    )
 
 
 def recording(name, simulator, target, *, at_equal_error=True, **options):
@@ -122,7 +124,11 @@ def rows():
     yield recording("SimPy", call_centre, 1, vectorized=False, n=200)
     yield recording("a bare loop", tandem_line, 1, vectorized=False, n=2000)
     yield recording("a walk", lambda rng, size: walk(12)(rng, size)[0], 1, n=1_000_000)
-    for options in ({"n": 200, "vectorized": False}, {"n": 2000, "vectorized": False}, {"n": 10**6}):
+    for options in (
+        {"n": 200, "vectorized": False},
+        {"n": 2000, "vectorized": False},
+        {"n": 10**6},
+    ):
         yield recording("nothing to gain", unpredictable, 1 / 1.15, **options)
     for n in (10_000, 1_000_000, 5_000_000):
         yield overhead("a 12-step walk", walk(12), n=n)

@@ -203,7 +203,9 @@ def test_short_runs_gain_and_cover(rng):
         lambda rng, size: np.exp(rng.random((2, size)).reshape(size, 2)).mean(axis=1),
         lambda rng, size: np.exp(rng.random(3 * size)[::3]),
         lambda rng, size: np.exp(rng.random((size, 8))[:, 0] + 0 * rng.random(8)[0]),
-        lambda rng, size: np.exp(np.random.default_rng(rng.integers(2**32, size=size)).random(size)),
+        lambda rng, size: np.exp(
+            np.random.default_rng(rng.integers(2**32, size=size)).random(size)
+        ),
     ],
 )
 def test_draws_that_are_unseen_or_out_of_line_cost_only_gain(simulator, rng):

@@ -1,7 +1,7 @@
 """Columns whose mean is zero, to pass to `cvmc.estimate` beside your own controls."""
 
 from cvmc.controls.family import ControlSet, Family
-from cvmc.controls.martingale import martingale
+from cvmc.controls.martingale_sums import martingale
 from cvmc.controls.requests import Polynomials, SteinField, Taylor
 from cvmc.controls.stein_fields import stein
 from cvmc.controls.stein_gradients import stein_polynomials

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cvmc.core.accumulator import Accumulator, Coefficients
 from cvmc.core.draft import Draft
@@ -26,7 +25,7 @@ from cvmc.simulation.independent import IndependentDraws
 from cvmc.simulation.position import Position, resumed
 from cvmc.simulation.progress import ProgressOption
 from cvmc.simulation.replications import Replications
-from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, whole_number
+from cvmc.simulation.stopping import DEFAULT_MIN_N, Stopping, Tolerance, whole_number
 
 # Each stage has random streams of its own, which its place here numbers.
 _STAGES = ("main", "pilot")
@@ -43,8 +42,8 @@ def simulate(
     controls: Literal["auto"] | None = "auto",
     statistic: Statistic | None = None,
     n: int | None = None,
-    atol: ArrayLike | None = None,
-    rtol: ArrayLike | None = None,
+    atol: Tolerance | None = None,
+    rtol: Tolerance | None = None,
     seconds: float | None = None,
     max_n: int | None = None,
     min_n: int | None = None,
@@ -63,35 +62,45 @@ def simulate(
 ) -> Estimate:
     """Run a simulator to a number of draws, an accuracy or a time budget, in constant memory.
 
-    Without `seconds`, one seed gives one answer on any executor, interrupted or not. For a function
-    of a known distribution, `expect` finds the controls itself.
+    The simulator needs no controls of its own: they are found in the draws that it takes from
+    `rng`. Without `seconds`, one seed gives one answer on any executor, interrupted or not. For a
+    function of a known distribution, `expect` usually gains more.
 
     Parameters
     ----------
     simulator : callable
-        ``simulator(rng, size)`` returns ``(values, controls)`` for `size` independent draws, one a
-        row, in any form that `estimate` takes; or the values alone; or ``(values, controls,
-        weights, groups)``, where `size` may count the groups. Weights must be on one scale in all
-        calls, so return their logarithms if they could overflow: ``{"values": ..., "controls": ...,
+        ``simulator(rng, size)`` returns the values of `size` independent draws, one a row, in any
+        form that `estimate` takes; or ``(values, controls)``; or ``(values, controls, weights,
+        groups)``, where `size` may count the groups. Weights must be on one scale in all calls, so
+        return their logarithms if they could overflow: ``{"values": ..., "controls": ...,
         "log_weights": ...}``. Take all randomness from `rng`; batches that repeat are refused.
     means : float, sequence, mapping or Mean, optional
-        The controls' true means.
+        The true means of the controls that the simulator returns.
+    vectorized : bool
+        If False, ``simulator(rng)`` makes one replication. It returns a number or a dict of them,
+        or a pair of those as ``(values, controls)``.
+    controls : "auto" or None
+        Whether to make controls from the generator's draws. They are kept only while they repay
+        the time of recording. The simulator gets the same numbers either way.
+    statistic : Statistic, optional
+        What to estimate in place of the mean, from `cvmc.statistics`.
     n : int, optional
         Stop after this many draws, besides the pilot's.
-    atol, rtol : float or one for each target, optional
+    atol, rtol : float, or a sequence or dict with one for each target, optional
         Stop when the longer side of every interval is within ``max(atol, rtol·|value|)``, and rests
         on enough draws to be trusted.
     seconds : float, optional
         Stop after this much time, the pilot's included, unless `n` or the tolerance comes first.
     max_n : int, optional
         The most draws, the pilot's included: by default 100 million, or no limit with `seconds`.
-    min_n : int
-        The fewest draws that can meet a tolerance. Raise it to several times 1/p if an event of
-        chance p could hide behind ordinary noise.
+    min_n : int, optional
+        The fewest draws that can meet a tolerance: by default 4,096, or 64 replications. Raise it
+        to several times 1/p if an event of chance p could hide behind ordinary noise.
     confidence_level : float
         The level of the interval that must meet the tolerance.
     pilot : int, optional
         Fit the coefficients on this many separate draws and freeze them, for an unbiased estimate.
+        It is raised to the draws that a `statistic` needs to anchor itself.
     rng : int, Generator or None
     executor : concurrent.futures.Executor, optional
         Threads, processes, or ``client.get_executor()`` on Dask. It is left running.
@@ -110,17 +119,30 @@ def simulate(
     -------
     Estimate
         With a tolerance, `converged` says whether it was met, and a finding says why not. `details`
-        holds the ``seed``, the ``seconds`` and any ``pilot_draws``.
+        holds the ``seed``, the ``seconds`` and any ``pilot_draws``; ``rarest_event``, the chance
+        of the rarest event that the run was likely to see; and, if the generator gave controls,
+        ``call_sites``, the share of each target's variance that each line's draws explain.
+
+    Notes
+    -----
+    Each draw less its conditional mean is a martingale difference, so sums and products of these
+    have mean zero even when their parameters or their number depend on earlier draws. A sparse,
+    cross-fitted regression on the first rows combines them into one control for each target.
+
+    References
+    ----------
+    Wilson and Pritsker (1984), Variance reduction in queueing simulation using generalized
+    concomitant variables. Chow and Robbins (1965), On the asymptotic theory of fixed-width
+    sequential confidence intervals for the mean.
 
     Examples
     --------
     >>> import cvmc
-    >>> def square(rng, size):
-    ...     u = rng.random(size)
-    ...     return u**2, u
-    >>> result = cvmc.simulate(square, 0.5, atol=0.001, rng=1)
-    >>> round(result.value, 2), result.converged
-    (0.33, True)
+    >>> def longest_task(rng):
+    ...     return max(rng.exponential() for _ in range(5))
+    >>> result = cvmc.simulate(longest_task, vectorized=False, atol=0.02, rng=1)
+    >>> round(result.value, 1), result.converged, result.variance_reduction_factor > 3
+    (2.3, True, True)
     """
     _require_callable(simulator, vectorized)
     require_statistic(statistic)

@@ -187,9 +187,15 @@ class Stopping:
         return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / look.draws)
 
     def confirming_growth(self, look: Look) -> float:
-        """By what factor a run commits to grow when `look` is the first to meet the tolerance."""
-        trusted = draws_to_trust(look.spread, self.tolerance(look.draft.values, look.draft.names))
-        return max(confirming_growth(look.degrees), trusted / look.draws)
+        """By what factor a run commits to grow when `look` is the first to meet the tolerance.
+
+        With heavy tails, the tolerance looks met soonest in the runs that have missed the tail. So
+        a run goes on, whatever it then shows, to a multiple of the draws that would just meet it.
+        """
+        tolerance = self.tolerance(look.draft.values, look.draft.names)
+        needed = float(((self.half_width(look.result) / np.maximum(tolerance, TINY)) ** 2).max())
+        multiple = min(_SETTLED_DEGREES / look.degrees, _MOST_CONFIRMING)
+        return max(needed * multiple, draws_to_trust(look.spread, tolerance) / look.draws, 1.0)
 
     def noise_finding(self, result: Estimate) -> Finding | None:
         """A finding if the noise of estimated means puts the tolerance out of reach.
@@ -313,15 +319,6 @@ def draws_to_trust(spread: Array, tolerance: Array) -> float:
     """
     with np.errstate(over="ignore"):
         return min(float((3 * (spread / np.maximum(tolerance, TINY))).max()), LEAST_EXACT_DRAWS)
-
-
-def confirming_growth(degrees: float) -> float:
-    """By what factor to go on, whatever the draws show, once the tolerance first looks met.
-
-    With heavy tails, it looks met soonest in the runs that have missed the tail. `degrees` says how
-    well single rows fix the variance, which shows that risk long after their blocks look Gaussian.
-    """
-    return float(np.clip(_SETTLED_DEGREES / degrees, 1, _MOST_CONFIRMING))
 
 
 def positive(name: str, given: Any, *, is_scalar: bool = False) -> Any:
