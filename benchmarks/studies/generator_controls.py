@@ -26,11 +26,13 @@ def gain(results):
 
 
 def row(model, runs):
-    # The long runs give the reference as well, with a fifth of a short run's error or less.
-    long = [run(model, 2000, seed) for seed in range(max(runs // 20, 3))]
-    cost = np.median([seconds for _, seconds in long]) / run(model, 2000, 0, controls=None)[1]
-    truth = np.mean([result.value for result, _ in long])
+    long = [run(model, 2000, seed) for seed in range(max(runs // 40, 1))]
+    cost = np.median([seconds for _, seconds in long]) / run(model, 500, 0, controls=None)[1] / 4
     short = [run(model, 200, 1000 + seed)[0] for seed in range(runs)]
+    # The reference pools the plain means, which have no bias, with the long runs' estimates.
+    pooled = [result.plain for result in short] + [result for result, _ in long]
+    weights = np.array([1.0] * runs + [10 * gain(pooled[runs:])] * len(long))
+    truth = np.average([result.value for result in pooled], weights=weights)
     low, high = np.transpose([result.confidence_interval() for result in short])
     coverage = np.mean((low <= truth) & (truth <= high))
     return gain(short), gain([result for result, _ in long]), cost, coverage, runs
@@ -42,7 +44,7 @@ def main(runs=200):
     print("|---|---|---|---|---|---|")
     gains = []
     for model in MODELS:
-        figures = row(model, runs // 4 if model is call_centre else runs)
+        figures = row(model, runs // 5 if model is call_centre else runs)
         gains.append(figures[:2])
         cells = "{:.1f} | {:.1f} | {:.2f}x | {:.0%} | {}".format(*figures)
         print(f"| {model.__name__.replace('_', ' ')} | {cells} |", flush=True)

@@ -14,6 +14,7 @@ from cvmc.core.accumulator import Accumulator
 from cvmc.core.arrays import Array
 from cvmc.core.draft import Draft
 from cvmc.core.findings import Finding
+from cvmc.core.floors import beyond_the_range
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.declared import declare_means
 from cvmc.core.inputs.rows import Rows
@@ -134,6 +135,11 @@ class GeneratorControls:
             if own
         ]
         notes = [Finding("call-sites", " ".join(parts[:_NAMED_SITES]))] if parts else []
+        if is_mean and draft.sample is not None and draft.plain is not None:
+            # With the noise explained as well, the error is too small to limit this allowance.
+            limit = draft.plain.error.standard_error
+            beyond = beyond_the_range(draft.sample, draft.coefficients, limit, draft.n)
+            draft = replace(draft, beyond=beyond)
         draft = self._with_given_controls_alone(draft) if given else draft
         # A value that is a sum of draws is fitted exactly, through no fault of the user's.
         context = draft.context._replace(expects_exact_fit=True)

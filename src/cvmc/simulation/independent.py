@@ -84,9 +84,11 @@ class IndependentDraws(Policy[Position]):
 
     def look(self, state: Position) -> Look:
         look = Look.at_rows(finish(state.draft()))
-        if not (
-            self.is_slow and self.stopping.has_tolerance and "call_sites" in look.draft.details
-        ):
+        if not (self.is_slow and self.stopping.has_tolerance):
+            return look
+        # Further draws for heavy tails add a point of coverage, which is not worth dear ones.
+        look = replace(look, degrees=math.inf)
+        if "call_sites" not in look.draft.details:
             return look
         # An exact fit by the generator's controls must not cost more draws than doing without.
         unaided = np.max(self.stopping.forecast(look.result.plain)) * look.draws
