@@ -100,6 +100,14 @@ def by_level(rng):
     return cvmc.estimate(level + z, z, 0, by=level, means_within=True, statistic=Quantile(0.75))
 
 
+def study(statistic):
+    def run(rng):
+        inputs, laws = rng.exponential(size=(600, 4)), [stats.expon()] * 4
+        return cvmc.estimate(inputs.sum(axis=1), inputs, distribution=laws, statistic=statistic)
+
+    return run
+
+
 def normal_shortfall(q):
     return NORMAL.pdf(NORMAL.ppf(q)) / (1 - q)
 
@@ -121,6 +129,13 @@ CASES = [
         ("Quantile", "40 clusters", clustered, NORMAL.ppf([0.5, 0.9])),
         ("Quantile", "AR(0.9) chain", chain, NORMAL.ppf([0.05, 0.5])),
         ("Quantile", "anchored on 5% of a stream", streamed(Quantile(0.9)), lognormal_point(0.9)),
+        ("Quantile", "study of four inputs", study(Quantile(0.9)), stats.gamma(4).ppf(0.9)),
+        (
+            "Shortfall",
+            "study of four inputs",
+            study(Shortfall(0.9)),
+            40 * stats.gamma(5).sf(stats.gamma(4).ppf(0.9)),
+        ),
         ("Quantile", "by level", by_level, np.arange(3) + NORMAL.ppf(0.75)),
         (
             "Shortfall",

@@ -179,7 +179,6 @@ def _with_distribution(
     from cvmc.integration.study import estimate_study
     from cvmc.statistics import Quantile, Shortfall
 
-    is_single = rows.controls.width == 1 and not isinstance(distribution, list | tuple | dict)
-    if isinstance(statistic, Quantile | Shortfall) and is_single and model is None:
+    if isinstance(statistic, Quantile | Shortfall) and rows.controls.width == 1 and model is None:
         return estimate_tail(rows, distribution, options, statistic)
     return estimate_study(rows, distribution, options, model=model, statistic=statistic)

@@ -121,3 +121,17 @@ def test_an_integral_meets_its_tolerance_and_resumes(statistic, truth, tmp_path)
             outputs, stats.norm(), checkpoint=tmp_path / "run", executor=pool, **options
         )
     assert_allclose(again.confidence_interval(), result.confidence_interval())
+
+
+def test_listed_atoms_give_an_exact_quantile():
+    result = cvmc.expect(lambda k: k, stats.poisson(7), statistic=Quantile(0.9), atol=0.01)
+    assert result.confidence_interval() == (stats.poisson(7).ppf(0.9),) * 2
+    assert not any(finding.doubt for finding in result.findings)
+
+
+def test_a_study_fits_its_own_delta_gamma_control(rng):
+    inputs = rng.exponential(size=(10_000, 4))
+    laws = [stats.expon()] * 4
+    result = cvmc.estimate(inputs.sum(axis=1), inputs, distribution=laws, statistic=Quantile(0.95))
+    assert_near(result, stats.gamma(4).ppf(0.95))
+    assert result.variance_reduction_factor > 5

@@ -11,7 +11,7 @@ Glasserman, Heidelberger and Shahabuddin (2000), Variance reduction techniques f
 value-at-risk.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +21,8 @@ from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import Array
 from cvmc.core.draft import Context, Draft
 from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
 from cvmc.core.inputs.columns import Columns
-from cvmc.core.inputs.declared import one_per_control
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.means import Mean
@@ -43,7 +43,6 @@ _RARITY = 1e4
 _ONE_SIDED = 0.75
 # A ramp's mean is integrated in panels this wide in log odds, each with Gauss and Legendre's rule.
 _PANEL, _NODES = 1.0, 16
-_CONTEXT = Context(can_reorder=True, knows_tails=True)
 
 
 def estimate_tail(
@@ -51,10 +50,9 @@ def estimate_tail(
 ) -> Draft:
     """The draft of a quantile or a shortfall, with ramps of the one control as the controls."""
     name = rows.controls.names[0]
-    if isinstance(distribution, Mapping):
-        is_named = rows.controls.given_names is not None
-        (distribution,) = one_per_control(distribution, [name], "distribution", is_named)
     law = law_of(distribution)
+    if law.names and rows.controls.given_names and name not in law.names:
+        raise InputError(f"distribution names {listing(law.names)}, but the control is {name!r}.")
     if law.dimension != 1 or len(law.loc) != 1:
         raise InputError(
             f"distribution has {len(law.loc)} coordinates, but there is one control, {name!r}."
@@ -78,7 +76,9 @@ def estimate_tail(
         names = [f"{name}, ramp {j} ({ends[j]} to {ends[j + 1]})" for j in range(len(means))]
     controls = Columns("controls", table.T, tuple(names))
     declared = Mean(means, reason="from the control's distribution")
-    return estimate_rows(replace(rows, controls=controls), declared, options, statistic, _CONTEXT)
+    # An indicator is bounded, but a shortfall's fit extrapolates beyond the rows.
+    context = Context(can_reorder=True, knows_tails=isinstance(statistic, Quantile))
+    return estimate_rows(replace(rows, controls=controls), declared, options, statistic, context)
 
 
 def _centres(rows: Rows, control: Array, statistic: Quantile | Shortfall) -> Iterator[float]:

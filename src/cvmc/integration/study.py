@@ -22,6 +22,8 @@ from cvmc.distributions import Law, law_of
 from cvmc.integration import learning
 from cvmc.integration.learning import Candidate, Learner, learned_means, surrogates
 from cvmc.integration.rules import Extent, Sobol
+from cvmc.integration.study_tails import tail_of_study
+from cvmc.statistics import Quantile, Shortfall
 
 _FOLDS, _MODEL_FOLDS = 8, 5
 # A model's mean is found on this many replicates of Sobol points. They grow from the first size to
@@ -68,6 +70,10 @@ def estimate_study(
     x = inputs.take(order)
     z = _standard(law, x)
     findings = _check_law(law, z[:, :_MOST_TESTED_ROWS]) if options.check_means else ()
+    if isinstance(statistic, Quantile | Shortfall) and model is None:
+        tail = tail_of_study(rows.values.sliced(order), z, law, options, statistic)
+        if tail is not None:
+            return tail.noting(*findings)
     learner = surrogates(law, z, _FOLDS) if model is None else _by_model(model, law, x)
     shuffled = Columns(
         "values", values.take(order), values.names, values.is_vector, values.precision

@@ -120,6 +120,8 @@ class Band(NamedTuple):
 
     def measured_margins(self, confidence_level: float) -> Array:
         """The (2, entries) margins of the quantiles, without the allowance for interpolation."""
+        if self.is_exact:
+            return np.zeros((2, len(self.grids)))
         below, above = self.share_margins(confidence_level)
         margins = []
         for grid, at, root in zip(self.grids, self.places, self.roots):
@@ -140,6 +142,14 @@ class Band(NamedTuple):
             places=tuple(self.places[j] for j in chosen),
             roots=tuple(self.roots[j] for j in chosen),
         )
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the anchor is the whole distribution, as when all its atoms were listed."""
+        error = self.means.error
+        if error.replicates is not None or (error.standard_error > EPS**0.75).any():
+            return False
+        return all(grid.is_anchor(self.shares(at)) for grid, at in zip(self.grids, self.places))
 
     @property
     def allowances(self) -> Array:
@@ -225,7 +235,8 @@ class _Indicators(Equation):
         findings = check_resolution(names, band.allowances, draft.standard_error)
         for name, grid in zip(names, self.grids):
             tail = min(grid.level, 1 - grid.level)
-            findings += grid.check_draws(name, means.n, tail, LEAST_BEYOND)
+            if not band.is_exact:
+                findings += grid.check_draws(name, means.n, tail, LEAST_BEYOND)
         # Beside an unbounded end the shares hardly vary, so the other end gives the error.
         sides = band.measured_margins(SLOPE_LEVEL)
         one_sided = np.where(np.isinf(sides).sum(axis=0) == 1, sides.min(axis=0), 0.0)

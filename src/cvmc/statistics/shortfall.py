@@ -115,7 +115,8 @@ class _Hinges(Equation):
         draft = combined(means, band.cells + knots, self.sign * blend / chances, names)
         findings = check_resolution(names, allowances, draft.standard_error)
         for name, grid, chance in zip(names, self.grids, chances):
-            findings += grid.check_draws(name, means.n, chance, _LEAST_BEYOND)
+            if not band.is_exact:
+                findings += grid.check_draws(name, means.n, chance, _LEAST_BEYOND)
             if chance > 0.5:
                 message = (
                     f"{name!r} is the mean of the {'smallest' if self.is_lower else 'largest'} "
