@@ -153,5 +153,7 @@ def test_every_command_writes_a_report(tmp_path, monkeypatch, command):
     monkeypatch.chdir(EXAMPLES)
     path = tmp_path / "report.html"
     assert main([*command.split(), "--report", str(path), "--confidence-level", "0.9"]) == 0
+    if ".csv" in command:
+        assert Page(path).after("File") == [command.split()[1]]
     title = "Credible intervals" if command.startswith("mcmc") else "Intervals"
     assert any(re.search("90% (credible )?interval", word) for word in Page(path).plots[title])
