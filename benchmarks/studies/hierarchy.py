@@ -74,7 +74,10 @@ class Hierarchy:
     def quantiles(self, levels):
         """Exact, of shape (parameter, level)."""
         axes, weights, means, covariances = self.grid
-        sds, joint = np.sqrt(covariances.diagonal(axis1=1, axis2=2)), weights.reshape(len(axes[0]), -1)
+        sds, joint = (
+            np.sqrt(covariances.diagonal(axis1=1, axis2=2)),
+            weights.reshape(len(axes[0]), -1),
+        )
         logs = [grid_quantiles(axes[k], np.log(joint.sum(axis=1 - k)), levels) for k in (0, 1)]
         return np.vstack([mixture_quantiles(weights, means, sds, levels), np.exp(logs)])
 
