@@ -112,3 +112,14 @@ def test_the_interval_allows_for_a_tail_that_the_fit_misses(rng):
         return covers(result, density.second_moment)[0]
 
     assert_rate_at_least(np.array([covered() for _ in range(100)]), 0.9)
+
+
+@pytest.mark.parametrize("d", [3, 30])
+def test_targets_beyond_those_that_the_wide_families_serve_still_gain(rng, d):
+    density = log_gamma(d)
+    x, columns = density.sample(rng, 2000), np.arange(400) % d
+    values = x[..., columns] + np.arange(400)
+    result = mcmc.estimate(values, x, density.score(x), support="real")
+    assert_near(result, density.mean[columns] + np.arange(400))
+    assert result.variance_reduction_factor.min() > 8
+    assert "polynomial fields" not in result.details["chosen"]["value[399]"]

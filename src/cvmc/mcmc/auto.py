@@ -18,46 +18,50 @@ from cvmc.mcmc.targets import Targets
 
 # Columns in the main family and in the others. Completing a low degree is worth going further.
 _BUDGET, _SIDE_BUDGET, _STRETCHED_BUDGET = 850, 450, 1400
-# For more targets than this, trying every width and penalty triples the time and gains 10%.
+# For more targets than this, trying every width and penalty takes three times as long as trying
+# one or two. In high dimension it gains about 10%; in low, where the degrees are high, far more.
 _FEW_TARGETS = 96
 # With this many independent draws a column, a penalty no longer helps.
 _AMPLE_DRAWS = 4
-# The wide sets serve this many targets, or two for each coordinate and `_FEW_TARGETS` more. Any
-# later targets share a set of at most `_NARROW_BUDGET` columns, or the scores alone.
-_MOST_SERVED, _NARROW_BUDGET = 320, 160
+# In high dimension the wide sets serve this many targets, or two a coordinate and a few more.
+_MOST_SERVED = 320
+# Later targets share a set of at most this many columns, or else the scores.
+_NARROW_BUDGET = 160
 
 
 def estimate_auto(chains: Chains) -> Draft:
-    """The estimate from chains that are already read and checked."""
+    """The estimate from chains that are already read and checked. The first targets get most."""
     targets = Targets.of(chains)
     with np.errstate(all="ignore"):
         frame = unbounded_frame(chains)
         average = targets.average(chains, Points(frame.u))
-        d, count = len(frame.u), len(targets.table)
-        room = min(average.folds.fitted.n, chains.moves) * 3 // 4
-        draws = min(average.folds.fitted.n, chains.n / max(chains.correlation_length, 1))
+        d, count, fitted = len(frame.u), len(targets.table), average.folds.fitted.n
+        room = min(fitted, chains.moves) * 3 // 4
+        draws = min(fitted, chains.n / max(chains.correlation_length, 1))
+        is_high = count_fields(d, 2) > min(_STRETCHED_BUDGET, room // 2)
+        is_pruned = is_high and count > _FEW_TARGETS
+        served = max(_MOST_SERVED, 2 * d + _FEW_TARGETS) if is_high else _FEW_TARGETS
+        served = count if d > MOST_SCORES else served
 
-        def add(controls: ControlSet, chosen: Array, *, alone: bool = False) -> None:
-            if chosen.size:
-                is_many = count > _FEW_TARGETS
-                average.add(_pruned(controls, draws, alone) if is_many else controls, chosen)
-
-        served = count if d > MOST_SCORES else max(_MOST_SERVED, 2 * d + _FEW_TARGETS)
-        for controls in _shared_sets(chains, frame, room):
+        def add(controls: ControlSet, start: int, stop: int) -> None:
             for batch in average.batches():
-                add(controls, batch[batch < served])
+                if (chosen := batch[(batch >= start) & (batch < stop)]).size:
+                    average.add(controls, chosen)
+
+        for controls in _shared_sets(chains, frame, room):
+            add(_pruned(controls, draws, alone=False) if is_pruned else controls, 0, served)
         if count > served:
             narrow = field_set("low-degree fields", frame.whitened(), min(_NARROW_BUDGET, room))
-            for batch in average.batches():
-                add(narrow, batch[batch >= served], alone=True)
-        if count_fields(d, 2) > min(_STRETCHED_BUDGET, room // 2):
-            for batch in average.batches():
-                for members, controls in aimed_sets(frame, targets.table[batch], average.folds):
-                    add(controls, batch[members], alone=True)
+            add(_pruned(narrow, draws, alone=False), served, count)
+        for batch in average.batches() if is_high else ():
+            for members, aimed in aimed_sets(frame, targets.table[batch], average.folds):
+                average.add(
+                    _pruned(aimed, draws, alone=True) if is_pruned else aimed, batch[members]
+                )
     return targets.averaged(average, method="auto")
 
 
-def _pruned(controls: ControlSet, draws: float, alone: bool) -> ControlSet:
+def _pruned(controls: ControlSet, draws: float, *, alone: bool) -> ControlSet:
     """The set with fewer candidates: its full width and, unless that is `alone`, its least."""
     widths = sorted({controls.widths[-1 if alone else 0], controls.widths[-1]})
     is_ample = draws >= _AMPLE_DRAWS * widths[-1]
