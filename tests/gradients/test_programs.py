@@ -227,6 +227,32 @@ def test_the_score_function_allows_for_a_support_that_moves(gradients):
     assert_mean(gradients(build, [0.0, 2.0]), [2 / 6 + 1 / 2, 4 / 6 - 1 / 2])
 
 
+def test_a_trained_edge_that_leaves_no_unbiased_gradient_is_refused(gradients):
+    def build(ppl, xp, dist, param):
+        def model():
+            ppl.factor("bonus", xp.where(ppl.sample("z", dist.Normal(0.0, 1.0)) > 1, 3.0, 0.0))
+
+        return model, lambda: ppl.sample("z", dist.Uniform(0.0, param()[0]))
+
+    with pytest.raises(cvmc.InputError, match="support is fixed"):
+        gradients(build, [2.0])
+
+
+def test_without_a_state_a_jump_that_comes_into_reach_later_is_still_felt(rng):
+    numpyro, jax = pytest.importorskip("numpyro"), pytest.importorskip("jax")
+    Normal, elbo = numpyro.distributions.Normal, cvmc.gradients.numpyro.Elbo(n_draws=3)
+
+    def model():
+        numpyro.factor("bonus", 30.0 * (numpyro.sample("x", Normal(0.0, 1.0)) > 0))
+
+    def guide():
+        numpyro.sample("x", Normal(numpyro.param("loc", -50.0), 1.0))
+
+    slope = jax.grad(lambda loc, key: elbo.loss(key, {"loc": loc}, model, guide))
+    keys = jax.random.split(jax.random.key(int(rng.integers(2**31))), 40_000)
+    assert_mean(jax.lax.map(lambda key: slope(0.0, key), keys), -30 * stats.norm.pdf(0))
+
+
 def test_a_masked_site_keeps_its_score(gradients):
     def build(ppl, xp, dist, param):
         def model():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from types import ModuleType
 from typing import cast
 
@@ -14,7 +15,7 @@ from jax.scipy import linalg, special
 from numpy.typing import ArrayLike
 
 from cvmc.backends.jax_steps import stepped_arguments as stepped_arguments
-from cvmc.backends.protocol import Function, Key, Pullback, Result, Tensor
+from cvmc.backends.protocol import Function, Key, Pullback, Result, Tensor, Tree
 from cvmc.core.arrays import Array
 
 xp: ModuleType = jnp
@@ -26,6 +27,13 @@ log_softmax = jax.nn.log_softmax
 log_gamma = special.gammaln
 digamma = special.digamma
 
+# Outside `jit` a scan is compiled at every call, which pays only for more batches than this.
+_MOST_UNCOMPILED = 64
+# Two neighbouring rows stay neighbours through this many rounds with a chance of 2⁻¹⁶.
+_SHUFFLES = 16
+# Odd multipliers that spread each bit of a number over the higher ones, from MurmurHash3.
+_MIXERS = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
+
 
 def from_numpy(array: ArrayLike, like: Tensor) -> Tensor:
     # An array that is not committed to a device follows whatever it is combined with.
@@ -35,6 +43,11 @@ def from_numpy(array: ArrayLike, like: Tensor) -> Tensor:
 
 def to_numpy(array: Tensor) -> Array:
     return np.asarray(array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array)
+
+
+def flatten(tree: Tree) -> tuple[list[Tensor], Callable[[list[Tensor]], Tree]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return leaves, partial(jax.tree.unflatten, structure)
 
 
 def with_gradients(value: Tensor, pairs: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -80,12 +93,74 @@ def linearize(function: Function, point: Tensor) -> tuple[Tensor, Pullback]:
     return value, pullback
 
 
+def summed_gradient(
+    function: Callable[[list[Tensor], Tensor], Tensor],
+    point: list[Tensor],
+    rows_of: Function,
+    numbers: Tensor,
+    weights: Tensor,
+) -> tuple[Tensor, list[Tensor]]:
+    def add(totals: list[Tensor], batch: tuple[Tensor, Tensor]) -> tuple[list[Tensor], Tensor]:
+        number, weight = batch
+        value, slopes = jax.value_and_grad(function)(point, rows_of(number[None])[0])
+        return stop_gradient(
+            ([x + (weight * y).astype(x.dtype) for x, y in zip(totals, slopes)], value)
+        )
+
+    totals = [jnp.zeros_like(x) for x in point]
+    if is_known(numbers) and len(numbers) <= _MOST_UNCOMPILED:
+        found = []
+        for batch in zip(numbers, weights):
+            totals, value = add(totals, batch)
+            found.append(value)
+        return jnp.stack(found), totals
+    totals, values = jax.lax.scan(add, totals, (numbers, weights))
+    return values, totals
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def subsample(key: Key, size: int, count: int) -> Tensor:
+    # The swap-or-not shuffle (Hoang, Morris and Rogaway, 2012) follows each number apart from the
+    # others. It starts from a random run of them, so that each is exactly as likely as any other.
+    pivots = jax.random.randint(key, (_SHUFFLES + 1,), 0, size).astype(jnp.uint32)
+
+    def swap_or_not(rows: Tensor, pivot_and_salt: Tensor) -> tuple[Tensor, None]:
+        pivot, salt = pivot_and_salt
+        partners = jnp.where(rows <= pivot, pivot - rows, pivot + size - rows)
+        bits = (jnp.maximum(rows, partners) + salt * _MIXERS[0]) * _MIXERS[1]
+        bits = (bits ^ (bits >> 15)) * _MIXERS[0]
+        return jnp.where(bits >> 31, partners, rows), None
+
+    start = (pivots[0] + jnp.arange(count, dtype=jnp.uint32)) % size
+    return jax.lax.scan(swap_or_not, start, (pivots[1:], pivots[:-1]))[0].astype(int)
+
+
+def call_if(condition: Tensor, action: Callable[[], None], tree: Tree) -> Tree:
+    def host(one: Tensor) -> Array:
+        action()
+        return np.asarray(one)
+
+    def call(one: Tensor) -> Tensor:
+        if is_known(condition):
+            return host(one)
+        return jax.pure_callback(host, one, one, vmap_method="expand_dims")
+
+    # A callback with an effect would slow the dispatch of every compiled step. A pure one runs
+    # only if its result is used, and the loop spares it under `vmap`, which runs both branches.
+    one = repeat(condition, call, jnp.ones((), jnp.int8))
+    return jax.tree.map(lambda x: x * one.astype(x.dtype), tree)
+
+
 def counter() -> Tensor:
     return jnp.zeros((), jnp.int32)
 
 
 def is_known(array: Tensor) -> bool:
     return not isinstance(array, Tracer)
+
+
+def is_cheap_to_test(array: Tensor) -> bool:
+    return True
 
 
 # Outside `jit`, the next two would compile afresh at every call unless Python decides.

@@ -57,6 +57,9 @@ class Backend(Protocol):
 
     def to_numpy(self, array: Tensor) -> Array: ...
 
+    def flatten(self, tree: Tree) -> tuple[list[Tensor], Callable[[list[Tensor]], Tree]]:
+        """The leaves of a tree, and the function that makes such a tree from a list of them."""
+
     def stop_gradient(self, array: Tensor) -> Tensor: ...
 
     def no_grad(self) -> AbstractContextManager[object]:
@@ -78,6 +81,23 @@ class Backend(Protocol):
         no derivative reaches it, and a zero whose gradient is the parameters' cotangent.
         """
 
+    def summed_gradient(
+        self,
+        function: Callable[[list[Tensor], Tensor], Tensor],
+        point: list[Tensor],
+        rows_of: Function,
+        numbers: Tensor,
+        weights: Tensor,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The value of `function(point, rows)` for each batch, and their weighted gradient.
+
+        `rows_of` maps some of the batches' `numbers` to a matrix of their rows. Only a few batches
+        are held in memory at once. The results are constants.
+        """
+
+    def call_if(self, condition: Tensor, action: Callable[[], None], tree: Tree) -> Tree:
+        """The tree unchanged. Python runs `action` if the condition holds and the tree is used."""
+
     def vmap(self, function: Function) -> Function:
         """In PyTorch, a loop takes over if the function does something that cannot be batched."""
 
@@ -98,6 +118,9 @@ class Backend(Protocol):
 
     def is_known(self, array: Tensor) -> bool:
         """Whether Python can read an array's value, as it cannot while JAX is tracing."""
+
+    def is_cheap_to_test(self, array: Tensor) -> bool:
+        """Whether `call_if` can test an array without making Python wait for a device."""
 
     def cond(
         self, condition: Tensor, if_true: Callable[[], Result], if_false: Callable[[], Result]

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch.utils._pytree import tree_flatten, tree_map
 
 from cvmc.backends.protocol import Function, Key, Pullback, Result, Tensor, Tree
+from cvmc.backends.torch_private import flatten as flatten
+from cvmc.backends.torch_private import gamma as gamma
+from cvmc.backends.torch_private import gamma_slope as gamma_slope
+from cvmc.backends.torch_private import is_batched as is_batched
 from cvmc.backends.torch_steps import stepped_arguments as stepped_arguments
 from cvmc.core.arrays import Array
 from cvmc.core.extras import require
@@ -22,6 +26,8 @@ digamma = torch.digamma
 
 # These operations hand back a gradient of zeros, where a comparison hands back none.
 _STEPS = tuple(f"{name}Backward" for name in ("Sign", "Sgn", "Round", "Floor", "Ceil", "Trunc"))
+# A pass through the data batches its chunks up to these limits, to spread the cost of Python.
+_ROWS_AT_ONCE, _BATCHES_AT_ONCE = 16_384, 64
 
 
 def jit(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -105,11 +111,45 @@ def vmap(function: Function) -> Function:
         # An error that is not about batching comes back from the loop, with a plainer traceback.
         with suppress(RuntimeError):
             return torch.func.vmap(function, randomness="different")(batch)
-        leaves, tree = tree_flatten(batch)
-        outputs = [function(tree.unflatten(row)) for row in zip(*leaves)]
-        return tree_map(lambda *column: torch.stack(column), *outputs)
+        leaves, rebuild = flatten(batch)
+        outputs = [flatten(function(rebuild(list(row)))) for row in zip(*leaves)]
+        return outputs[0][1]([torch.stack(column) for column in zip(*(x for x, _ in outputs))])
 
     return mapped
+
+
+def summed_gradient(
+    function: Callable[[list[Tensor], Tensor], Tensor],
+    point: list[Tensor],
+    rows_of: Function,
+    numbers: Tensor,
+    weights: Tensor,
+) -> tuple[Tensor, list[Tensor]]:
+    point = [x.detach().requires_grad_() for x in point]
+    values, totals = [], [torch.zeros_like(x) for x in point]
+    together = min(max(_ROWS_AT_ONCE // rows_of(numbers[:1]).numel(), 1), _BATCHES_AT_ONCE)
+    for some, shares in zip(numbers.split(together), weights.split(together)):
+        rows, at_point = rows_of(some), partial(function, point)
+        found = vmap(at_point)(rows) if len(rows) > 1 else at_point(rows[0])[None]
+        values.append(found.detach())
+        if found.requires_grad:
+            # The function may close over tensors whose graph the step's own loss still needs.
+            slopes = torch.autograd.grad(
+                found, point, shares.to(found), retain_graph=True, materialize_grads=True
+            )
+            totals = [x + y for x, y in zip(totals, slopes)]
+    return torch.cat(values), totals
+
+
+def subsample(key: np.random.Generator, size: int, count: int) -> Tensor:
+    # NumPy's generator also works inside `vmap`, where PyTorch's would give each particle its own.
+    return torch.from_numpy(key.choice(size, count, replace=False))
+
+
+def call_if(condition: Tensor, action: Callable[[], None], tree: Tree) -> Tree:
+    if condition:
+        action()
+    return tree
 
 
 def counter() -> Tensor:
@@ -118,6 +158,10 @@ def counter() -> Tensor:
 
 def is_known(array: Tensor) -> bool:
     return True
+
+
+def is_cheap_to_test(array: Tensor) -> bool:
+    return bool(array.is_cpu)
 
 
 def cond(
@@ -158,13 +202,3 @@ def normal(key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor:
 
 def uniform(key: Key, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.rand(shape, generator=key, dtype=like.dtype, device=like.device)
-
-
-# `torch.distributions.Gamma.rsample` is made of the next two operations, but offers neither alone.
-def gamma(key: Key, shape: tuple[int, ...], concentration: Tensor) -> Tensor:
-    draws = torch._standard_gamma(concentration.detach().expand(shape), key)
-    return draws.clamp(min=torch.finfo(draws.dtype).tiny)
-
-
-def gamma_slope(concentration: Tensor, draws: Tensor) -> Tensor:
-    return torch._standard_gamma_grad(concentration.expand(draws.shape), draws)

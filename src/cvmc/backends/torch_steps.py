@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from cvmc.backends.protocol import Dependence, Tensor
+from cvmc.backends.torch_private import TorchDispatchMode, flatten
 
 # These can jump although they return floats. So can whatever turns floats into integers.
 _STEPS = {
@@ -95,7 +94,7 @@ class _Exports(TorchFunctionMode):
 
 
 def _tensors(tree: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 
 def _storage(tensor: torch.Tensor) -> StorageWeakRef:

@@ -1,8 +1,12 @@
 """Small array constructions that the array API lacks."""
 
+import math
 from types import ModuleType
 
 from cvmc.backends import Tensor
+
+# Centring by a matrix product costs n² for each coordinate, which pays only for few draws.
+_MOST_BY_PRODUCT = 64
 
 
 def zeros(xp: ModuleType, shape: tuple[int, ...], like: Tensor) -> Tensor:
@@ -18,6 +22,11 @@ def identity(xp: ModuleType, size: int, like: Tensor) -> Tensor:
 def arange(xp: ModuleType, size: int, like: Tensor) -> Tensor:
     """0, 1, ..., `size` − 1 in the dtype, and on the device, of `like`."""
     return xp.arange(size, dtype=like.dtype, device=_device(like))
+
+
+def row_numbers(xp: ModuleType, size: int, like: Tensor) -> Tensor:
+    """0, 1, ..., `size` − 1 as indices, on the device of `like`."""
+    return xp.arange(size, device=_device(like))
 
 
 def tiny(xp: ModuleType, like: Tensor) -> float:
@@ -39,6 +48,17 @@ def cast_like(xp: ModuleType, array: Tensor, like: Tensor) -> Tensor:
 def centred(xp: ModuleType, array: Tensor) -> Tensor:
     """Deviations from the mean over the draws."""
     return array - xp.mean(array, axis=0)
+
+
+def centred_noise(xp: ModuleType, noise: Tensor) -> Tensor:
+    """Standard normal noise that sums to zero over the draws. Two are an antithetic pair."""
+    n = len(noise)
+    scale = math.sqrt(n / (n - 1))
+    if n > _MOST_BY_PRODUCT:
+        return centred(xp, noise) * scale
+    # XLA stores a product, whereas it would generate the noise again for each of its users.
+    projection = identity(xp, n, noise) - 1 / n
+    return xp.reshape(projection @ xp.reshape(noise, (n, -1)), noise.shape) * scale
 
 
 def sum_of_others(xp: ModuleType, array: Tensor) -> Tensor:

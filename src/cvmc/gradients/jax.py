@@ -20,9 +20,9 @@ from cvmc.core.inputs.options import require_choice
 from cvmc.gradients.factors import Declaration
 from cvmc.gradients.families import Parametric
 from cvmc.gradients.families.named import PARAMETERS, named_family, require_parameters
-from cvmc.gradients.methods import checked_options
-from cvmc.gradients.problem import Objective, Problem, State, require_function
-from cvmc.gradients.step import first_state, step
+from cvmc.gradients.methods import checked_options, with_default_draws
+from cvmc.gradients.problem import Objective, Options, Problem, State, batch_of, require_function
+from cvmc.gradients.step import ANCHOR, first_state, step
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
 
@@ -53,7 +53,7 @@ class Estimator:
         *,
         family: str = "normal",
         method: str = "auto",
-        n_draws: int = 16,
+        n_draws: int | None = None,
         batched: bool = False,
         factors: Declaration | None = None,
         vectorized: bool = False,
@@ -63,11 +63,15 @@ class Estimator:
         require_choice("family", family, PARAMETERS)
         self.function, self.family, self.batched = function, family, batched
         self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)
+        self._chooses_draws = n_draws is None
 
-    def init(self, params: Mapping[str, Tree]) -> State:
-        """The state before any step, a dict of arrays. Only the shapes of `params` matter."""
-        family = family_from(self.family, params, self.batched)
-        return first_state(family, self.options)
+    def init(self, params: Mapping[str, Tree], *, data: Tree = None) -> State:
+        """The state before any step, a dict of arrays. Only the shapes of `params` matter.
+
+        Give `data` if the steps will, so that the state has room for the minibatch control.
+        """
+        family, has_data = family_from(self.family, params, self.batched), data is not None
+        return first_state(family, self._options(family, has_data), has_data=has_data)
 
     def loss(
         self,
@@ -75,6 +79,8 @@ class Estimator:
         params: Mapping[str, Tree],
         state: State,
         *args: object,
+        data: Tree = None,
+        indices: Tensor = None,
         noise: Tensor = None,
     ) -> tuple[Tensor, State]:
         """A surrogate for the loss, and the next state.
@@ -82,13 +88,18 @@ class Estimator:
         Its value and its first derivatives are unbiased: those for `params`, for whatever made
         them, for `args`, and for whatever the function closes over. Second derivatives are not.
 
+        `data` is an array, or a tree of them, with all the rows, and `indices` numbers this step's
+        rows. Every row must be equally likely to be among them. The function is then called as
+        ``function(z, batch, *args)``, and must itself scale the batch's terms up to the whole.
+
         `noise` replaces the key's randomness: an (n_draws, coordinates) array, with an axis of rows
         between if batched. It is standard normal for the normal families, uniform for the discrete
         ones, and gamma at rate one for the gamma.
         """
         family = family_from(self.family, params, self.batched)
-        problem = Problem(family, lambda draw: self.function(draw, *args), self.options)
-        return step(problem, key, noise, self._checked_state(family, state))
+        has_data, batch = data is not None, batch_of(backend, data, indices, self.options)
+        problem = Problem(family, self.function, args, self._options(family, has_data), batch)
+        return step(problem, key, noise, self._checked_state(family, state, has_data))
 
     def loss_and_grad(
         self,
@@ -96,13 +107,17 @@ class Estimator:
         params: Mapping[str, Tree],
         state: State,
         *args: object,
+        data: Tree = None,
+        indices: Tensor = None,
         noise: Tensor = None,
     ) -> tuple[Tensor, Tree, State]:
         """The loss, its gradient in the shape of `params`, and the next state."""
         # Its messages are clearer than those of `grad`.
         family_from(self.family, params, self.batched)
         differentiated = jax.value_and_grad(self.loss, argnums=1, has_aux=True)
-        (loss, state), grads = differentiated(key, params, state, *args, noise=noise)
+        (loss, state), grads = differentiated(
+            key, params, state, *args, data=data, indices=indices, noise=noise
+        )
         return loss, grads, state
 
     def sample(self, key: Key, params: Mapping[str, Tree], n: int) -> Tree:
@@ -110,20 +125,28 @@ class Estimator:
         family = family_from(self.family, params, self.batched)
         return family.layout.unflatten(family.draw(family.noise(key, n)))
 
-    def _checked_state(self, family: Parametric, state: State) -> State:
+    def _options(self, family: Parametric, has_data: bool) -> Options:
+        """The options, with the default draws for a step that has `data` or not."""
+        default = with_default_draws(family, self.options, has_data=has_data)
+        return default if self._chooses_draws else self.options
+
+    def _checked_state(self, family: Parametric, state: State, has_data: bool) -> State:
         """The given state in the dtypes of a fresh one, which it must match in shape."""
-        fresh = first_state(family, self.options)
+        fresh = first_state(family, self._options(family, has_data), has_data=has_data)
         given = state if isinstance(state, Mapping) else {"": None}
         if set(given) == set(fresh) and all(jnp.shape(given[x]) == fresh[x].shape for x in fresh):
             return {name: jnp.asarray(state[name], x.dtype) for name, x in fresh.items()}
         # A last, shorter minibatch of an amortised posterior changes only the first axis.
         has_rows = all(len(shape) > 1 for shape in family.layout.shapes)
-        if "calls" in given and has_rows and not self.batched:
+        is_alike = any(x.startswith(ANCHOR) for x in given) == any(
+            x.startswith(ANCHOR) for x in fresh
+        )
+        if "calls" in given and has_rows and is_alike and not self.batched:
             return fresh
         raise InputError(
             f"state does not fit latent arrays of shapes {list(family.layout.shapes)} under "
             f"method={self.options.method!r}. Pass what this estimator's init(params) or its "
-            "previous step returned."
+            "previous step returned. If the steps take data, so must init."
         )
 
 
@@ -144,7 +167,9 @@ class Elbo(Estimator):
         They need a function without jumps. ``"auto"`` does not, and nor do the
         score-function methods: ``"score"``, ``"moving-average"``, ``"leave-one-out"``,
         ``"black-box"`` and ``"score-delta"``.
-    n_draws : int
+    n_draws : int, optional
+        The default is 16. Under ``"auto"``, a normal family takes an antithetic pair if `batched`
+        is set or a step has `data`.
     batched : bool
         Whether the first axis counts independent rows, as in an amortised posterior. The function
         may then return a number for each row, and the loss is their sum. The rows share what is
@@ -162,7 +187,9 @@ class Elbo(Estimator):
     -----
     No baseline or weight depends on the draw that it adjusts, so every method is unbiased from the
     first step. Under a normal family, ``"auto"`` sticks the landing [1]_ and learns a polynomial
-    model of the slope, whose linear part is the quadratic control [2]_.
+    model of the slope, whose linear part is the quadratic control [2]_. Two draws are instead an
+    antithetic pair. Given `data` and `indices`, it also subtracts the batch's slope at an anchor,
+    whose mean comes from an occasional pass through the data [4]_.
 
     If the function compares or rounds the draw, ``"auto"`` searches it for a jump at the first step
     and then ever more rarely, with up to about 800 evaluations each time. Once it has found one, it
@@ -176,6 +203,8 @@ class Elbo(Estimator):
        gradients. Advances in Neural Information Processing Systems 33.
     .. [3] Kool, van Hoof and Welling (2019). Buy 4 REINFORCE samples, get a baseline for free!
        ICLR workshop on deep reinforcement learning and structured prediction.
+    .. [4] Johnson and Zhang (2013). Accelerating stochastic gradient descent using predictive
+       variance reduction. Advances in Neural Information Processing Systems 26.
 
     Examples
     --------

@@ -1,7 +1,7 @@
 """The estimators by name, and which of them suit a family."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -53,6 +53,7 @@ class Method:
         }[self.needs]
 
 
+DEFAULT_DRAWS = 16
 # Learning costs about as much as a small model's step, and its target moves slowly.
 _LEARNING_PERIOD = 8
 # Offered only by the audit, to show that it can see a bias.
@@ -102,19 +103,21 @@ _POLYNOMIAL = Method(
     partial(polynomial.start, higher=True),
     period=_LEARNING_PERIOD,
 )
+_ANTITHETIC = Method(normal.antithetic, "normal")
 _DISCRETE = Method(partial(score.controlled, model=discrete.predict), "score", discrete.start)
 
 
 def checked_options(
     objective: Objective,
     method: str,
-    n_draws: int,
+    n_draws: int | None,
     factors: Declaration | None,
     vectorized: bool,
     rank: int,
 ) -> Options:
     """The options, once the method is known to suit the objective, the draws and the factors."""
     require_choice("method", method, ["auto", *(x for x in METHODS[objective] if x != BIASED)])
+    n_draws = DEFAULT_DRAWS if n_draws is None else n_draws
     declared = None if factors is None else Factors(factors)
     options = Options(objective, method, n_draws, declared, vectorized, rank)
     if method != "auto" and n_draws < METHODS[objective][method].fewest_draws:
@@ -128,6 +131,17 @@ def checked_options(
             "needs the terms' sum. Return that sum, and leave factors out."
         )
     return options
+
+
+def with_default_draws(family: Family, options: Options, *, has_data: bool) -> Options:
+    """The options for a user who gave no `n_draws`.
+
+    Minibatches add noise that more draws cannot remove, so there an antithetic pair is enough. The
+    importance-weighted bound keeps its draws, since their number defines it.
+    """
+    has_batches = isinstance(family, Normal) and (has_data or family.layout.batched)
+    is_pair = has_batches and options.method == "auto" and options.objective == "elbo"
+    return replace(options, n_draws=2) if is_pair else options
 
 
 def suitable(family: Family, options: Options) -> list[str]:
@@ -144,7 +158,9 @@ def method_for(family: Family, options: Options) -> Method:
     methods = METHODS[options.objective]
     if options.method == "auto":
         if methods is not METHODS["importance-weighted"] and isinstance(family, Normal | Discrete):
-            return _POLYNOMIAL if isinstance(family, Normal) else _DISCRETE
+            if isinstance(family, Discrete):
+                return _DISCRETE
+            return _ANTITHETIC if options.n_draws == 2 else _POLYNOMIAL
         order = ["dreg", "weighted-stl", "pathwise", "leave-one-out", "moving-average"]
     else:
         order = [options.method]

@@ -3,11 +3,12 @@
 # The framework is required before it is imported, so that its absence names the extra.
 # ruff: noqa: E402
 
+import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeAlias, TypeVar
 
 from cvmc.core.extras import require
 
@@ -16,70 +17,99 @@ require("numpyro", "numpyro")
 import jax
 import jax.numpy as jnp
 import numpyro
-from numpyro import distributions as dist
+from jax.errors import UnexpectedTracerError
 from numpyro import handlers, infer
-from numpyro.distributions.util import sum_rightmost
 from numpyro.ops.provenance import eval_provenance
 from numpyro.util import check_model_guide_match
 
-from cvmc.backends import Tensor
+from cvmc.backends import Tensor, Tree
 from cvmc.backends import jax as backend
 from cvmc.core.inputs.options import require_choice
 from cvmc.gradients import jax as estimators
 from cvmc.gradients import jumps
+from cvmc.gradients.arrays import centred_noise
 from cvmc.gradients.methods import checked_options
-from cvmc.gradients.problem import State
+from cvmc.gradients.minibatch import Minibatch, Point, first_anchor, subtracted
+from cvmc.gradients.numpyro_handlers import (
+    GivenNoise,
+    HoldScored,
+    Message,
+    Subsamples,
+    Trace,
+    constant,
+    edges,
+    guide_term,
+    has_covariance,
+    is_built_in,
+    is_continuous,
+    is_discrete,
+    is_mixture,
+    is_point_mass,
+    is_scored,
+    latent_sites,
+    noise_shape,
+    normal_parameters,
+    site_term,
+    stuck_term,
+)
+from cvmc.gradients.problem import reported
 from cvmc.gradients.programs import (
     METHODS,
+    Outline,
     Particle,
+    Plate,
     Program,
-    Site,
     Values,
     chosen_roots,
     count_jumps,
-    held_in_support,
-    log_width,
+    count_numbers,
+    moving_edge_error,
     particle,
+    plan_for,
     require_guided,
     score_term,
 )
 
 __all__ = ["SVI", "Elbo"]
 
-# NumPyro's record of one statement, whose entries have many types, and those of one run by name.
-Message: TypeAlias = dict[str, Any]
-Trace: TypeAlias = dict[str, Message]
-Tree = TypeVar("Tree")
-
-# Where `SVI` keeps the controls' state and the search's counters, among the mutable sites.
-_STATE, _SEARCH = "_cvmc_state", "_cvmc_search"
+# Where `SVI` keeps the learned controls, the search's counters and the plates' anchors, among the
+# mutable sites.
+_STATE, _SEARCH, _ANCHORS = "_cvmc_state", "_cvmc_search", "_cvmc_anchors"
+# Without a state, a program that showed no jump at the start is searched once in this many steps.
+_SEARCH_ODDS = 64
+# Up to about this many numbers in all the draws, the overhead of a step outweighs its arithmetic.
+_FREE_NUMBERS = 2048
 
 
 class Elbo(infer.ELBO):  # type: ignore[misc]
     """A replacement for ``Trace_ELBO`` with quieter gradients, which also handles discrete sites.
 
-    The guide's normal sites get the controls of `cvmc.gradients.jax.Elbo`, unless their parameters
-    depend on something random. Sites without a reparameterisation get the score function, summed
-    within their plates, with a leave-one-out baseline. Under ``"auto"``, so do those in which the
-    log joint is found to jump. Other sites are treated as ``Trace_ELBO`` does.
+    It chooses the number of draws from the model and the guide. Under this module's `SVI`, it also
+    controls the noise of each plate that has a ``subsample_size`` and holds no latent site.
 
     Parameters
     ----------
     method : {"auto", "centred", "quadratic", "weighted-stl", "stl", "pathwise"}
-    n_draws : int
-        The particles. They share the subsamples that the guide's plates draw.
+        A named method is applied to the guide's normal sites, and has no minibatch control.
+    n_draws : int, optional
+        The particles, which share one minibatch. The default is one for an amortised guide, up to
+        sixteen for a small model without minibatches, and otherwise an antithetic pair.
 
     Notes
     -----
-    NumPyro's own ``SVI`` keeps no state for a loss. There ``"auto"`` can only centre the noise and
-    stick the landing, and if the program compares or rounds a draw, it searches for a jump at every
-    step. With this module's `SVI` it learns its controls too, and searches rarely.
+    The minibatch control is the batch's gradient at an anchor, whose mean comes from an occasional
+    pass through the data [1]_. If `n_draws` is four or more, a model without it gets the learned
+    controls of `cvmc.gradients.jax.Elbo`. NumPyro's own ``SVI`` keeps no state, and so has neither.
 
-    Discrete sites are not enumerated, so the guide must draw each one.
+    Sites without a reparameterisation get the score function, summed within their plates, with a
+    leave-one-out baseline [2]_. Under ``"auto"``, so do those in which the log joint is found to
+    jump. Discrete sites are not enumerated, so the guide must draw each one.
 
     References
     ----------
-    .. [1] Schulman, Heess, Weber and Abbeel (2015). Gradient estimation using stochastic
+    .. [1] Johnson and Zhang (2013). Accelerating stochastic gradient descent using predictive
+       variance reduction. Advances in Neural Information Processing Systems 26.
+    .. [2] Schulman, Heess, Weber and Abbeel (2015). Gradient estimation using stochastic
        computation graphs. Advances in Neural Information Processing Systems 28.
 
     Examples
@@ -96,10 +126,11 @@ class Elbo(infer.ELBO):  # type: ignore[misc]
 
     can_infer_discrete = True
 
-    def __init__(self, *, method: str = "auto", n_draws: int = 16, rank: int = 8) -> None:
+    def __init__(self, *, method: str = "auto", n_draws: int | None = None, rank: int = 8) -> None:
         require_choice("method", method, METHODS)
         self.options = checked_options("elbo", method, n_draws, None, True, rank)
-        super().__init__(num_particles=n_draws)
+        self.n_draws = n_draws
+        super().__init__(num_particles=self.options.n_draws)
 
     def loss(
         self,
@@ -111,7 +142,7 @@ class Elbo(infer.ELBO):  # type: ignore[misc]
         **kwargs: object,
     ) -> Tensor:
         """A surrogate for the loss, whose value and first derivatives are unbiased."""
-        return _Step(rng_key, param_map, model, guide, args, kwargs, self).loss()[0]
+        return _Step(rng_key, _watched(param_map), model, guide, args, kwargs, self).loss()[0]
 
     def loss_with_mutable_state(
         self,
@@ -123,13 +154,25 @@ class Elbo(infer.ELBO):  # type: ignore[misc]
         **kwargs: object,
     ) -> dict[str, Tensor]:
         """The `loss`, with the programs' mutable sites and whatever this step has learned."""
-        step = _Step(rng_key, param_map, model, guide, args, kwargs, self)
+        step = _Step(rng_key, _watched(param_map), model, guide, args, kwargs, self)
         loss, learned = step.loss()
         return {"loss": loss, "mutable_state": (step.mutable_sites() | learned) or None}
 
 
 class SVI(infer.SVI):  # type: ignore[misc]
-    """NumPyro's ``SVI``, whose state also carries what an `Elbo` loss has learned."""
+    """NumPyro's ``SVI``, whose state also carries what an `Elbo` loss has learned.
+
+    Notes
+    -----
+    The minibatch control [1]_ and the learned controls need a memory between steps, which NumPyro's
+    own class does not give a loss. It is kept among the state's mutable sites, so `update` stays a
+    pure function. With any other loss, this class is NumPyro's.
+
+    References
+    ----------
+    .. [1] Johnson and Zhang (2013). Accelerating stochastic gradient descent using predictive
+       variance reduction. Advances in Neural Information Processing Systems 26.
+    """
 
     def init(
         self, rng_key: jax.Array, *args: object, init_params: Values | None = None, **kwargs: object
@@ -139,13 +182,34 @@ class SVI(infer.SVI):  # type: ignore[misc]
         if not isinstance(self.loss, Elbo):
             return first
         mutable, kwargs = first.mutable_state or {}, kwargs | self.static_kwargs
-        params = self.get_params(first) | mutable
-        step = _Step(rng_key, params, self.model, self.guide, args, kwargs, self.loss)
-        return first._replace(mutable_state=(mutable | step.first_state()) or None)
+
+        @jax.jit
+        def first_state(params: Values) -> dict[str, Tree]:
+            step = _Step(rng_key, params, self.model, self.guide, args, kwargs, self.loss)
+            return step.first_state()
+
+        own = first_state(self.get_params(first) | mutable)
+        return first._replace(mutable_state=(mutable | own) or None)
+
+
+def _watched(params: Values) -> Values:
+    """The same parameters, whose gradient is reported if it is not finite."""
+    leaves, rebuild = backend.flatten(params)
+    trained = [i for i, x in enumerate(leaves) if not backend.is_known(x) and x.dtype.kind == "f"]
+    watched = dict(zip(trained, _watch([leaves[i] for i in trained])))
+    return dict(rebuild([watched.get(i, x) for i, x in enumerate(leaves)]))
+
+
+@jax.custom_vjp
+def _watch(arrays: list[Tensor]) -> list[Tensor]:
+    return arrays
+
+
+_watch.defvjp(lambda x: (x, x), lambda x, gradients: (reported(backend, gradients, lambda: x),))
 
 
 class _Step:
-    """One step's model and guide. A first run of the guide finds its roots and its subsamples."""
+    """One step's model and guide. A first run of both draws the subsamples and shows their form."""
 
     def __init__(
         self,
@@ -157,38 +221,50 @@ class _Step:
         kwargs: Mapping[str, object],
         loss: Elbo,
     ) -> None:
-        self.model, self.guide, self.args, self.kwargs = model, guide, args, kwargs
-        self.first_key, self.noise_key, self.rest_key = jax.random.split(key, 3)
-        self.options, self.given = loss.options, dict(params)
-        self.learned = {name: params[name] for name in (_STATE, _SEARCH) if name in params}
-        self.first = self._trace(guide, self.first_key, {})
-        self.given |= {name: x["value"] for name, x in self.first.items() if x["type"] == "plate"}
-        self.roots = self._roots()
+        self.model, self.guide, self.args, self.kwargs, self.elbo = model, guide, args, kwargs, loss
+        self.first_key, self.noise_key, self.rest_key, rows_key = jax.random.split(key, 4)
+        self.given = dict(params)
+        self.learned = {x: self.given.pop(x) for x in (_STATE, _SEARCH, _ANCHORS) if x in params}
+        subsamples = Subsamples(rows_key)
+        with subsamples:
+            self.first = self._trace(guide, self.first_key, {})
+            self.first_model = self._trace(handlers.replay(model, self.first), self.rest_key, {})
+        sites = self.first | self.first_model
+        self.given |= {x.name: rows for x, rows in subsamples.rows.items()}
+        # A handler of the user's may have replaced the rows.
+        drawn = [x for x, rows in subsamples.rows.items() if sites[x.name]["value"] is rows]
+        self.subsampled = {plate.name for plate in subsamples.rows}
+        self.plan = plan_for(self._outline(drawn), loss.options.method, loss.n_draws, _FREE_NUMBERS)
+        self.roots = self._roots() if self.plan.learns else {}
         self.is_full = any("scale_tril" in root for root in self.roots.values())
 
-    def first_state(self) -> dict[str, State]:
+    def first_state(self) -> dict[str, Tree]:
         """What the loss carries from step to step, before the first."""
         controls = self._estimator(learns=True).init(self._family) if self.roots else {}
         counters = {"calls": backend.counter(), "jumps": backend.counter()} if self._stepped else {}
-        return {name: x for name, x in ((_STATE, controls), (_SEARCH, counters)) if x}
+        like = jax.tree.leaves(self._variables(self._latent_values(self.first_model)))
+        anchors = {str(x): first_anchor(backend, like) for x in self.plan.plates if like}
+        parts = {_STATE: controls, _SEARCH: counters, _ANCHORS: anchors}
+        return {name: part for name, part in parts.items() if part}
 
-    def loss(self) -> tuple[Tensor, dict[str, State]]:
+    def loss(self) -> tuple[Tensor, dict[str, Tree]]:
         """The surrogate for the loss, and the next state of whatever was carried to this step."""
-        if not self._stepped:
-            return self._controlled_loss()
-        counters = self.learned.get(_SEARCH, {"calls": 0, "jumps": backend.counter()})
-        found = self._count_jumps(
-            jumps.is_due(counters["calls"], counters["jumps"]), counters["jumps"]
-        )
-        loss, learned = backend.cond(found > 0, self._loss_with_jumps, self._controlled_loss)
-        if _SEARCH in learned:
-            learned = learned | {_SEARCH: {"calls": counters["calls"] + 1, "jumps": found}}
-        return loss, learned
+        for name in self._moving([x for x, site in self._drawn.items() if is_mixture(site)]):
+            raise moving_edge_error(name)
+        elbo, draws, learned = self._elbo_with_search() if self._stepped else self._smooth_elbo()
+        if _ANCHORS in learned:
+            anchors = dict(learned[_ANCHORS])
+            for plate in self.plan.plates:
+                if str(plate) in anchors:
+                    elbo, anchors[str(plate)] = self._anchored(
+                        elbo, draws, plate, anchors[str(plate)]
+                    )
+            learned = learned | {_ANCHORS: anchors}
+        return -elbo, learned
 
     def mutable_sites(self) -> Values:
         """Running statistics, such as batch normalisation's, which come from the first run."""
-        model = self._trace(handlers.replay(self.model, self.first), self.rest_key, {})
-        sites = self.first | model
+        sites = self.first | self.first_model
         return {name: site["value"] for name, site in sites.items() if site["type"] == "mutable"}
 
     def _trace(self, program: Program, key: jax.Array, values: Values) -> Trace:
@@ -198,43 +274,211 @@ class _Step:
         return trace
 
     @property
+    def _drawn(self) -> Trace:
+        """The guide's latent sites in the first run, without those that only follow others."""
+        return {name: x for name, x in latent_sites(self.first).items() if not is_point_mass(x)}
+
+    def _outline(self, drawn: list[Plate]) -> Outline:
+        """The form of the programs, given the plates whose rows were drawn for them."""
+        observed = [x for x in self.first_model.values() if x.get("is_observed")]
+        latent = [*latent_sites(self.first).values(), *latent_sites(self.first_model).values()]
+        local = {frame.name for site in latent for frame in site["cond_indep_stack"]}
+        trained = [self.given.get(x) for x, site in self.first.items() if site["type"] == "param"]
+        scales = [x["scale"] for x in observed if x["scale"] is not None]
+        return Outline(
+            latent=count_numbers(x["value"] for x in self._drawn.values()),
+            observed=count_numbers(x["value"] for x in observed),
+            parameters=count_numbers(jax.tree.leaves(trained)),
+            has_covariance=any(map(has_covariance, self._drawn.values())),
+            has_scores=any(is_scored(x, ()) for x in self._drawn.values()),
+            is_scaled=any(not isinstance(x, int | float) or x > 1 for x in scales),
+            plates=[x for x in drawn if x.name not in local and self._selects_data(x)],
+        )
+
+    def _selects_data(self, plate: Plate) -> bool:
+        """Whether a plate's rows reach its observations, and none of the guide's draws."""
+
+        def run(for_guide: Tensor, for_model: Tensor) -> tuple[Values, list[Tensor]]:
+            guide = latent_sites(self._trace(self.guide, self.first_key, {plate.name: for_guide}))
+            values = {name: x["value"] for name, x in guide.items()}
+            model = self._trace(self.model, self.rest_key, values | {plate.name: for_model})
+            return values, [(x["fn"], x["value"]) for x in self._sites_in(model, plate)]
+
+        rows = self.given[plate.name]
+        values, sites = eval_provenance(run, for_guide=rows, for_model=rows)
+        return not any(values.values()) and any("for_model" in x for x in jax.tree.leaves(sites))
+
+    def _sites_in(self, model: Trace, plate: Plate) -> list[Message]:
+        """The model's sample statements that lie in this subsampled plate and in no other."""
+        return [
+            site
+            for site in model.values()
+            if site["type"] == "sample"
+            and self.subsampled & {x.name for x in site["cond_indep_stack"]} == {plate.name}
+        ]
+
+    def _latent_values(self, model: Trace) -> Values:
+        """The continuous latent values outside subsampled plates, if anchors need them."""
+        return {
+            name: site["value"]
+            for name, site in latent_sites(model).items()
+            if self.plan.plates
+            and not is_discrete(site)
+            and not self.subsampled & {x.name for x in site["cond_indep_stack"]}
+        }
+
+    def _variables(self, latent: Values) -> dict[str, Tree]:
+        """What an anchor fixes: these latent values, and the model's own parameters."""
+        names = [name for name, site in self.first_model.items() if site["type"] == "param"]
+        return latent | {name: self.given[name] for name in names if name in self.given}
+
+    def _anchored(
+        self, elbo: Tensor, draws: Values, plate: Plate, anchor: Tree
+    ) -> tuple[Tensor, Tree]:
+        """The ELBO less one plate's minibatch control, and its next anchor."""
+        centre = {name: jnp.mean(x, axis=0) for name, x in draws.items()}
+        point, rebuild = backend.flatten(self._variables(centre))
+        if not anchor.fits(point):
+            return elbo, anchor
+        frozen = self._frozen()
+        others = {x: jnp.arange(len(self.given[x])) for x in self.subsampled}
+
+        def likelihood(point: Point, rows: Tensor) -> Tensor:
+            values = others | rebuild(point) | {plate.name: rows}
+            with numpyro.validation_enabled(False):
+                model = frozen._trace(self.model, jax.random.key(0), values)
+                return sum(jnp.sum(site_term(x).term) for x in self._sites_in(model, plate))
+
+        draw = jax.tree.leaves(self._variables({name: x[0] for name, x in draws.items()}))
+        batch = Minibatch(backend, likelihood, plate.size, self.given[plate.name])
+        control, anchor = batch.control(anchor, point, draw)
+        return subtracted(backend, elbo, control, point), anchor
+
+    def _frozen(self) -> "_Step":
+        """This step, with no derivative passing through its parameters or its arguments."""
+        frozen = copy(self)
+        frozen.given, frozen.args, frozen.kwargs = constant((self.given, self.args, self.kwargs))
+        return frozen
+
+    @property
     def _family(self) -> dict[str, Values]:
         """The roots' parameters, as `cvmc.gradients.jax.Elbo` takes them."""
         keys = ("loc", "scale_tril" if self.is_full else "log_scale")
         return {key: {name: root[key] for name, root in self.roots.items()} for key in keys}
 
     def _estimator(self, *, learns: bool) -> estimators.Elbo:
-        options = self.options
+        options = self.elbo.options
         estimator = estimators.Elbo(
-            self._log_joint,
+            lambda draws: self._particles(draws, {})[0],
             family="full-normal" if self.is_full else "normal",
             method="centred" if options.method == "auto" and not learns else options.method,
-            n_draws=options.n_draws,
+            n_draws=self.plan.n_draws,
             vectorized=True,
             rank=options.rank,
         )
-        estimator.options = replace(estimator.options, seeks_jumps=False)
+        estimator.options = replace(estimator.options, is_inner=True)
         return estimator
 
-    def _controlled_loss(self) -> tuple[Tensor, dict[str, State]]:
-        """The loss of a continuous log joint, with controls on the roots."""
+    def _smooth_elbo(self) -> tuple[Tensor, Values, dict[str, Tree]]:
+        """The ELBO of a continuous log joint, the draws that anchors need, and the next state."""
         if not self.roots:
-            return -jnp.mean(self._log_joint({})), self.learned
+            return self._direct_elbo(())
         learns = _STATE in self.learned
         estimator = self._estimator(learns=learns)
         state = self.learned[_STATE] if learns else estimator.init(self._family)
         loss, state = estimator.loss(self.noise_key, self._family, state)
-        return loss.astype(float), self.learned | ({_STATE: state} if learns else {})
+        return -loss.astype(float), {}, self.learned | ({_STATE: state} if learns else {})
 
-    def _loss_with_jumps(self) -> tuple[Tensor, dict[str, State]]:
-        """The loss with the score function at each site that passes through a step."""
-        return -jnp.mean(self._log_joint({}, self._stepped)).astype(float), self.learned
+    def _direct_elbo(self, jumping: Collection[str]) -> tuple[Tensor, Values, dict[str, Tree]]:
+        """The same without learned controls, and with the score function at the `jumping` sites."""
+        n, noise = self.plan.n_draws, {}
+        found = {name: noise_shape(x) for name, x in self._drawn.items() if name not in jumping}
+        shapes = {name: shape for name, shape in found.items() if shape is not None}
+        if shapes and self.elbo.options.method == "auto":
+            # One call to the generator compiles and runs faster than one for each site.
+            size = sum(map(math.prod, shapes.values()))
+            flat = jax.random.normal(self.noise_key, (1 if n == 2 else n, size))
+            if n > 1:
+                flat = jnp.array([[1], [-1]]) @ flat if n == 2 else centred_noise(jnp, flat)
+            for name, shape in shapes.items():
+                part, flat = jnp.split(flat, [math.prod(shape)], axis=1)
+                noise[name] = part.reshape(n, *shape).astype(self.first[name]["value"].dtype)
+        totals, draws = self._particles({}, noise, jumping)
+        return jnp.mean(totals).astype(float), draws, self.learned
+
+    def _elbo_with_search(self) -> tuple[Tensor, Values, dict[str, Tree]]:
+        """The same for a log joint that passes through a step, and so may jump."""
+        moving, with_jumps = self._moving(self._stepped), partial(self._direct_elbo, self._stepped)
+        counters = self.learned.get(_SEARCH)
+        at_start = self._jumps_at_start() if moving or not counters else None
+        if at_start and moving:
+            raise moving_edge_error(moving[0])
+        if at_start:
+            return with_jumps()
+
+        def refuse() -> None:
+            raise moving_edge_error(moving[0])
+
+        def search(wanted: Tensor, found: Tensor) -> Tensor:
+            found = self._count_jumps(wanted, found)
+            return backend.call_if(found > 0, refuse, found) if moving else found
+
+        if counters:
+            found = search(jumps.is_due(counters["calls"], counters["jumps"]), counters["jumps"])
+            elbo, draws, learned = backend.cond(found > 0, with_jumps, self._smooth_elbo)
+            return (
+                elbo,
+                draws,
+                learned | {_SEARCH: {"calls": counters["calls"] + 1, "jumps": found}},
+            )
+        if at_start is None:
+            found = search(jnp.asarray(True), backend.counter())
+            return backend.cond(found > 0, with_jumps, self._smooth_elbo)
+        # Nothing can be remembered. A rare search is still unbiased if what it finds counts for all
+        # the steps that made none.
+        elbo, draws, learned = self._smooth_elbo()
+        found = search(jax.random.bernoulli(self.first_key, 1 / _SEARCH_ODDS), backend.counter())
+        change = backend.cond(found > 0, lambda: with_jumps()[0] - elbo, lambda: 0 * elbo)
+        return elbo + _SEARCH_ODDS * change, draws, learned
+
+    def _jumps_at_start(self) -> bool | None:
+        """Whether the log joint jumps at the initial parameters, or None if it cannot be told."""
+
+        def search(key: jax.Array) -> Tensor:
+            start = _Step(key, {}, self.model, self.guide, self.args, self.kwargs, self.elbo)
+            return start._count_jumps(jnp.asarray(True), backend.counter())
+
+        # Outside `jit` this would be compiled anew at every step.
+        arguments = jax.tree.leaves((self.args, self.kwargs))
+        if not backend.is_known(self.first_key) and all(map(backend.is_known, arguments)):
+            # The programs may close over traced arrays, or have parameters with no initial value.
+            with suppress(TypeError, ValueError, UnexpectedTracerError):
+                with jax.ensure_compile_time_eval():
+                    key = jax.random.key(0)
+                found = jax.jit(search).lower(key).compile()(key)
+                return bool(backend.to_numpy(found))
+        return None
+
+    def _moving(self, names: list[str]) -> list[str]:
+        """Those of the guide's sites whose support has an edge that the parameters move."""
+
+        def bounds(params: Values) -> dict[str, list[Tensor]]:
+            trace = self._trace(self.guide, self.first_key, params)
+            return {name: edges(trace[name]["fn"]) for name in names}
+
+        if not any(edges(self.first[name]["fn"]) for name in names):
+            return []
+        trained = [
+            x for x, site in self.first.items() if site["type"] == "param" and x in self.given
+        ]
+        sources = eval_provenance(bounds, params={name: self.given[name] for name in trained})
+        return [name for name in names if any(sources[name])]
 
     def _roots(self) -> dict[str, Values]:
         """The parameters of the normal sites that depend on nothing random but the subsamples."""
 
         def normals(trace: Trace) -> dict[str, Values]:
-            found = {name: _normal(site) for name, site in _latent(trace).items()}
+            found = {name: normal_parameters(site) for name, site in latent_sites(trace).items()}
             return {name: parameters for name, parameters in found.items() if parameters}
 
         free = normals(self.first)
@@ -249,17 +493,17 @@ class _Step:
     @cached_property
     def _stepped(self) -> list[str]:
         """The differentiable sites in which the log joint may jump, if the method seeks jumps."""
-        latent = _latent(self.first)
-        names = [name for name, x in latent.items() if _is_continuous(x) and x["fn"].has_rsample]
-        if self.options.method != "auto" or not names:
+        latent = latent_sites(self.first)
+        names = [name for name, x in latent.items() if is_continuous(x) and x["fn"].has_rsample]
+        if self.elbo.options.method != "auto" or not names:
             return []
 
         def ingredients(*values: Tensor) -> list[object]:
             # NumPyro's own densities are continuous, though many branch for the sake of accuracy.
             return [
                 (jax.tree.leaves(x["fn"]), x["value"], x["scale"])
-                if _is_built_in(x["fn"])
-                else _site(x).term
+                if is_built_in(x["fn"])
+                else site_term(x).term
                 for x in self._samples_at(dict(zip(names, values)))
             ]
 
@@ -269,8 +513,8 @@ class _Step:
     def _samples_at(self, values: Values) -> list[Message]:
         """The sample statements of both programs at `values`, and else at the first run's draws."""
         # Point masses are functions of other draws, and must follow them.
-        latent = _latent(self.first).items()
-        held = {name: x["value"] for name, x in latent if not _is_point_mass(x)}
+        latent = latent_sites(self.first).items()
+        held = {name: x["value"] for name, x in latent if not is_point_mass(x)}
         with numpyro.validation_enabled(False):
             guide = self._trace(self.guide, self.first_key, held | values)
             model = self._trace(handlers.replay(self.model, guide), self.rest_key, {})
@@ -279,13 +523,12 @@ class _Step:
     def _count_jumps(self, wanted: Tensor, found: Tensor) -> Tensor:
         """The count `found`, plus one if a search is `wanted` and finds a jump."""
         # No derivative passes through a search, so it runs on a step whose parameters are constant.
-        frozen = copy(self)
-        frozen.given, frozen.args, frozen.kwargs = _constant((self.given, self.args, self.kwargs))
+        frozen = self._frozen()
         frozen.first = frozen._trace(self.guide, self.first_key, {})
 
         def log_density(values: Values) -> Tensor:
             # The guide's terms are added, so that a jump shared with the model cannot cancel.
-            return sum(jnp.sum(_site(site).term) for site in frozen._samples_at(values))
+            return sum(jnp.sum(site_term(site).term) for site in frozen._samples_at(values))
 
         def draw(key: jax.Array) -> Values:
             trace = frozen._trace(self.guide, key, {})
@@ -297,19 +540,23 @@ class _Step:
         like = {name: self.first[name]["value"] for name in self._stepped}
         return count_jumps(backend, like, log_density, sample, wanted, found)
 
-    def _log_joint(self, draws: Values, jumping: Collection[str] = ()) -> Tensor:
-        """For each draw of the roots, the ELBO's other terms, with their score functions."""
-        keys = jax.random.split(self.rest_key, (self.options.n_draws, 2))
-        totals, scored = jax.vmap(partial(self._particle, jumping))(keys, draws)
-        return totals + sum(score_term(backend, *pair) for pair in scored.values())
+    def _particles(
+        self, draws: Values, noise: Values, jumping: Collection[str] = ()
+    ) -> tuple[Tensor, Values]:
+        """Each particle's ELBO, less the density of any roots in `draws`, and its latent values."""
+        keys = jax.random.split(self.rest_key, (self.plan.n_draws, 2))
+        totals, scored, latent = jax.vmap(partial(self._particle, jumping))(keys, draws, noise)
+        return totals + sum(score_term(backend, *pair) for pair in scored.values()), latent
 
-    def _particle(self, jumping: Collection[str], keys: jax.Array, draw: Values) -> Particle:
-        """Run the guide and the model at one draw of the roots."""
-        with _HoldScored(jumping):  # The outermost handler is the first to see each draw.
+    def _particle(
+        self, jumping: Collection[str], keys: jax.Array, draw: Values, noise: Values
+    ) -> Particle:
+        """Run the guide and the model at one draw of the roots, or at given noise."""
+        with HoldScored(jumping), GivenNoise(noise):  # The outermost is the first to see a draw.
             guide = self._trace(self.guide, keys[0], draw)
         model = self._trace(handlers.replay(self.model, guide), keys[1], {})
-        latent = _latent(model).items()
-        require_guided([name for name, x in latent if name not in guide and _is_discrete(x)])
+        latent = latent_sites(model).items()
+        require_guided([name for name, x in latent if name not in guide and is_discrete(x)])
         check_model_guide_match(model, guide)
         own = {}
         for name, site in guide.items():
@@ -317,118 +564,10 @@ class _Step:
                 # The family counts this density once; a subsample's scale asks for more.
                 if site["scale"] is not None:
                     frozen = jax.lax.stop_gradient(self.first[name]["fn"])
-                    own[name] = _site(site | {"fn": frozen, "scale": 1 - site["scale"]})
+                    own[name] = site_term(site | {"fn": frozen, "scale": 1 - site["scale"]})
+            elif name in noise and self.plan.n_draws > 1:
+                own[name] = stuck_term(site)
             elif site["type"] == "sample":
-                own[name] = _guide_site(site, _is_scored(site, jumping))
-        return particle(backend, [_site(x) for x in model.values() if x["type"] == "sample"], own)
-
-
-class _HoldScored(numpyro.primitives.Messenger):  # type: ignore[misc]
-    """Removes the derivative from each draw that gets the score function, which would repeat it."""
-
-    def __init__(self, jumping: Collection[str]) -> None:
-        super().__init__()
-        self._jumping = jumping
-
-    def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] == "sample" and _is_scored(msg, self._jumping):
-            msg["value"], msg["intermediates"] = jax.lax.stop_gradient(msg["value"]), []
-            if _is_continuous(msg):
-                msg["value"] = held_in_support(backend, msg["value"], msg["fn"].support)
-
-
-def _site(site: Message, log_prob: Tensor = None) -> Site:
-    """A site whose term is its scaled log density."""
-    if log_prob is None:
-        intermediates = [site["intermediates"]] if site["intermediates"] else []
-        log_prob = jnp.asarray(site["fn"].log_prob(site["value"], *intermediates))
-    plates = {frame.name: frame.dim for frame in site["cond_indep_stack"]}
-    return Site(log_prob if site["scale"] is None else log_prob * site["scale"], plates)
-
-
-def _guide_site(site: Message, is_scored: bool) -> Site:
-    """A site of the guide, with the score function that its gradient needs, if any."""
-    if not is_scored:
-        own = _site(site)
-        return replace(own, term=-own.term)
-    fn, value = site["fn"], site["value"]
-    # The gradient of the site's own term is a score, whose mean is zero.
-    term, base = jax.lax.stop_gradient(fn.log_prob(value)), _unmasked(fn)
-    # A mask hides a density from the ELBO, but the draw is still made from it.
-    score = sum_rightmost(base.log_prob(value), fn.event_dim - base.event_dim)
-    if _is_continuous(site):
-        jacobian = log_width(backend, score, value, fn.support)
-        score, term = score + jacobian, term - jacobian
-    return replace(_site(site, -term), score=score)
-
-
-def _constant(tree: Tree) -> Tree:
-    """The same tree, through whose arrays no derivative passes."""
-    constant: Tree = jax.tree.map(
-        lambda x: x if backend.is_known(x) else jax.lax.stop_gradient(x), tree
-    )
-    return constant
-
-
-def _latent(trace: Trace) -> Trace:
-    return {name: x for name, x in trace.items() if x["type"] == "sample" and not x["is_observed"]}
-
-
-def _is_scored(site: Message, jumping: Collection[str]) -> bool:
-    """Whether a site of the guide gets the score function."""
-    if site["is_observed"] or _is_point_mass(site):
-        return False
-    return site["name"] in jumping or _is_discrete(site) or not site["fn"].has_rsample
-
-
-def _is_discrete(site: Message) -> bool:
-    """Whether a site's support is discrete, as its dtype or its distribution declares."""
-    if not jnp.issubdtype(jnp.result_type(site["value"]), jnp.inexact):
-        return True
-    try:
-        return bool(site["fn"].support.is_discrete)
-    except (AttributeError, NotImplementedError):
-        return False
-
-
-def _is_point_mass(site: Message) -> bool:
-    return isinstance(_unmasked(site["fn"]), dist.Delta)
-
-
-def _is_continuous(site: Message) -> bool:
-    return not (_is_discrete(site) or _is_point_mass(site))
-
-
-def _is_built_in(fn: dist.Distribution) -> bool:
-    """Whether NumPyro wrote all of a density. A mixture may jump at its components' edges."""
-    base = _unmasked(fn)
-    if isinstance(base, dist.TransformedDistribution) and not _is_built_in(base.base_dist):
-        return False
-    is_mixture = isinstance(base, dist.MixtureGeneral)
-    return type(base).__module__.startswith("numpyro.") and not is_mixture
-
-
-def _unwrapped(fn: dist.Distribution) -> dist.Distribution:
-    """The distribution within any expansions and regroupings of axes."""
-    while isinstance(fn, dist.Independent | dist.ExpandedDistribution):
-        fn = fn.base_dist
-    return fn
-
-
-def _unmasked(fn: dist.Distribution) -> dist.Distribution:
-    """The distribution within any masks too."""
-    fn = _unwrapped(fn)
-    return _unmasked(fn.base_dist) if isinstance(fn, dist.MaskedDistribution) else fn
-
-
-def _normal(site: Message) -> Values:
-    """The site's parameters as a family takes them; none unless it is normal."""
-    base, value = _unwrapped(site["fn"]), site["value"]
-    if type(base) is dist.Normal and value.size:
-        loc, scale = (
-            jnp.broadcast_to(x, value.shape).astype(value.dtype) for x in (base.loc, base.scale)
-        )
-        return {"loc": loc, "log_scale": jnp.log(scale)}
-    if type(base) is dist.MultivariateNormal and value.ndim == 1:
-        return {"loc": jnp.broadcast_to(base.loc, value.shape), "scale_tril": base.scale_tril}
-    return {}
+                own[name] = guide_term(site, is_scored(site, jumping))
+        sites = [site_term(x) for x in model.values() if x["type"] == "sample"]
+        return particle(backend, sites, own, self._latent_values(model))

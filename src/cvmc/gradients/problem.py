@@ -1,14 +1,17 @@
 """One expectation to differentiate, and the options that both frameworks share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal, TypeAlias
 
-from cvmc.backends import Tensor, Tree, backend_of
+from cvmc.backends import Backend, Tensor, Tree, backend_of
 from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding, warn_of
+from cvmc.gradients.arrays import widened
 from cvmc.gradients.factors import Factors
 from cvmc.gradients.families import Family
+from cvmc.gradients.minibatch import Control
 
 State: TypeAlias = dict[str, Tensor]
 # A surrogate for the objective, and if there is anything to learn, a way to get the next state.
@@ -17,6 +20,13 @@ Objective: TypeAlias = Literal["elbo", "expectation", "importance-weighted"]
 
 # The learned control holds rank³ numbers, and multiplies by them at every draw.
 MOST_RANK = 64
+_NOT_FINITE = Finding(
+    "gradient-not-finite",
+    "The gradient is infinite or NaN, and a step along it will spoil the parameters. A NaN in the "
+    "data does this even where a mask or a `where` hides it, so replace missing values with any "
+    "valid number before masking them. Otherwise look for an overflow, or lower the learning rate.",
+    doubt=True,
+)
 
 
 class NoSlopeError(InputError):
@@ -27,7 +37,8 @@ class NoSlopeError(InputError):
 class Options:
     """An estimator's options, as `cvmc.gradients.jax.Elbo` describes them.
 
-    `seeks_jumps` is false where the caller makes its own search, or needs no gradient.
+    `is_inner` is true where the caller itself searches for jumps and checks the gradient, or needs
+    no gradient.
     """
 
     objective: Objective
@@ -36,7 +47,7 @@ class Options:
     factors: Factors | None = None
     vectorized: bool = False
     rank: int = 8
-    seeks_jumps: bool = True
+    is_inner: bool = False
 
     def __post_init__(self) -> None:
         for name, count in (("n_draws", self.n_draws), ("rank", self.rank)):
@@ -49,6 +60,59 @@ class Options:
             )
 
 
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of a user's data: the `leaves` that `rebuild` makes into their tree, at `rows`."""
+
+    leaves: list[Tensor]
+    rebuild: Callable[[list[Tensor]], Tree]
+    rows: Tensor
+
+    @property
+    def size(self) -> int:
+        """The rows in the data."""
+        return len(self.leaves[0])
+
+    def select(self) -> Tree:
+        """The user's tree, with only these rows in each array."""
+        return self.rebuild([leaf[self.rows] for leaf in self.leaves])
+
+
+def batch_of(backend: Backend, data: Tree, indices: Tensor, options: Options) -> Batch | None:
+    """The checked `data` and `indices` of an estimator's call, or None if it has neither."""
+    if data is None and indices is None:
+        return None
+    if data is None or indices is None:
+        raise InputError(
+            "data and indices go together: give all the rows as data, and the numbers of this "
+            "step's rows as indices."
+        )
+    if options.objective == "importance-weighted":
+        raise InputError(
+            "The importance-weighted bound is not a sum over the rows of data, so it has no "
+            "minibatch control. Pass the batch itself as an argument."
+        )
+    leaves, rebuild = backend.flatten(data)
+    rows, shapes = backend.xp.asarray(indices), [list(getattr(x, "shape", ())) for x in leaves]
+    if not shapes or not all(shapes) or len({shape[0] for shape in shapes}) > 1:
+        raise InputError(
+            f"data holds arrays of shapes {list(map(tuple, shapes))}. Give an array, or a tuple or "
+            "dict of arrays, whose first axes all count the same rows."
+        )
+    if rows.ndim != 1 or not len(rows) or not backend.xp.isdtype(rows.dtype, "integral"):
+        raise InputError(
+            f"indices has shape {tuple(rows.shape)} and dtype {rows.dtype}. Give the numbers of "
+            "this step's rows, as a vector of integers."
+        )
+    if backend.is_known(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < shapes[0][0]:
+        raise InputError(
+            f"indices runs from {int(rows.min()):,} to {int(rows.max()):,}, but data has "
+            f"{shapes[0][0]:,} rows. Give all the rows as data, and not only the batch."
+        )
+    leaves = [x if backend_of(x) is backend else backend.xp.asarray(x) for x in leaves]
+    return Batch(leaves, rebuild, rows)
+
+
 def require_function(function: object) -> None:
     """Refuse a first argument that cannot be called."""
     if not callable(function):
@@ -58,13 +122,41 @@ def require_function(function: object) -> None:
         )
 
 
+def reported(
+    backend: Backend, gradients: list[Tensor], inputs: Callable[[], list[Tensor]]
+) -> list[Tensor]:
+    """The gradients, with a warning if they are not finite although their `inputs()` still are."""
+
+    def is_finite(arrays: list[Tensor]) -> Tensor:
+        return backend.xp.isfinite(sum(backend.xp.sum(widened(backend.xp, x)) for x in arrays))
+
+    if not gradients:
+        return gradients
+    is_fine = is_finite(gradients)
+    if backend.is_known(is_fine) and is_fine:
+        return gradients
+    is_new = ~is_fine & is_finite(inputs())
+    return list(backend.call_if(is_new, lambda: warn_of([_NOT_FINITE]), gradients))
+
+
 class Problem:
-    """E f(z) over a family, plus the family's entropy if the objective is a bound."""
+    """E f(z) over a family, plus the family's entropy if the objective is a bound.
+
+    The function takes a draw, then the rows of the `batch` if there is one, then `args`. A
+    minibatch `control` is taken from its value and its slopes.
+    """
 
     def __init__(
-        self, family: Family, function: Callable[[Tree], Tensor], options: Options
+        self,
+        family: Family,
+        function: Callable[..., Tensor],
+        args: Sequence[object],
+        options: Options,
+        batch: Batch | None = None,
     ) -> None:
-        self.family, self.options, self._function = family, options, function
+        self.family, self.function, self.args, self.options = family, function, args, options
+        self.batch = batch
+        self.control: Control | None = None
         self.backend, self.xp, self.n = family.backend, family.xp, int(options.n_draws)
         self.has_entropy = options.objective != "expectation"
         self._name = "log_joint" if self.has_entropy else "f"
@@ -102,7 +194,13 @@ class Problem:
         """The mean value, whose gradient reaches only the function's own parameters, and ∇f."""
         terms, pullback = self.backend.linearize(self.terms, draws)
         slopes, own = pullback(self.xp.ones_like(terms))
-        return (self.xp.sum(terms) + own) / self.n, self.required(slopes)
+        slopes = self.required(slopes)
+        if not self.options.is_inner and self.backend.is_cheap_to_test(slopes):
+            (slopes,) = reported(self.backend, [slopes], lambda: [draws])
+        value = (self.xp.sum(terms) + own) / self.n
+        if self.control is None:
+            return value, slopes
+        return value - self.control.value, slopes - self.control.slopes[0]
 
     def required(self, slopes: Tensor | None) -> Tensor:
         """The slopes, or a `NoSlopeError` if no derivative reached the draws."""
@@ -121,7 +219,8 @@ class Problem:
 
     def _array(self, draw: Tree) -> Tensor:
         """The function's value, which must be an array of the family's framework."""
-        value = self._function(draw)
+        batch = () if self.batch is None else (self.batch.select(),)
+        value = self.function(draw, *batch, *self.args)
         if backend_of(value) is not self.backend:
             raise InputError(
                 f"{self._name} returned a {type(value).__name__}. Return one of the framework's "

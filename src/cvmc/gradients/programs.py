@@ -1,23 +1,30 @@
 """What the NumPyro and Pyro losses share.
 
-A guide's normal sites whose parameters depend on nothing random are its roots. They form one normal
-family, and the rest of the guide joins the model as that family's log joint. Among the rest, a site
-gets the score function if its draws are not differentiable, or if the log joint jumps in it. Its
-signal is summed within its plates, and the other particles' signals are its baseline.
+A step runs the guide and the model once for each draw, or particle, in one of two ways. Usually the
+normal sites get noise that sums to zero over the particles, and stick the landing. For the learned
+controls, the normal sites whose parameters depend on nothing random are instead the roots of
+one normal family, and the rest of the guide joins the model as that family's log joint.
+
+Either way, a site gets the score function if its draws are not differentiable, or if the log joint
+jumps in it. Its signal is summed within its plates, and the other particles' are its baseline.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from cvmc.backends import Backend, Tensor
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.gradients import jumps
+from cvmc.gradients.estimators.normal import FEWEST_TO_CENTRE
 from cvmc.gradients.estimators.score import less_others
 from cvmc.gradients.families.base import bounds_of
 from cvmc.gradients.layout import Layout
+from cvmc.gradients.methods import DEFAULT_DRAWS
+from cvmc.gradients.minibatch import FEWEST_BATCHES
 
 METHODS = ("auto", "centred", "quadratic", "weighted-stl", "stl", "pathwise")
 
@@ -25,10 +32,109 @@ METHODS = ("auto", "centred", "quadratic", "weighted-stl", "stl", "pathwise")
 Program: TypeAlias = Callable[..., object]
 # The value of each of some sites, by name.
 Values: TypeAlias = dict[str, Tensor]
-# One run's ELBO, and the log density and the signal of each site that needs its score.
-Particle: TypeAlias = tuple[Tensor, dict[str, tuple[Tensor, Tensor]]]
+# One run's ELBO; the log density and the signal of each site that needs its score; and the values
+# of the latent sites that the minibatch control asks for.
+Particle: TypeAlias = tuple[Tensor, dict[str, tuple[Tensor, Tensor]], Values]
 
 Root = TypeVar("Root")
+
+# A guide with more parameters than this for each latent number is taken to be a network.
+_MOST_PARAMETERS_EACH = 4
+# The score function is so much noisier that it is given this many times the draws.
+_SCORE_FACTOR = 8
+
+
+class Plate(NamedTuple):
+    """A plate that draws `batch` of its `size` rows."""
+
+    name: str
+    size: int
+    batch: int
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What one run shows of a model and its guide.
+
+    Attributes
+    ----------
+    latent, observed, parameters : int
+        How many numbers the guide draws, the model observes, and the guide trains.
+    has_covariance : bool
+        Whether the guide has a multivariate normal site, which explains many parameters.
+    has_scores : bool
+        Whether a site needs the score function, and so a second draw for its baseline.
+    is_scaled : bool
+        Whether some observations stand for more than themselves, as those of a minibatch do.
+    plates : sequence of Plate
+        The subsampled plates whose rows the loss draws, and in which no latent site lies.
+    """
+
+    latent: int
+    observed: int
+    parameters: int
+    has_covariance: bool
+    has_scores: bool
+    is_scaled: bool
+    plates: Sequence[Plate]
+
+    @property
+    def is_amortised(self) -> bool:
+        """Whether the guide's parameters are too many or too few to belong to its latent sites."""
+        is_direct = self.latent <= self.parameters <= _MOST_PARAMETERS_EACH * self.latent
+        return self.parameters > DEFAULT_DRAWS and not (is_direct or self.has_covariance)
+
+
+class Plan(NamedTuple):
+    """A step's draws, whether it learns controls on the roots, and the plates that get anchors."""
+
+    n_draws: int
+    learns: bool
+    plates: Sequence[Plate] = ()
+
+
+def plan_for(outline: Outline, method: str, n_draws: int | None, free_numbers: int) -> Plan:
+    """The automatic choices of both losses.
+
+    Under ``"auto"``, a plate gets the minibatch control if the data hold at least four batches. The
+    default number of draws is the first of these that applies:
+
+    - two, if the loss draws the rows of a plate that holds no latent site;
+    - one, if the guide is amortised or the data come in any other batches, since more draws cannot
+      remove the noise of the batches; but two if a site needs the score function;
+    - from two to sixteen, as many as keep the observed and latent numbers of all the draws within
+      `free_numbers`, below which the framework's overhead outweighs the arithmetic. The limit is
+      eight times higher if a site needs the score function.
+
+    Learned controls cost more time than they save in a short run. They are used only if the user
+    asks for four draws or more, and no plate has the minibatch control.
+    """
+    if method != "auto":
+        return Plan(n_draws or DEFAULT_DRAWS, learns=True)
+    plates = [x for x in outline.plates if x.size >= FEWEST_BATCHES * x.batch]
+    if n_draws is not None:
+        return Plan(n_draws, n_draws >= FEWEST_TO_CENTRE and not plates, plates)
+    if outline.plates:
+        return Plan(2, learns=False, plates=plates)
+    if outline.is_amortised or outline.is_scaled:
+        return Plan(1 + outline.has_scores, learns=False)
+    limit = free_numbers * (_SCORE_FACTOR if outline.has_scores else 1)
+    affordable = limit // max(outline.latent + outline.observed, 1)
+    return Plan(min(max(affordable, 2), DEFAULT_DRAWS), learns=False)
+
+
+def count_numbers(arrays: Iterable[Tensor]) -> int:
+    """How many entries the arrays have in all. Anything without a shape counts as one."""
+    return sum(math.prod(getattr(array, "shape", ())) for array in arrays)
+
+
+def moving_edge_error(name: str) -> InputError:
+    """The refusal of a site that needs the score function, which an edge of its support biases."""
+    return InputError(
+        f"The parameters of the guide's site {name!r} move the edge of a support, and it is a "
+        "mixture or the log joint jumps in it. That leaves no unbiased gradient. Use a "
+        "distribution whose support is fixed."
+    )
 
 
 @dataclass(frozen=True)
@@ -50,14 +156,16 @@ class Site:
     score: Tensor | None = None
 
 
-def particle(backend: Backend, model: Iterable[Site], guide: Mapping[str, Site]) -> Particle:
+def particle(
+    backend: Backend, model: Iterable[Site], guide: Mapping[str, Site], latent: Values
+) -> Particle:
     """Sum the sites of one run of the model and the guide."""
     xp, sites, scored = backend.xp, [*model, *guide.values()], {}
     for name, site in guide.items():
         if site.score is not None:
             signal = sum(_within(xp, other, site.plates) for other in sites)
             scored[name] = site.score, backend.stop_gradient(signal + xp.zeros_like(site.score))
-    return sum(xp.sum(site.term) for site in sites), scored
+    return sum(xp.sum(site.term) for site in sites), scored, latent
 
 
 def score_term(backend: Backend, log_probs: Tensor, signals: Tensor) -> Tensor:

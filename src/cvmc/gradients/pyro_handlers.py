@@ -5,17 +5,19 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyro.distributions as dist
 import torch
+from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
-from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
 
 from cvmc.backends import Tensor
 from cvmc.backends import torch as backend
 from cvmc.gradients.families.distributions import unwrapped
-from cvmc.gradients.programs import Values, held_in_support
+from cvmc.gradients.families.normal import LOG_ROOT_TWO_PI
+from cvmc.gradients.programs import Plate, Values, held_in_support
 
 # Pyro's record of one statement, whose entries have many types.
 Message: TypeAlias = Any
@@ -24,18 +26,58 @@ Normal: TypeAlias = torch.distributions.Normal | torch.distributions.Multivariat
 _FILLS = {"normal_", "uniform_", "exponential_", "cauchy_"}
 
 
-class FirstRun(Messenger):
-    """Records a guide's subsamples, its differentiable draws and its normal sites, by name."""
+class Subsamples(Messenger):
+    """Draws the rows of each subsampled plate that was not given any, once for a whole step.
+
+    Pyro's own shuffle takes a time that grows with the data.
+
+    Attributes
+    ----------
+    rows : dict
+        The rows of each such plate.
+    replaced : set of str
+        The plates whose rows a handler of the user's has replaced.
+    """
 
     def __init__(self) -> None:
-        self.subsamples: dict[str, Message] = {}
+        self.rows: dict[Plate, Tensor] = {}
+        self.replaced: set[str] = set()
+        self._seed = int(torch.randint(1 << 62, (), device="cpu"))
+
+    def _pyro_sample(self, msg: Message) -> None:
+        if msg["value"] is None and (plate := _plate(msg)):
+            if plate not in self.rows:
+                rng = np.random.default_rng([self._seed, len(self.rows)])
+                self.rows[plate] = backend.subsample(rng, plate.size, plate.batch).to(
+                    msg["fn"].device
+                )
+            msg["value"] = self.rows[plate]
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        if (plate := _plate(msg)) and msg["value"] is not self.rows.get(plate):
+            self.replaced.add(plate.name)
+
+
+class Substituted(Messenger):
+    """Gives these values to the sites, plates and parameters of their names."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    def _process_message(self, msg: Message) -> None:
+        if msg["type"] in ("sample", "param") and msg["name"] in self._values:
+            msg["value"], msg["done"] = self._values[msg["name"]], True
+
+
+class FirstRun(Messenger):
+    """Records a guide's differentiable draws and its normal sites, by name."""
+
+    def __init__(self) -> None:
         self.differentiable: Values = {}
         self.normals: dict[str, Normal] = {}
 
     def _pyro_post_sample(self, msg: Message) -> None:
-        if site_is_subsample(msg):
-            self.subsamples[msg["name"]] = msg
-        elif is_continuous_draw(msg) and msg["fn"].has_rsample and msg["value"].numel():
+        if is_continuous_draw(msg) and msg["fn"].has_rsample and msg["value"].numel():
             # A straight-through draw is discrete, and its author has chosen its gradient.
             if not hasattr(msg["value"], "_unquantize"):
                 self.differentiable[msg["name"]] = msg["value"]
@@ -44,7 +86,7 @@ class FirstRun(Messenger):
 
 
 class ParticleRun(Messenger):
-    """Gives one particle the first run's subsamples and its own draw of the roots.
+    """Gives one particle its own draw of the roots, or the noise for its normal sites.
 
     A root's draw comes from the first run's distribution. If the site's parameters differ in this
     run, as when they depend on another draw, the draw is mapped to the same noise under the new
@@ -53,7 +95,7 @@ class ParticleRun(Messenger):
     Parameters
     ----------
     draw : dict
-        The value of each root.
+        The value of each root; or, if there is no first run, the noise of each normal site.
     scored : collection of str
         The sites that need the score function although their draws are differentiable.
     zero : tensor or None
@@ -65,45 +107,64 @@ class ParticleRun(Messenger):
         The roots whose distribution is certainly the first run's, and which took their draw as is.
     changed : set of str
         The roots that were seen to depend on something random.
+    stuck : dict
+        For each site that took its noise, the log density without the score in its gradient.
     """
 
     def __init__(
-        self, first: FirstRun, draw: Values, scored: Collection[str], zero: Tensor | None
+        self, first: FirstRun | None, draw: Values, scored: Collection[str], zero: Tensor | None
     ) -> None:
         self._first, self._draw, self._scored, self._zero = first, draw, scored, zero
         self.unchanged: set[str] = set()
         self.changed: set[str] = set()
+        self.stuck: Values = {}
 
     def is_scored(self, msg: Message) -> bool:
         """Whether a site's gradient comes from the score function alone."""
         return not msg["is_observed"] and (msg["name"] in self._scored or not msg["fn"].has_rsample)
 
     def _pyro_sample(self, msg: Message) -> None:
-        if msg["value"] is not None:
+        if msg["value"] is not None or site_is_subsample(msg):
             return
         name, fn = msg["name"], msg["fn"]
-        if site_is_subsample(msg) and name in self._first.subsamples:
-            first = self._first.subsamples[name]
-            if (fn.size, fn.subsample_size) == (first["fn"].size, first["fn"].subsample_size):
-                msg["value"] = first["value"]
-        elif name in self._draw:
-            msg["value"] = self._root_value(name, _normal(msg))
+        if name in self._draw and self._first is None:
+            msg["value"] = self._from_noise(msg, _normal(msg))
+        elif name in self._draw and self._first is not None:
+            msg["value"] = self._root_value(name, self._first.normals[name], _normal(msg))
         if msg["value"] is None:
             msg["value"] = draw_site(msg, self._zero)
             if is_continuous_draw(msg) and self.is_scored(msg):
                 msg["value"] = held_in_support(backend, msg["value"], support_of(fn))
         msg["done"] = True
 
-    def _root_value(self, name: str, own: Normal | None) -> Tensor | None:
+    def _from_noise(self, msg: Message, own: Normal | None) -> Tensor | None:
+        """A site's draw at its noise, or None if it is no longer a normal of that shape."""
+        noise = self._draw[msg["name"]]
+        if own is None or own.loc.shape != noise.shape:
+            return None
+        loc, scale = _parameters(own)
+        noise, fixed = noise.to(loc), scale.detach()
+        if isinstance(own, torch.distributions.Normal):
+            value = torch.addcmul(loc, scale, noise)
+            noise, axes = (value - loc.detach()) / fixed, msg["fn"].event_dim
+        else:
+            value = loc + scale @ noise
+            noise = backend.solve_triangular(fixed, (value - loc.detach())[:, None], lower=True)
+            noise, fixed, axes = noise[:, 0], fixed.diagonal(), 1
+        densities = -0.5 * noise.square() - (fixed.log() + LOG_ROOT_TWO_PI)
+        self.stuck[msg["name"]] = sum_rightmost(densities, axes)
+        return value
+
+    def _root_value(self, name: str, first: Normal, own: Normal | None) -> Tensor | None:
         """A root's draw under this run's distribution, or None if that is of another kind."""
-        first, draw = self._first.normals[name], self._draw[name]
+        draw = self._draw[name]
         if own is None or type(own) is not type(first) or own.loc.shape != first.loc.shape:
             self.changed.add(name)
             return None
         (loc, scale), (first_loc, first_scale) = _parameters(own), _parameters(first)
         if self._zero is not None:
             # Inside `vmap`, whatever was computed from a draw or from other noise is batched.
-            if not (is_batchedtensor(loc) or is_batchedtensor(scale)):
+            if not (backend.is_batched(loc) or backend.is_batched(scale)):
                 self.unchanged.add(name)
                 return draw
             self.changed.add(name)
@@ -122,11 +183,9 @@ class Fixed(Messenger):
         self._values, self._zero = values, zero
 
     def _pyro_sample(self, msg: Message) -> None:
-        if msg["value"] is None:
+        if msg["value"] is None and not site_is_subsample(msg):
             value = self._values.get(msg["name"])
-            fits = value is not None and (
-                site_is_subsample(msg) or value.shape == msg["fn"].shape()
-            )
+            fits = value is not None and value.shape == msg["fn"].shape()
             msg["value"], msg["done"] = value if fits else draw_site(msg, self._zero), True
 
 
@@ -171,6 +230,14 @@ def support_of(fn: torch.distributions.Distribution) -> object:
         return None if isinstance(unmasked(fn), dist.MixtureSameFamily) else fn.support
     except (AttributeError, NotImplementedError):
         return None
+
+
+def _plate(msg: Message) -> Plate | None:
+    """The plate whose rows a statement draws, if it takes only some of them."""
+    fn = msg["fn"]
+    if site_is_subsample(msg) and fn.subsample_size is not None and fn.subsample_size < fn.size:
+        return Plate(msg["name"], int(fn.size), int(fn.subsample_size))
+    return None
 
 
 def _normal(msg: Message) -> Normal | None:

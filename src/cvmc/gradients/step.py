@@ -1,5 +1,7 @@
 """The one step that runs any estimator."""
 
+from copy import copy
+from dataclasses import replace
 from functools import partial
 
 from cvmc.backends import Key, Tensor, backend_of
@@ -7,16 +9,23 @@ from cvmc.core.errors import InputError
 from cvmc.gradients import jumps
 from cvmc.gradients.arrays import cast_like
 from cvmc.gradients.estimators.weights import next_state
-from cvmc.gradients.families import Family, Parametric
+from cvmc.gradients.families import Family, Normal, Parametric
 from cvmc.gradients.methods import METHODS, Method, method_for
-from cvmc.gradients.problem import NoSlopeError, Options, Problem, State
+from cvmc.gradients.minibatch import FEWEST_BATCHES, Anchor, Minibatch, Point, first_anchor
+from cvmc.gradients.problem import Batch, NoSlopeError, Options, Problem, State
+
+# The prefix of the minibatch control's entries in a state.
+ANCHOR = "anchor_"
 
 
-def first_state(family: Family, options: Options) -> State:
-    """The state before any step: what the method learns, and the counts of steps and jumps."""
+def first_state(family: Family, options: Options, *, has_data: bool = False) -> State:
+    """The state before any step: what the method learns, the counters, and any anchor."""
     state = method_for(family, options).start(family, options)
     if options.method == "auto" and family.has_path:
         state["jumps"] = family.backend.counter()
+    is_global = isinstance(family, Normal) and not family.layout.batched and options.factors is None
+    if has_data and options.method == "auto" and is_global:
+        state |= _entries(first_anchor(family.backend, [family.like]))
     return state | {"calls": family.backend.counter()} if state else state
 
 
@@ -29,7 +38,10 @@ def step(
     """
     family, options, xp = problem.family, problem.options, problem.xp
     noise = family.noise(key, problem.n) if noise is None else _checked_noise(problem, noise)
-    learned = {name: array for name, array in state.items() if name not in ("calls", "jumps")}
+    anchor = {name: array for name, array in state.items() if name.startswith(ANCHOR)}
+    learned = {x: array for x, array in state.items() if x not in ("calls", "jumps", *anchor)}
+    if anchor and problem.batch and not options.is_inner:
+        problem, anchor = _anchored(problem, problem.batch, noise, anchor)
 
     def run(method: Method) -> tuple[Tensor, State]:
         value, learn = method.estimate(problem, noise, learned)
@@ -54,7 +66,7 @@ def step(
     counters |= {"jumps": state["jumps"]} if "jumps" in state else {}
     if value_only:
         value, new = by_score()
-    elif "jumps" in state and options.seeks_jumps:
+    elif "jumps" in state and not options.is_inner:
         due = jumps.is_due(state["calls"], state["jumps"])
         found = count_jumps(problem, key, noise, due, state["jumps"])
         if found is None:
@@ -67,7 +79,33 @@ def step(
     floats = [dtype for dtype in family.layout.dtypes if xp.isdtype(dtype, "real floating")]
     if floats:
         value = xp.astype(value, xp.result_type(*floats), copy=False)
-    return -value if problem.has_entropy else value, new | counters
+    return -value if problem.has_entropy else value, new | counters | anchor
+
+
+def _anchored(problem: Problem, batch: Batch, noise: Tensor, state: State) -> tuple[Problem, State]:
+    """The problem with its minibatch control, and the anchor's next entries."""
+    family = problem.family
+    if batch.size < FEWEST_BATCHES * len(batch.rows):
+        return problem, state
+
+    def function(point: Point, rows: Tensor) -> Tensor:
+        other = copy(problem)
+        other.batch = replace(batch, rows=rows)
+        return problem.xp.sum(other.terms(point[0][None]))
+
+    point, slopes, *others = (state[ANCHOR + name] for name in Anchor._fields)
+    minibatch = Minibatch(problem.backend, function, batch.size, batch.rows)
+    controlled = copy(problem)
+    controlled.control, anchor = minibatch.control(
+        Anchor([point], [slopes], *others), [family.like], [family.draw(noise[:1])[0]]
+    )
+    return controlled, _entries(anchor)
+
+
+def _entries(anchor: Anchor) -> State:
+    """An anchor at one flat array, as entries of a state."""
+    fields = anchor._asdict().items()
+    return {ANCHOR + name: x[0] if isinstance(x, list) else x for name, x in fields}
 
 
 def count_jumps(

@@ -13,12 +13,12 @@ require("torch", "torch")
 
 import torch
 
-from cvmc.backends import Tensor
+from cvmc.backends import Tensor, Tree
+from cvmc.backends import torch as backend
 from cvmc.gradients.factors import Declaration
-from cvmc.gradients.families import Family
 from cvmc.gradients.families.distributions import Guide, family_of
-from cvmc.gradients.methods import checked_options
-from cvmc.gradients.problem import Objective, Problem, State, require_function
+from cvmc.gradients.methods import checked_options, with_default_draws
+from cvmc.gradients.problem import Objective, Problem, State, batch_of, require_function
 from cvmc.gradients.step import first_state, step
 
 __all__ = ["Elbo", "Expectation", "ImportanceWeighted"]
@@ -33,7 +33,7 @@ class Estimator(torch.nn.Module):
         self,
         *,
         method: str = "auto",
-        n_draws: int = 16,
+        n_draws: int | None = None,
         batched: bool | None = None,
         factors: Declaration | None = None,
         vectorized: bool = False,
@@ -41,27 +41,40 @@ class Estimator(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.options = checked_options(self.objective, method, n_draws, factors, vectorized, rank)
-        self.batched = batched
+        self.batched, self._chooses_draws = batched, n_draws is None
         self.state: State = {}
         self._learned_for: list[str | int] = []
 
     def forward(
-        self, function: Callable[..., Tensor], q: Guide, *args: object, noise: Tensor = None
+        self,
+        function: Callable[..., Tensor],
+        q: Guide,
+        *args: object,
+        data: Tree = None,
+        indices: Tensor = None,
+        noise: Tensor = None,
     ) -> Tensor:
         """A surrogate for the loss, whose value and first derivatives are unbiased.
 
-        The gradient reaches whatever made `q`, `args`, and the function's own parameters. `noise`
-        is as in `cvmc.gradients.jax.Elbo.loss`; without it, draws use the global generator.
+        The gradient reaches whatever made `q`, `args`, and the function's own parameters. `data`,
+        `indices` and `noise` are as in `cvmc.gradients.jax.Elbo.loss`. Without `noise`, the draws
+        come from the global generator.
         """
         require_function(function)
-        family = family_of(q, self.batched, self.options.n_draws)
-        options = self.options
+        batch, has_data = batch_of(backend, data, indices, self.options), data is not None
+        family, options = family_of(q, self.batched, self.options.n_draws), self.options
+        if self._chooses_draws:
+            options = with_default_draws(family, options, has_data=has_data)
         if not torch.is_grad_enabled():
-            options = replace(options, seeks_jumps=False)
-        problem = Problem(family, lambda draw: function(draw, *args), options)
+            options = replace(options, is_inner=True)
+        problem = Problem(family, function, args, options, batch)
         signature: list[str | int] = [family.name, sum(family.layout.sizes), sum(family.variables)]
         signature += family.like.shape[2:] if family.name == "categorical" else []
-        state = self._state_for(family, signature)
+        signature += ["data"] * has_data + ["pair"] * (options.n_draws != self.options.n_draws)
+        if signature == self._learned_for:
+            state = _placed(self.state, family.like)
+        else:
+            state = first_state(family, options, has_data=has_data)
         # Tensors made in inference mode cannot enter a graph, even one that only yields slopes.
         value_only = torch.is_inference_mode_enabled()
         value, state = step(problem, None, noise, state, value_only=value_only)
@@ -76,16 +89,13 @@ class Estimator(torch.nn.Module):
         self.state, self._learned_for = dict(state["state"]), state["learned_for"]
 
     def extra_repr(self) -> str:
-        return f"method={self.options.method!r}, n_draws={self.options.n_draws}"
+        n_draws = None if self._chooses_draws else self.options.n_draws
+        return f"method={self.options.method!r}, n_draws={n_draws}"
 
-    def _state_for(self, family: Family, signature: list[str | int]) -> State:
-        """The learned state on the family's device, or a fresh one if the draws have changed."""
-        if signature == self._learned_for:
-            return {
-                name: array.to(family.like) if array.is_floating_point() else array.cpu()
-                for name, array in self.state.items()
-            }
-        return first_state(family, self.options)
+
+def _placed(state: State, like: Tensor) -> State:
+    """The state on the device of `like`, with its counters where reading them waits for nothing."""
+    return {name: x.to(like) if x.is_floating_point() else x.cpu() for name, x in state.items()}
 
 
 class Elbo(Estimator):
@@ -135,8 +145,15 @@ class Elbo(Estimator):
 class Expectation(Estimator):
     """Unbiased gradients of E f(z): ``expectation(f, q, *args).backward()``. Options as in `Elbo`.
 
-    ``"auto"`` uses the score function if no derivative of `f` reaches the draw, or once it has
-    found a jump in `f`, as `cvmc.gradients.jax.Expectation` does.
+    Notes
+    -----
+    ``"auto"`` uses the pathwise gradient where it can. It uses the score function if no derivative
+    of `f` reaches the draw, or once it has found a jump in `f`. Both are reviewed in [1]_.
+
+    References
+    ----------
+    .. [1] Mohamed, Rosca, Figurnov and Mnih (2020). Monte Carlo gradient estimation in machine
+       learning. Journal of Machine Learning Research 21(132).
 
     Examples
     --------
@@ -152,7 +169,21 @@ class Expectation(Estimator):
 
 
 class ImportanceWeighted(Estimator):
-    """Unbiased gradients of −E log mean(p / q); see `cvmc.gradients.jax.ImportanceWeighted`.
+    """Unbiased gradients of −E log mean(p / q), the mean being over `n_draws` draws.
+
+    It is called as `Elbo` is, and has the methods of `cvmc.gradients.jax.ImportanceWeighted`.
+
+    Notes
+    -----
+    The bound [1]_ tightens as `n_draws` grows, while the plain pathwise gradient's signal fades.
+    That of the doubly reparameterised one [2]_, which is the default, does not.
+
+    References
+    ----------
+    .. [1] Burda, Grosse and Salakhutdinov (2016). Importance weighted autoencoders. International
+       Conference on Learning Representations.
+    .. [2] Tucker, Lawson, Gu and Maddison (2019). Doubly reparameterized gradient estimators for
+       Monte Carlo objectives. International Conference on Learning Representations.
 
     Examples
     --------

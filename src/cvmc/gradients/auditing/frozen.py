@@ -1,7 +1,7 @@
 """A user's model at frozen parameters, as a source of flat gradients in either framework."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 from cvmc.backends import Key, Tensor, Tree
 from cvmc.core.errors import InputError
 from cvmc.gradients.families import Family
-from cvmc.gradients.problem import Options, Problem, State
+from cvmc.gradients.problem import Options, Problem, State, batch_of
 
 # Maps the step's number, a state and the arguments to a flat gradient and the next state.
 Gradient: TypeAlias = Callable[[int, State, tuple[object, ...]], tuple[Tensor, State]]
@@ -24,20 +24,26 @@ class Model:
     prepare: Callable[..., tuple[object, ...]] | None
     family: str
     batched: bool | None
+    data: Tree = None
 
-    def split(self, params: Tree, args: tuple[object, ...]) -> tuple[Tree, ...]:
-        """The distribution, then the function's arguments."""
+    def problem(
+        self,
+        params: Tree,
+        args: tuple[object, ...],
+        options: Options,
+        family_of: Callable[[Tree, Options], Family],
+    ) -> Problem:
+        """The expectation at these arguments. With `data`, the last is a batch's indices."""
+        args, indices = (args, None) if self.data is None else (args[:-1], args[-1])
         prepared = (params, *args) if self.prepare is None else self.prepare(params, *args)
         if not isinstance(prepared, tuple) or not prepared:
             raise InputError(
                 f"prepare returned a {type(prepared).__name__}. Return a tuple: the distribution, "
                 "then any arguments for the function."
             )
-        return prepared
-
-    def problem(self, family: Family, args: Sequence[object], options: Options) -> Problem:
-        """The expectation of the function at these arguments."""
-        return Problem(family, lambda draw: self.function(draw, *args), options)
+        family = family_of(prepared[0], options)
+        batch = batch_of(family.backend, self.data, indices, options)
+        return Problem(family, self.function, prepared[1:], options, batch)
 
 
 class FrozenModel(Protocol):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from cvmc.backends import Key, Tensor, Tree
 from cvmc.core.errors import InputError
 from cvmc.gradients.auditing.frozen import Gradient, Model, groups_of
+from cvmc.gradients.families import Family
 from cvmc.gradients.jax import family_from
 from cvmc.gradients.problem import Options, Problem, State
 from cvmc.gradients.step import step
@@ -65,6 +66,7 @@ class FrozenJaxModel:
         return gradient
 
     def _problem(self, params: Tree, args: tuple[object, ...], options: Options) -> Problem:
-        q, *rest = self._model.split(params, args)
-        family = family_from(self._model.family, q, bool(self._model.batched))
-        return self._model.problem(family, rest, options)
+        def family_of(q: Tree, _: Options) -> Family:
+            return family_from(self._model.family, q, bool(self._model.batched))
+
+        return self._model.problem(params, args, options, family_of)

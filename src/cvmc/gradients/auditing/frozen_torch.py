@@ -10,7 +10,7 @@ from cvmc.backends import Key, Tensor, Tree
 from cvmc.backends import torch as backend
 from cvmc.gradients.auditing.frozen import Gradient, Model, groups_of
 from cvmc.gradients.families import Family
-from cvmc.gradients.families.distributions import family_of, has_rows, named_parameters, unwrapped
+from cvmc.gradients.families.distributions import family_of, is_batched, named_parameters, unwrapped
 from cvmc.gradients.families.named import named_family, require_parameters
 from cvmc.gradients.problem import Options, Problem, State
 from cvmc.gradients.step import step
@@ -33,8 +33,7 @@ class FrozenTorchModel:
             yield
 
     def problem(self, args: tuple[object, ...], options: Options) -> tuple[Problem, Key]:
-        q, *rest = self._model.split(self._model.params, args)
-        return self._model.problem(self._family(q, options), rest, options), None
+        return self._model.problem(self._model.params, args, options, self._family), None
 
     def gradient(self, method: Options | Callable[..., Tensor]) -> Gradient:
         def gradient(number: int, state: State, args: tuple[object, ...]) -> tuple[Tensor, State]:
@@ -61,7 +60,7 @@ class FrozenTorchModel:
         """The groups are a named family's parameters, or else the tensors behind `q`."""
         q = model.params
         if isinstance(q, torch.distributions.Distribution):
-            batched = has_rows([q]) if model.batched is None else model.batched
+            batched = is_batched(q, model.batched)
             if named := named_parameters([unwrapped(q)], batched):
                 model = replace(model, family=named[0], batched=batched)
                 q = {key: leaves[0] for key, leaves in named[1].items()}

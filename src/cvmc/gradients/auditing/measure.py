@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,26 @@ from cvmc.gradients.problem import State
 _SUM_ROUNDINGS = 32
 # Coordinates are tested this many at a time, to bound the temporary arrays.
 _SLAB = 1 << 13
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Each coordinate's running mean and sum of squared deviations, by Welford's recurrence.
+
+    The core's block sums hold every product of two columns, which a million coordinates forbid.
+    """
+
+    count: int = 0
+    mean: Array = field(default_factory=lambda: np.zeros(()))
+    squares: Array = field(default_factory=lambda: np.zeros(()))
+
+    def with_row(self, row: Array) -> "Spread":
+        offset, count = row - self.mean, self.count + 1
+        return Spread(count, self.mean + offset / count, self.squares + offset**2 * (1 - 1 / count))
+
+    @property
+    def variance(self) -> Array:
+        return self.squares / (self.count - 1)
 
 
 class Stream:
@@ -44,14 +64,11 @@ class Stream:
         return numbers.astype(float)
 
     def block(self, args: tuple[object, ...], size: int) -> tuple[Array, Array]:
-        """The mean and the variance of each coordinate, by Welford's recurrence."""
-        mean = self.take(args)
-        squares = np.zeros_like(mean)
-        for count in range(2, size + 1):
-            offset = self.take(args) - mean
-            mean += offset / count
-            squares += offset * offset * (1 - 1 / count)
-        return mean, squares / (size - 1)
+        """The mean and the variance of each coordinate."""
+        spread = Spread()
+        for _ in range(size):
+            spread = spread.with_row(self.take(args))
+        return spread.mean, spread.variance
 
 
 @dataclass(frozen=True)

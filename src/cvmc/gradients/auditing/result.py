@@ -42,9 +42,11 @@ class Audit(Tabular):
         The time of one gradient, and of the first call.
     gradient_norm : (groups,) array
     minibatch_variance : (groups,) array or None
-        The variance of the exact gradient between minibatches, which no latent control removes.
+        The variance of the exact gradient between minibatches, which more draws cannot remove.
     efficiency_with_minibatches : array or None
         `efficiency`, with that added to both variances.
+    controlled_minibatch_variance : (groups,) array or None
+        With `data`, what the minibatch control leaves of `minibatch_variance`.
     """
 
     methods: tuple[str, ...]
@@ -61,6 +63,7 @@ class Audit(Tabular):
     minibatch_variance: Array | None
     n_draws: int
     repeats: int
+    controlled_minibatch_variance: Array | None = None
     seed: int = 0
     findings: tuple[Finding, ...] = ()
 
@@ -138,7 +141,15 @@ class Audit(Tabular):
             f"{self.repeats:,} gradients of {self.n_draws:,} draws for each method. 'Could see' is "
             "the smallest visible bias: in any one coordinate, and along the gradient."
         ]
-        if self.minibatch_variance is not None:
+        left = self.controlled_minibatch_variance
+        if self.minibatch_variance is not None and left is not None:
+            for group, between, rest in zip(self.groups, self.minibatch_variance, left):
+                removed = f"{min(max(1 - rest / between, 0), 0.999):.1%}" if between else "none"
+                notes.append(
+                    f"Minibatches add a variance of {between:.2g} to {group}, of which the "
+                    f"minibatch control removes {removed}."
+                )
+        elif self.minibatch_variance is not None:
             for group, between, latent in zip(
                 self.groups, self.minibatch_variance, self.variance[0]
             ):
@@ -164,6 +175,8 @@ class Audit(Tabular):
         later = ["variance_reduction_factor", "efficiency"]
         if self.minibatch_variance is not None:
             later += ["minibatch_variance", "efficiency_with_minibatches"]
+        if self.controlled_minibatch_variance is not None:
+            later += ["controlled_minibatch_variance"]
         columns = {
             "group": np.array(self.groups),
             "method": np.array(self.methods)[:, None],

@@ -17,13 +17,13 @@ from cvmc.core.inputs.options import require_choice
 from cvmc.core.rng import Seed, seed_of
 from cvmc.core.uncertainty import error_of_mean
 from cvmc.gradients.auditing.frozen import FrozenModel, Model, is_torch
-from cvmc.gradients.auditing.measure import Comparison, Stream, compare, measure
+from cvmc.gradients.auditing.measure import Comparison, Spread, Stream, compare, measure
 from cvmc.gradients.auditing.result import Audit
 from cvmc.gradients.factors import Declaration
 from cvmc.gradients.families.named import PARAMETERS
 from cvmc.gradients.methods import BIASED, METHODS, checked_options, suitable
 from cvmc.gradients.problem import NoSlopeError, Objective, Options, require_function
-from cvmc.gradients.step import count_jumps, first_state
+from cvmc.gradients.step import ANCHOR, count_jumps, first_state
 
 # A method's name, or a function of the user's own.
 Estimator: TypeAlias = str | Callable[..., Tree]
@@ -36,6 +36,8 @@ FALSE_ALARM = 1e-3
 _BLOCKS, _SMALLEST_BLOCK, _FEWEST_REPEATS = 64, 4, 64
 # The plain methods, in the order in which they are preferred as the reference.
 _USUAL = ("pathwise", "stl", "dreg", "leave-one-out", "moving-average")
+# More steps than any wait for a pass through the data, or any audit, takes.
+_LONG_AGO = 1 << 30
 _UNTESTED = Comparison(False, np.nan, np.nan, np.nan)
 
 
@@ -48,6 +50,8 @@ def audit(
     methods: Sequence[str] | Mapping[str, Estimator] | None = None,
     prepare: Callable[..., tuple[object, ...]] | None = None,
     batches: Iterable[tuple[object, ...]] | None = None,
+    data: Tree = None,
+    batch_size: int | None = None,
     n_draws: int = 16,
     repeats: int = 1024,
     warmup: int = 200,
@@ -80,6 +84,9 @@ def audit(
     batches : iterable of tuples, optional
         At least two minibatches, each a tuple in place of `args`. Methods warm up on them in turn,
         and are measured on `args`, or else the first. The noise between them is reported apart.
+    data, batch_size : optional
+        All the rows, as in `cvmc.gradients.jax.Elbo.loss`, and how many make a batch. The audit
+        then draws the batches, and reports how much of their noise the minibatch control removes.
     repeats, warmup : int
         The gradients to measure for each method, and the steps it may learn from beforehand.
     family, n_draws, batched, factors, vectorized, rank
@@ -119,13 +126,53 @@ def audit(
             ". Give two or more, each a tuple of the function's arguments."
         )
     seed = seed_of(rng)
-    frozen = _freeze(Model(function, params, prepare, family, batched), seed)
+    frozen = _freeze(Model(function, params, prepare, family, batched, data), seed)
+    if data is not None or batch_size is not None:
+        if minibatches or (isinstance(methods, Mapping) and any(map(callable, methods.values()))):
+            raise InputError("With data, leave out batches, and name only the built-in methods.")
+        minibatches = [(*args, rows) for rows in _random_batches(data, batch_size, seed)]
+        args = minibatches[0]
     with frozen.seeded(), np.errstate(invalid="ignore", over="ignore"):
         args = args or (tuple(minibatches[0]) if minibatches else ())
         result = _run(frozen, options, methods, args, minibatches, repeats, warmup)
+        if data is not None:
+            left = _left_by_control(frozen, options, minibatches, repeats)
+            result = replace(result, controlled_minibatch_variance=left)
     result = replace(result, findings=tuple(_findings(result)), seed=seed)
     warn_of(result.findings)
     return result
+
+
+def _random_batches(data: Tree, batch_size: int | None, seed: int) -> list[Array]:
+    """The indices of some batches of the data."""
+    while isinstance(data, Mapping | list | tuple) and data:
+        data = next(iter(data.values() if isinstance(data, Mapping) else data))
+    size = next(iter(getattr(data, "shape", ())), 0)
+    if not isinstance(batch_size, Integral) or not 0 < batch_size <= size:
+        raise InputError(
+            f"batch_size is {batch_size!r}, and data has {size:,} rows. Give all the rows as data, "
+            "and the number of them in a minibatch as batch_size."
+        )
+    rng = np.random.default_rng(seed)
+    return [rng.choice(size, int(batch_size), replace=False) for _ in range(_BLOCKS)]
+
+
+def _left_by_control(
+    frozen: FrozenModel, options: Options, batches: list[tuple[object, ...]], repeats: int
+) -> Array:
+    """The variance between batches under ``"auto"``, just after its pass through the data."""
+    state = first_state(frozen.problem(batches[0], options)[0].family, options, has_data=True)
+    if (last_pass := ANCHOR + "last_pass") in state:
+        state[last_pass] = state[last_pass] - _LONG_AGO
+    stream = Stream(frozen.gradient(options), state, itertools.count(_LONG_AGO), batches[0])
+    stream.take(batches[0], learn=True)
+    return _between(stream, batches, max(repeats // len(batches), 2), _groups(frozen))
+
+
+def _groups(frozen: FrozenModel) -> list[slice]:
+    """Each group's place in the flat gradient."""
+    ends = itertools.accumulate(frozen.sizes.values())
+    return [slice(end - size, end) for end, size in zip(ends, frozen.sizes.values())]
 
 
 def _freeze(model: Model, seed: int) -> FrozenModel:
@@ -205,8 +252,7 @@ def _run(
 ) -> Audit:
     """Warm up and measure each method, and test its mean against the reference."""
     streams = _streams(frozen, options, methods, args)
-    ends = itertools.accumulate(frozen.sizes.values())
-    groups = [slice(end - size, end) for end, size in zip(ends, frozen.sizes.values())]
+    groups = _groups(frozen)
     blocks = min(_BLOCKS, repeats // _SMALLEST_BLOCK)
     size, alarm = -(-repeats // blocks), FALSE_ALARM / (len(streams) * len(groups))
     reference, variances, seconds, tests = None, [], [], []
@@ -269,12 +315,11 @@ def _between(
     stream: Stream, batches: list[tuple[object, ...]], size: int, groups: list[slice]
 ) -> Array:
     """The exact gradient's variance between minibatches: their means', less the latent part."""
-    mean = squares = latent = np.zeros(groups[-1].stop)
-    for count, batch in enumerate(batches, 1):
+    spread, latent = Spread(), np.zeros(groups[-1].stop)
+    for batch in batches:
         own, variance = stream.block(tuple(batch), size)
-        squares = squares + (own - mean) ** 2 * (1 - 1 / count)
-        mean, latent = mean + (own - mean) / count, latent + variance / size
-    excess = squares / (len(batches) - 1) - latent / len(batches)
+        spread, latent = spread.with_row(own), latent + variance / size
+    excess = spread.variance - latent / len(batches)
     return np.maximum([excess[group].sum() for group in groups], 0)
 
 

@@ -8,19 +8,16 @@ and A, and a field of higher Hermite polynomials has 0 and 0, whatever its coeff
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
 from typing import TypeAlias
 
 from cvmc.backends import Tensor
-from cvmc.gradients.arrays import centred, identity, zeros
+from cvmc.gradients.arrays import centred, centred_noise, zeros
 from cvmc.gradients.estimators.weights import start_weights, update_weights
 from cvmc.gradients.families import Family, Normal
 from cvmc.gradients.problem import Options, Problem, State, Surrogate
 
 # The mean of fewer draws than this is too noisy to subtract, so earlier steps give the baseline.
 FEWEST_TO_CENTRE = 4
-# Centring by a matrix product costs n² for each coordinate, which pays only for few draws.
-_MOST_BY_PRODUCT = 64
 # That baseline averages about the last 30 steps.
 _CONSTANT_RATE = 0.03
 # The scale has weights of its own: a control that quietens the location can add noise there.
@@ -67,6 +64,20 @@ def start(family: Family, options: Options, fields: int = 0) -> State:
     return state
 
 
+def antithetic(problem: Problem, noise: Tensor, state: State) -> Surrogate:
+    """Sticking the landing, at the first draw's noise and its negative. Nothing is learned."""
+    family, xp = problem.family, problem.xp
+    assert isinstance(family, Normal)
+    noise = xp.concat([noise[:1], -noise[:1]])
+    draws = family.frozen.draw(noise)
+    value, slopes = problem.slopes(draws)
+    slopes = family.whiten(draws, slopes)
+    if problem.has_entropy:
+        value, slopes = value - problem.mean(family.frozen.log_prob(draws)), slopes + noise
+    gradients = family.gradients(xp.mean(slopes, axis=0), family.moment(slopes, noise) / 2)
+    return problem.backend.with_gradients(value, gradients), None
+
+
 def controlled(
     problem: Problem, noise: Tensor, state: State, *, model: SlopeModel, centre: bool = False
 ) -> Surrogate:
@@ -78,7 +89,7 @@ def controlled(
     if centre:
         # Each draw is still standard normal, but they sum to zero. That removes the linear part
         # of every average exactly: the loss's, the location's and the model parameters'.
-        noise = _centred_noise(xp, noise)
+        noise = centred_noise(xp, noise)
     draws = family.frozen.draw(noise)
     value, slopes = problem.slopes(draws)
     slopes = family.whiten(draws, slopes)
@@ -158,14 +169,3 @@ def _scale_columns(
     # Below the diagonal, a field meets the noise of other coordinates, which acts as a constant.
     below = math.sqrt((noise.shape[-1] - 1) / 2)
     return [xp.concat([product, below * field]) for product, field in zip(products, fields)]
-
-
-def _centred_noise(xp: ModuleType, noise: Tensor) -> Tensor:
-    """Standard normal noise that sums to zero over the draws."""
-    n = len(noise)
-    scale = math.sqrt(n / (n - 1))
-    if n > _MOST_BY_PRODUCT:
-        return centred(xp, noise) * scale
-    # XLA stores a product, whereas it would generate the noise again for each of its users.
-    projection = identity(xp, n, noise) - 1 / n
-    return xp.reshape(projection @ xp.reshape(noise, (n, -1)), noise.shape) * scale

@@ -37,7 +37,7 @@ def family_of(q: Guide, batched: bool | None, n_draws: int) -> Family:
             f"q is a {type(q).__name__}. Give a torch.distributions.Distribution, or a dict of "
             "independent ones."
         )
-    batched = has_rows(parts) if batched is None else batched
+    batched = is_batched(q, batched)
 
     def rebuild(leaves: list[Tensor]) -> Tree:
         return dict(zip(names, leaves)) if is_tree else leaves[0]
@@ -54,8 +54,11 @@ def family_of(q: Guide, batched: bool | None, n_draws: int) -> Family:
     return Distributions(parts, labels, rebuild, batched, n_draws)
 
 
-def has_rows(parts: Sequence[dist.Distribution]) -> bool:
-    """Whether all the distributions have event axes, and share a first batch axis."""
+def is_batched(q: Guide, batched: bool | None) -> bool:
+    """`batched` if given; else whether all of `q` has event axes, and shares a first batch axis."""
+    parts = list(q.values()) if isinstance(q, Mapping) else [q]
+    if batched is not None or not all(isinstance(part, dist.Distribution) for part in parts):
+        return bool(batched)
     alike = len({part.batch_shape[:1] for part in parts}) == 1
     return alike and all(part.batch_shape and part.event_shape for part in parts)
 

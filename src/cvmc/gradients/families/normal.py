@@ -8,7 +8,7 @@ from cvmc.gradients.arrays import identity
 from cvmc.gradients.families.base import Parametric
 from cvmc.gradients.layout import Layout
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Normal(Parametric):
@@ -25,7 +25,7 @@ class Normal(Parametric):
 
     def entropy(self) -> Tensor:
         logs = self._log_scales()
-        return self.xp.sum(logs) + math.prod(logs.shape) * (0.5 + _LOG_ROOT_TWO_PI)
+        return self.xp.sum(logs) + math.prod(logs.shape) * (0.5 + LOG_ROOT_TWO_PI)
 
     @abstractmethod
     def moment(self, slopes: Tensor, noise: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Normal(Parametric):
     def _log_scales(self) -> Tensor: ...
 
     def _coordinate_densities(self, noise: Tensor) -> Tensor:
-        return -0.5 * noise * noise - (self._log_scales() + _LOG_ROOT_TWO_PI)
+        return -0.5 * noise * noise - (self._log_scales() + LOG_ROOT_TWO_PI)
 
 
 class DiagonalNormal(Normal):
