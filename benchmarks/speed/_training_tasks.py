@@ -20,7 +20,7 @@ class Task:
     build: Callable
     gap: float
     batch: int | None = BATCH
-    most_steps: int = 40_000
+    most_steps: int = 20_000
 
 
 def arrays(xp, *columns):

@@ -18,8 +18,8 @@ import time
 from functools import partial
 
 # Threads that wait for work would count as processor time.
-if hasattr(os, "sched_setaffinity"):
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import blackjax
 import jax
@@ -231,9 +231,7 @@ def race(name):
 
     ours, stock = (PyroLoop(task, x) for x in (cvmc.gradients.pyro.Elbo, pyro.infer.Trace_ELBO))
     own = count(ours, most=min(3 * own[0], task.most_steps), rates=[own[1] or RATES[0]], seeds=3)
-    times = step_seconds(
-        [(ours, min(own[0], 400), own[1]), (stock, min(theirs[0], 200), theirs[1])], 2
-    )
+    times = step_seconds([(ours, min(own[0], 250), own[1]), (stock, 100, theirs[1])], rounds=1)
     ratios["Pyro"] = row(task, "Pyro", own, theirs, times)
 
     if name in REGRESSIONS:

@@ -222,6 +222,18 @@ def test_a_loader_that_ignores_the_plates_rows_keeps_its_gradient(gradients):
     np.testing.assert_allclose(gradients(build, [Y] * 40) / expected, 1, rtol=1e-4)
 
 
+def test_a_sequential_plate_in_pyro_keeps_its_gradient(rng):
+    def build(ppl, xp, loc):
+        def model(y):
+            for row in ppl.plate("rows", SIZE, subsample_size=3):
+                mean = xp.asarray(X)[row] @ loc()
+                ppl.sample(f"y{row}", ppl.distributions.Normal(mean, 1.0), obs=y[row])
+
+        return model, lambda y: None
+
+    assert_mean(pyro_gradients(build, [Y] * 100, rng), exact())
+
+
 def test_a_transformed_normal_guide_has_the_exact_gradient(gradients):
     def build(ppl, xp, loc):
         dist = ppl.distributions

@@ -92,7 +92,7 @@ class Backend(Protocol):
         """The value of `function(point, rows)` for each batch, and their weighted gradient.
 
         `rows_of` maps some of the batches' `numbers` to a matrix of their rows. Only a few batches
-        are held in memory at once. The results are constants.
+        are held in memory at once. The results are constants, and NaN if the function fails.
         """
 
     def call_if(self, condition: Tensor, action: Callable[[], None], tree: Tree) -> Tree:

@@ -130,7 +130,10 @@ def summed_gradient(
     together = min(max(_ROWS_AT_ONCE // rows_of(numbers[:1]).numel(), 1), _BATCHES_AT_ONCE)
     for some, shares in zip(numbers.split(together), weights.split(together)):
         rows, at_point = rows_of(some), partial(function, point)
-        found = vmap(at_point)(rows) if len(rows) > 1 else at_point(rows[0])[None]
+        try:
+            found = vmap(at_point)(rows) if len(rows) > 1 else at_point(rows[0])[None]
+        except (RuntimeError, ValueError):  # Where JAX gives NaN, as for a singular matrix.
+            return torch.full_like(weights, torch.nan), totals
         values.append(found.detach())
         if found.requires_grad:
             # The function may close over tensors whose graph the step's own loss still needs.

@@ -31,7 +31,7 @@ _ROUNDINGS = 64
 # The shortest wait between passes, in steps. It also grows to this fraction of the steps so far.
 _LEAST_WAIT, _WAIT_FRACTION = 16, 8
 # The control's benefit is measured once in this many steps.
-_REVIEW_PERIOD = 8
+_REVIEW_PERIOD = 12
 # A new anchor starts with this benefit, which one review overturns only if it shows gross harm.
 _FIRST_BENEFIT = 0.45
 # The anchor lies this share of the way from the centre to a draw. At a centre of exactly zero, a
@@ -81,12 +81,11 @@ class Control(NamedTuple):
 
 
 class _Evaluations(NamedTuple):
-    """The evaluations still `left`, the last one's values and slopes, and the slopes before."""
+    """The evaluations still `left`, the last one's values, and the last three's slopes."""
 
     left: Tensor
     values: Tensor
-    last: Point
-    previous: Point
+    slopes: list[Point]
 
 
 def first_anchor(backend: Backend, like: Sequence[Tensor]) -> Anchor:
@@ -198,29 +197,30 @@ class Minibatch:
         probe = self._chunk(pair[:1] + slot * self.chunks // _PROBES)[0]
         batches = xp.stack([probe, xp.astype(self.rows, probe.dtype)])
 
-        weights = xp.astype(pair, anchor.mean_value.dtype)
+        only_batch = xp.astype(pair, anchor.mean_value.dtype)
 
         def evaluate(carry: _Evaluations) -> _Evaluations:
-            point = [xp.where(carry.left > 1, z, x) for x, z in zip(anchor.point, draw)]
+            point = [xp.where(carry.left == 3, z, x) for x, z in zip(anchor.point, draw)]
+            weights = xp.where(carry.left == 1, only_batch, 2 * only_batch - 1)
             values, slopes = backend.summed_gradient(
                 self.function, point, lambda chosen: batches[chosen], pair, weights
             )
-            slopes = [x - mean for x, mean in zip(slopes, anchor.mean_slopes)]
-            return _Evaluations(
-                carry.left - 1, xp.astype(values, weights.dtype), slopes, carry.last
-            )
+            values = xp.astype(values, weights.dtype)
+            return _Evaluations(carry.left - 1, values, [*carry.slopes[1:], slopes])
 
-        # A review first evaluates the batch at the draw. One loop for both is compiled only once.
+        # A review first takes the batch's gradient less the probe's, which is pure noise, at the
+        # draw and at the anchor. One loop for all three evaluations is compiled only once.
         is_review = (anchor.calls - anchor.last_pass) % _REVIEW_PERIOD == _REVIEW_PERIOD - 1
-        count = 1 + xp.astype(is_review, anchor.calls.dtype)
-        start = _Evaluations(count, weights, anchor.point, anchor.point)
-        _, values, slopes, at_draw = backend.repeat(count, evaluate, start)
+        count = 1 + 2 * xp.astype(is_review, anchor.calls.dtype)
+        start = _Evaluations(count, only_batch, [anchor.point] * 3)
+        _, values, (noise, predicted, slopes) = backend.repeat(count, evaluate, start)
         holds = self._agree(values[0], anchor.probes[slot], abs(anchor.mean_value) + abs(values[0]))
         benefit = backend.cond(
             is_review,
-            lambda: self._reviewed(anchor.benefit, at_draw, slopes),
+            lambda: self._reviewed(anchor.benefit, noise, predicted),
             lambda: anchor.benefit,
         )
+        slopes = [x - mean for x, mean in zip(slopes, anchor.mean_slopes)]
         value = xp.where(holds, values[1] - anchor.mean_value, 0.0)
         control = Control(value, [xp.where(holds, x, 0.0) for x in slopes])
         return control, xp.where(holds, benefit, 0.0)

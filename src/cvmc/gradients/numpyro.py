@@ -74,7 +74,7 @@ __all__ = ["SVI", "Elbo"]
 
 # Where `SVI` keeps the learned controls, the search's counters and the plates' anchors, among the
 # mutable sites.
-_STATE, _SEARCH, _ANCHORS = "_cvmc_state", "_cvmc_search", "_cvmc_anchors"
+_STATE, _SEARCH, _ANCHORS = _CARRIED = "_cvmc_state", "_cvmc_search", "_cvmc_anchors"
 # Without a state, a program that showed no jump at the start is searched once in this many steps.
 _SEARCH_ODDS = 64
 # Up to about this many numbers in all the draws, the overhead of a step outweighs its arithmetic.
@@ -194,10 +194,11 @@ class SVI(infer.SVI):  # type: ignore[misc]
 
 def _watched(params: Values) -> Values:
     """The same parameters, whose gradient is reported if it is not finite."""
-    leaves, rebuild = backend.flatten(params)
-    trained = [i for i, x in enumerate(leaves) if not backend.is_known(x) and x.dtype.kind == "f"]
+    leaves, rebuild = backend.flatten({x: params[x] for x in params if x not in _CARRIED})
+    traced = [(i, x) for i, x in enumerate(leaves) if not backend.is_known(x)]
+    trained = [i for i, x in traced if jnp.issubdtype(x.dtype, jnp.floating)]
     watched = dict(zip(trained, _watch([leaves[i] for i in trained])))
-    return dict(rebuild([watched.get(i, x) for i, x in enumerate(leaves)]))
+    return dict(params) | dict(rebuild([watched.get(i, x) for i, x in enumerate(leaves)]))
 
 
 @jax.custom_vjp
@@ -224,7 +225,7 @@ class _Step:
         self.model, self.guide, self.args, self.kwargs, self.elbo = model, guide, args, kwargs, loss
         self.first_key, self.noise_key, self.rest_key, rows_key = jax.random.split(key, 4)
         self.given = dict(params)
-        self.learned = {x: self.given.pop(x) for x in (_STATE, _SEARCH, _ANCHORS) if x in params}
+        self.learned = {x: self.given.pop(x) for x in _CARRIED if x in params}
         subsamples = Subsamples(rows_key)
         with subsamples:
             self.first = self._trace(guide, self.first_key, {})

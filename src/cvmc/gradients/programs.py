@@ -99,6 +99,7 @@ def plan_for(outline: Outline, method: str, n_draws: int | None, free_numbers: i
     Under ``"auto"``, a plate gets the minibatch control if the data hold at least four batches. The
     default number of draws is the first of these that applies:
 
+    - one, if the guide draws nothing but point masses;
     - two, if the loss draws the rows of a plate that holds no latent site;
     - one, if the guide is amortised or the data come in any other batches, since more draws cannot
       remove the noise of the batches; but two if a site needs the score function;
@@ -114,8 +115,8 @@ def plan_for(outline: Outline, method: str, n_draws: int | None, free_numbers: i
     plates = [x for x in outline.plates if x.size >= FEWEST_BATCHES * x.batch]
     if n_draws is not None:
         return Plan(n_draws, n_draws >= FEWEST_TO_CENTRE and not plates, plates)
-    if outline.plates:
-        return Plan(2, learns=False, plates=plates)
+    if outline.plates or not outline.latent:
+        return Plan(2 if outline.latent else 1, learns=False, plates=plates)
     if outline.is_amortised or outline.is_scaled:
         return Plan(1 + outline.has_scores, learns=False)
     limit = free_numbers * (_SCORE_FACTOR if outline.has_scores else 1)

@@ -75,7 +75,7 @@ __all__ = ["Elbo"]
 
 # A distribution with any other `score_parts` may be only partly reparameterised.
 _PLAIN_PARTS = (None, Distribution.score_parts)
-# A program without a step in it is examined again only once in this many steps.
+# A program with no step in it and no new sites is examined again only once in this many steps.
 _EXAMINATION_PERIOD = 2048
 # Up to about this many numbers in all the draws, the overhead of a step outweighs its arithmetic.
 _FREE_NUMBERS = 16_384
@@ -178,11 +178,10 @@ class Elbo(pyro.infer.ELBO):
         model, guide = partial(model, *args, **kwargs), partial(guide, *args, **kwargs)
         subsamples, is_training = Subsamples(), torch.is_grad_enabled()
         with subsamples:
-            is_due = is_training and (
-                self._calls % _EXAMINATION_PERIOD == 0
-                or (self._has_steps and jumps.is_due(self._calls, 0))
+            is_due = self._calls % _EXAMINATION_PERIOD == 0 or (
+                (self._has_steps or self._is_stale) and jumps.is_due(self._calls, 0)
             )
-            if self._is_stale or is_due:
+            if (is_due and is_training) or not self._names:
                 self._examine(model, guide, subsamples)
             self._calls += is_training
             if self._plan.learns:
