@@ -133,9 +133,11 @@ class _Quadratic(stats.rv_continuous):
     def _ppf(self, q: Array) -> Array:  # type: ignore[override]
         above = self._bracket_shares.searchsorted(q).clip(1, len(_BRACKETS) - 1)
         ends = _BRACKETS[above - 1], _BRACKETS[above]
-        found = find_root(
-            lambda x, q: self._cdf(x) - q, ends, args=(q,), tolerances={"fatol": 1e-13}
-        )
+
+        def gap(x: Array, /, *levels: Array, **unused: object) -> Array:
+            return self._cdf(x) - levels[0]
+
+        found = find_root(gap, ends, args=(q,), tolerances={"fatol": 1e-13})
         return np.asarray(np.where(np.isnan(found.x), ends[1], found.x))
 
     @cached_property

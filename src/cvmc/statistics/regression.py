@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -148,7 +148,9 @@ def _as_labels(given: object) -> tuple[str | int, ...] | None:
     """The names or positions in `given`, or None if it is a table. Positions never repeat."""
     if isinstance(given, Mapping) or len(getattr(given, "shape", ())) > 1:
         return None
-    entries = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    entries: list[Any] = (
+        [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    )
     if all(isinstance(entry, str) for entry in entries):
         return tuple(map(str, entries))
     is_positions = not hasattr(given, "shape") or isinstance(given, Integral)
