@@ -142,7 +142,9 @@ def _least_likely_controls(drafts: Mapping[Hashable, Draft]) -> list[Control]:
         ]
         for level, draft in drafts.items()
     ]
-    return [max(same, key=lambda own: abs(np.nan_to_num(own.t_statistic))) for same in zip(*records)]
+    return [
+        max(same, key=lambda own: abs(np.nan_to_num(own.t_statistic))) for same in zip(*records)
+    ]
 
 
 def _by_name(levels: int, entries: int) -> Array:

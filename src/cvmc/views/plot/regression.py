@@ -91,7 +91,9 @@ def mechanism(
     if move[0] > _VISIBLE_MOVE * np.ptp(ends):
         ax.annotate("", end, start, arrowprops=_ARROW)
     elif (move > least).all():
-        inset = ax.inset_axes((0.04 if slope >= 0 else 0.68, 0.55 if is_binary else 0.7, 0.28, 0.28))
+        inset = ax.inset_axes(
+            (0.04 if slope >= 0 else 0.68, 0.55 if is_binary else 0.7, 0.28, 0.28)
+        )
         draw(inset)
         inset.annotate("", end, start, arrowprops=_ARROW)
         (left, bottom), (right, top) = np.add(start, end) / 2 + np.outer((-1, 1), move)
