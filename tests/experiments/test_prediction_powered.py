@@ -155,6 +155,15 @@ def test_labelling_only_what_the_judge_passed_is_noticed():
         cvmc.prediction_powered(table, "passed", "judge")
 
 
+@pytest.mark.parametrize("label", [0, 1])
+def test_labels_that_all_agree_get_the_exact_binomial_interval(label):
+    table = judged(60)
+    table["passed"] = 0 * table["passed"] + label
+    exact = stats.binomtest(60 * label, 60).proportion_ci()
+    result = cvmc.prediction_powered(table, "passed", "chance")
+    assert result.confidence_interval() == pytest.approx(tuple(exact))
+
+
 def test_a_model_learns_the_labels_from_features():
     from sklearn.neighbors import KNeighborsClassifier
 

@@ -5,22 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from cvmc.controls.learned import Model
 from cvmc.core.accumulator import estimate_rows
-from cvmc.core.arrays import TINY, Array, Numbers, column_norms, covariance_factor
+from cvmc.core.arrays import TINY, Array, column_norms, covariance_factor
 from cvmc.core.draft import Context, Draft
 from cvmc.core.errors import ControlMeanError, InputError
 from cvmc.core.findings import Finding, listing, warn_of
 from cvmc.core.inputs.frame import Frame, Names
 from cvmc.core.inputs.levels import Partition
-from cvmc.core.inputs.options import Options, tolerance_for
+from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.joining import joined, renamed
 from cvmc.core.means import Mean
 from cvmc.core.records import Control
-from cvmc.core.result import Estimate, finish
 from cvmc.core.statistic import Statistic, anchor
 from cvmc.experiments.covariates import (
     distinct_names,
@@ -32,6 +30,7 @@ from cvmc.experiments.covariates import (
     with_predictions,
 )
 from cvmc.experiments.judges import controls_for
+from cvmc.experiments.label_estimate import LabelEstimate
 from cvmc.statistics import Regression
 
 # Each slice is a regression of its own, and their covariance is held whole.
@@ -48,73 +47,6 @@ _ADVICE = (
     "The labelled rows must be a random sample of all the rows, or the estimate is biased. If some "
     "kinds of row were labelled more often, estimate each kind apart with by."
 )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class LabelEstimate(Estimate):
-    """The `Estimate` that `cvmc.prediction_powered` returns.
-
-    `n` counts the labelled rows, and `plain` is the estimate from the labels alone. Its dataframe
-    also has each entry's ``labelled_rows`` and ``all_rows``.
-    """
-
-    @classmethod
-    def of(cls, draft: Draft) -> "LabelEstimate":
-        result = finish(draft)
-        return cls(result.draft, result.findings)
-
-    def __getitem__(self, name: str) -> "LabelEstimate":
-        return LabelEstimate.of(super().__getitem__(name).draft)
-
-    def labels_needed(self, width: ArrayLike, *, confidence_level: float = 0.95) -> Numbers:
-        """About how many more rows to label, for an interval that is `width` from end to end.
-
-        The answer is 0 where the interval is that narrow already, and infinite where labelling
-        every row would not be enough. With `by`, each entry counts the rows of its own slice.
-        """
-        if np.asarray(width).dtype.kind not in "fiu" or not np.all(np.asarray(width) > 0):
-            raise InputError(f"width is {width!r}. Give a positive number.")
-        draft, (low, high) = self.draft, self._limits(confidence_level)
-        labelled, rows = (np.array(draft.keys[key]) for key in ("labelled_rows", "all_rows"))
-        with np.errstate(all="ignore"):
-            wanted = (tolerance_for(draft.values, width, None) / (high - low)) ** 2
-            # More labels shrink all of the variance but the part from the judges' own means.
-            fixed = (
-                0 if draft.mean_noise is None else (draft.mean_noise / draft.standard_error) ** 2
-            )
-            fixed = np.nan_to_num(fixed)
-            total = np.ceil(labelled * (1 - fixed) / np.maximum(wanted - fixed, 0))
-        more = np.where(wanted >= 1, 0, np.where(total <= rows, total - labelled, np.inf))
-        return int(more[0]) if draft.is_scalar and np.isfinite(more[0]) else self._shaped(more)
-
-    def draws_needed(
-        self,
-        atol: ArrayLike | None = None,
-        *,
-        rtol: ArrayLike | None = None,
-        confidence_level: float = 0.95,
-    ) -> Numbers:
-        """The labels that there are and those still needed, for a tolerance on the half-width."""
-        width = 2 * tolerance_for(self.draft.values, atol, rtol)
-        labelled = np.array(self.draft.keys["labelled_rows"])
-        more = self.labels_needed(width, confidence_level=confidence_level)
-        return more + (int(labelled[0]) if self.draft.is_scalar else labelled)
-
-    def cells(
-        self, confidence_level: float = 0.95, most_rows: int | None = None
-    ) -> list[list[str]]:
-        table = super().cells(confidence_level, most_rows)
-        table[0] = ["labels alone" if cell == "plain" else cell for cell in table[0]]
-        return table
-
-    def notes(self) -> list[str]:
-        details = self.details
-        groups = "" if self.n_groups is None else f", in {details['labelled_groups']:,} groups"
-        through = f", through {details['model']}" if details["model"] else ""
-        return [
-            f"{details['labelled_rows']:,} of {details['all_rows']:,} rows are labelled{groups}. "
-            f"Predictions: {listing(details['predictions'])}{through}."
-        ]
 
 
 def prediction_powered(
@@ -327,7 +259,9 @@ def _estimate(study: _Study, statistic: Statistic | None, is_single: bool, subje
     _require_labels(study, subject)
     known, total = np.flatnonzero(study.is_labelled), len(study.is_labelled)
     labelled = study.take(known)
-    values = table_of("labels", {**labelled.labels, **labelled.predictors}, len(known))
+    # As booleans, labels that happen to be all 0 still get the interval of a proportion.
+    typed = {name: x > 0 if np.isin(x, (0, 1)).all() else x for name, x in labelled.labels.items()}
+    values = table_of("labels", typed | dict(labelled.predictors), len(known))
     values = replace(values, is_vector=is_single and not study.predictors)
     equation = anchor(statistic, values, None)
     columns = controls_for(statistic, study.judges, study.labels, study.predictors)
@@ -356,6 +290,7 @@ def _estimate(study: _Study, statistic: Statistic | None, is_single: bool, subje
     )
 
 
+@np.errstate(divide="ignore")  # constant labels have infinite degrees of freedom
 def _two_sided(draft: Draft) -> Draft:
     """Fade the allowances for skew and heavy tails in proportion to their own size.
 

@@ -1,0 +1,80 @@
+"""The result of `prediction_powered`, and how many more labels a width needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cvmc.core.arrays import Numbers
+from cvmc.core.draft import Draft
+from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
+from cvmc.core.inputs.options import tolerance_for
+from cvmc.core.result import Estimate, finish
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LabelEstimate(Estimate):
+    """The `Estimate` that `cvmc.prediction_powered` returns.
+
+    `n` counts the labelled rows, and `plain` is the estimate from the labels alone. Its dataframe
+    also has each entry's ``labelled_rows`` and ``all_rows``.
+    """
+
+    @classmethod
+    def of(cls, draft: Draft) -> "LabelEstimate":
+        result = finish(draft)
+        return cls(result.draft, result.findings)
+
+    def __getitem__(self, name: str) -> "LabelEstimate":
+        return LabelEstimate.of(super().__getitem__(name).draft)
+
+    def labels_needed(self, width: ArrayLike, *, confidence_level: float = 0.95) -> Numbers:
+        """About how many more rows to label, for an interval that is `width` from end to end.
+
+        The answer is 0 where the interval is that narrow already, and infinite where labelling
+        every row would not be enough. With `by`, each entry counts the rows of its own slice.
+        """
+        if np.asarray(width).dtype.kind not in "fiu" or not np.all(np.asarray(width) > 0):
+            raise InputError(f"width is {width!r}. Give a positive number.")
+        draft, (low, high) = self.draft, self._limits(confidence_level)
+        labelled, rows = (np.array(draft.keys[key]) for key in ("labelled_rows", "all_rows"))
+        with np.errstate(all="ignore"):
+            wanted = (tolerance_for(draft.values, width, None) / (high - low)) ** 2
+            # More labels shrink all of the variance but the part from the judges' own means.
+            fixed = (
+                0 if draft.mean_noise is None else (draft.mean_noise / draft.standard_error) ** 2
+            )
+            fixed = np.nan_to_num(fixed)
+            total = np.ceil(labelled * (1 - fixed) / np.maximum(wanted - fixed, 0))
+        more = np.where(wanted >= 1, 0, np.where(total <= rows, total - labelled, np.inf))
+        return int(more[0]) if draft.is_scalar and np.isfinite(more[0]) else self._shaped(more)
+
+    def draws_needed(
+        self,
+        atol: ArrayLike | None = None,
+        *,
+        rtol: ArrayLike | None = None,
+        confidence_level: float = 0.95,
+    ) -> Numbers:
+        """The labels that there are and those still needed, for a tolerance on the half-width."""
+        width = 2 * tolerance_for(self.draft.values, atol, rtol)
+        labelled = np.array(self.draft.keys["labelled_rows"])
+        more = self.labels_needed(width, confidence_level=confidence_level)
+        return more + (int(labelled[0]) if self.draft.is_scalar else labelled)
+
+    def cells(
+        self, confidence_level: float = 0.95, most_rows: int | None = None
+    ) -> list[list[str]]:
+        table = super().cells(confidence_level, most_rows)
+        table[0] = ["labels alone" if cell == "plain" else cell for cell in table[0]]
+        return table
+
+    def notes(self) -> list[str]:
+        details = self.details
+        groups = "" if self.n_groups is None else f", in {details['labelled_groups']:,} groups"
+        through = f", through {details['model']}" if details["model"] else ""
+        return [
+            f"{details['labelled_rows']:,} of {details['all_rows']:,} rows are labelled{groups}. "
+            f"Predictions: {listing(details['predictions'])}{through}."
+        ]
