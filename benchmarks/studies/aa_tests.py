@@ -74,7 +74,7 @@ def p_values(table, share, rng):
     return result.p_value, stats.ttest_ind_from_stats(*moments, equal_var=False).pvalue
 
 
-def main(repeats="2000"):
+def main(repeats="1500"):
     warnings.simplefilter("ignore", cvmc.EstimateWarning)
     heading("metric", "users", "treated", "false positives", "with CUPED and Welch's test")
     for seed, (name, draw, users, share) in enumerate(TESTS):

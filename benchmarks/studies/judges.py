@@ -144,14 +144,13 @@ def theirs(problem, table, n):
     if statistic is None:
         return np.ravel(ppi_py.ppi_mean_ci(*data, alpha=0.05))
     if isinstance(statistic, Quantile):
-        # Its grid takes the square of the rows in time.
         return np.ravel(ppi_py.ppi_quantile_ci(*data, statistic.q, alpha=0.05))
     x = np.c_[np.ones(ROWS), table["x"]]
     method = ppi_py.ppi_ols_ci if statistic.family == "normal" else ppi_py.ppi_logistic_ci
     return np.array(method(x[:n], *data[:2], x[n:], data[2], alpha=0.05))[:, -1]
 
 
-def main(which="held-out", repeats="1000", *chosen):
+def main(which="held-out", repeats="600", *chosen):
     warnings.simplefilter("ignore")
     heading("problem", "labels", "covered", "ppi-python covered", "width over its", "over no judge")
     for name, problem in (TUNING if which == "tuning" else HELD_OUT).items():
