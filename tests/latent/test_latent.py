@@ -201,3 +201,18 @@ def test_the_single_cell_example_runs_and_warns_about_donors(tmp_path, capsys):
     errors = {line[:18].strip(): float(line[18:].split()[2]) for line in lines[1:-1]}
     assert errors["default"] < errors["plain draws"]
     assert "no donors or cells" in lines[-1]
+
+
+def test_pooling_a_few_rows_at_a_time_changes_nothing(monkeypatch):
+    def decoder(z):
+        return np.c_[z[:, 0] > 1, np.maximum(z[:, 1], 0), np.exp(z[:, 2]), 0 * z[:, 0] + 2]
+
+    loc, tables = 2 * np.random.default_rng(1).normal(size=(101, 3)), []
+    for numbers in (1 << 20, 28):
+        monkeypatch.setattr("cvmc.latent.chunks._SLICE_NUMBERS", numbers)
+        result = cvmc.latent.expect(decoder, loc, 0.4, n=40, points="random", controls=None, rng=1)
+        tables.append([result.standard_error, *result.confidence_interval()])
+        assert np.isnan(result.standard_error).any(axis=0).tolist() == [False, False, False, True]
+        (constant,) = (x for x in result.findings if x.code == "constant-values")
+        assert constant.targets == ("output 3",)
+    np.testing.assert_allclose(*tables, rtol=1e-12)

@@ -9,7 +9,7 @@ import numpy as np
 from cvmc.core.findings import warn_of
 from cvmc.core.result import finish
 from cvmc.core.rng import Seed, seed_of, stream
-from cvmc.latent.chunks import SUMMARY_FIELDS, Chunk, pooled_draft
+from cvmc.latent.chunks import Chunk, Summary, pooled_draft
 from cvmc.latent.controls import ControlsOption, RowControls
 from cvmc.latent.model import Model
 from cvmc.latent.plans import Plan, PointsName
@@ -99,14 +99,15 @@ def expect(
     step = min(max(batch_size // max(plan.blocks * plan.size, extra), 1), model.rows)
     if fitter is not None and fitter.shared is None:  # each row trains controls of its own
         step = 1
-    table = np.empty((SUMMARY_FIELDS, model.rows, model.outputs))
+    summary = Summary._make(np.empty((len(Summary._fields), model.rows, model.outputs)))
     with reporting(progress, "rows") as report:
         for first in range(0, model.rows, step):
             rows = np.arange(first, min(first + step, model.rows))
             chunk = Chunk(model, plan, fitter, rows, stream(seed, 1, first))
-            table[:, first : first + step] = chunk.summary(max(batch_size // step // plan.size, 1))
+            for whole, part in zip(summary, chunk.summary(max(batch_size // step // plan.size, 1))):
+                whole[first : first + step] = part
             report(rows[-1] + 1, model.rows)
-    draft = pooled_draft(table, model, plan).noting(
+    draft = pooled_draft(summary, model, plan).noting(
         seed=seed, seconds=time.perf_counter() - began, points=plan.kind, pilot_draws=extra
     )
     result = Prediction(finish(draft), (model.rows, *(model.shape or ())), plan.draws + extra)

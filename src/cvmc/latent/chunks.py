@@ -1,23 +1,23 @@
 """Means and errors for a few rows at a time, and what all the rows say of each one's error."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array
 from cvmc.core.draft import Adjustment, Context, Draft
 from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding
-from cvmc.core.floors import Scatter
-from cvmc.core.uncertainty import error_of_mean, from_errors
+from cvmc.core.findings import Finding, listing
+from cvmc.core.floors import Scatter, allow_for_exceptions
+from cvmc.core.uncertainty import Uncertainty, error_of_mean, from_errors
 from cvmc.latent.controls import RowControls, columns_at
 from cvmc.latent.model import Model
 from cvmc.latent.plans import Plan
 
-# The fields of a chunk's summary: value, standard error, degrees of freedom, skew, the value
-# without controls, and the standard deviation of single draws.
-SUMMARY_FIELDS = 6
-# That deviation comes from about this many draws, since a second pass over all would cost too much.
+# The predictions that are pooled at a time, so that the working arrays stay in cache.
+_SLICE_NUMBERS = 1 << 14
+# A deviation comes from about this many draws, since a second pass over all would cost too much.
 _SPREAD_DRAWS = 16
 # Errors up to this many times the outputs' precision are rounding.
 _ROUNDINGS = 4
@@ -25,7 +25,18 @@ _ROUNDINGS = 4
 # that crosses an even step moves the mean by this much.
 _HIDDEN = 2.0
 # One prediction's gain is too noisy to judge, and an exact fit is reported as a flat prediction.
-_PREDICTIONS = Context(unit="draw", skipped=("exact-fit", "no-gain"))
+_PREDICTIONS = Context(unit="draw", skipped=("constant-values", "exact-fit", "no-gain"))
+
+
+class Summary(NamedTuple):
+    """(rows, outputs) arrays. The last two are the means without controls, and single draws' sd."""
+
+    values: Array
+    standard_error: Array
+    degrees_of_freedom: Array
+    skew: Array
+    plain_values: Array
+    deviation: Array
 
 
 @dataclass
@@ -38,8 +49,8 @@ class Chunk:
     rows: Array
     rng: np.random.Generator
 
-    def summary(self, replicates_a_call: int) -> Array:
-        """The summary's fields, as (fields, rows, outputs)."""
+    def summary(self, replicates_a_call: int) -> Summary:
+        """Each prediction of these rows, with its error."""
         blocks, adjustment, deviation = self._block_means(replicates_a_call)
         with np.errstate(invalid="ignore"):
             mean = blocks.mean(axis=0)
@@ -51,9 +62,8 @@ class Chunk:
             )
         error = error_of_mean(blocks.reshape(len(blocks), -1), mean.ravel())
         columns = error.standard_error, error.degrees_of_freedom, error.skew
-        return np.array(
-            [mean, *np.reshape(columns, (3, *mean.shape)), mean + adjustment, deviation]
-        )
+        shaped = [column.reshape(mean.shape) for column in columns]
+        return Summary._make([mean, *shaped, mean + adjustment, deviation])
 
     def _block_means(self, replicates_a_call: int) -> tuple[Array, Array | float, Array]:
         """(blocks, rows, outputs), what the controls took from their mean, and the deviations."""
@@ -104,53 +114,96 @@ def _deviation(outputs: Array, weights: Array, centre: Array | None, mean: Array
     return deviation
 
 
-def pooled_draft(table: Array, model: Model, plan: Plan) -> Draft:
+def pooled_draft(summary: Summary, model: Model, plan: Plan) -> Draft:
     """All the predictions, row by row, with what the rows together say of each one's error.
 
     What a good rule leaves is rare and large: a kink or a tail that one row's few replicates miss.
     Other rows meet it. So each interval allows for the row's standard deviation, times the share of
     it that the rule leaves of that output, in root mean square over the rows. One more row, which
     hid a kink, is counted among them; it matters only where they are few.
+
+    The predictions can fill the memory, so this works on a few rows at a time, and in place.
     """
-    values, error, degrees, skew, plain_values, deviation = table
+    values, error, degrees, skew, plain_values, deviation = summary
     draws, root = plan.draws, plan.draws**0.5
-    rounding = _ROUNDINGS * model.precision * (np.abs(values) + deviation)
     is_random = model.scale.reshape(model.rows, -1).any(axis=1, keepdims=True)
-    spread = np.maximum(deviation, error * root)
-    squares = np.sum((error / (spread + TINY)) ** 2, axis=0) + (_HIDDEN / draws) ** 2
-    beyond = 2 * np.sqrt(squares / model.rows) * spread * is_random
-    plain_error = np.maximum(np.where(deviation > 0, deviation / root, error), rounding / 2)
-    # An output that never moved in one row may still reach what the other rows show. A row with no
-    # posterior spread is certain, and must not pass for a constant whose error is unknown.
-    spread = np.where(spread > rounding * root, spread, np.ptp(values, axis=0))
-    spread = np.where(is_random, spread, TINY).ravel()
-    scatter = Scatter(
-        plain_values.ravel(), spread, error.ravel() * root, rounding.ravel() * root, draws
-    )
+    step = max(_SLICE_NUMBERS // model.outputs, 1)
+    slices = [slice(first, first + step) for first in range(0, model.rows, step)]
+
+    def spread_of(rows: slice) -> Array:
+        return np.asarray(np.maximum(deviation[rows], error[rows] * root))
+
+    squares = sum(np.sum((error[x] / (spread_of(x) + TINY)) ** 2, axis=0) for x in slices)
+    left_share = np.sqrt((squares + (_HIDDEN / draws) ** 2) / model.rows)
+    ranges, flat = np.ptp(values, axis=0), 0
+    beyond, unseen = np.empty_like(values), np.zeros(values.shape)
+    is_proportion = np.zeros(values.shape, bool)
+    for rows in slices:
+        spread = spread_of(rows)
+        rounding = _ROUNDINGS * model.precision * (np.abs(values[rows]) + deviation[rows])
+        beyond[rows] = 2 * left_share * spread * is_random[rows]
+        # An output that never moved in one row may still reach what the other rows show. A row
+        # with no posterior spread is certain, and must not pass for a constant of unknown error.
+        spread = np.where(spread > rounding * root, spread, ranges)
+        flat += np.count_nonzero((error[rows] <= rounding) & is_random[rows] & (spread > 0))
+        spread = np.where(is_random[rows], spread, TINY)
+        scatter = Scatter(plain_values[rows], spread, error[rows] * root, rounding * root, draws)
+        is_proportion[rows] = scatter.is_proportion
+        plain_error = np.where(deviation[rows] > 0, deviation[rows] / root, error[rows])
+        deviation[rows] = np.maximum(plain_error, rounding / 2)
+        measured = from_errors(np.maximum(error[rows], rounding / 2), degrees[rows])
+        floored = allow_for_exceptions(measured, scatter)
+        error[rows], unseen[rows] = floored.standard_error, floored.unseen
     names = tuple(f"output {j}" for j in range(model.outputs)) * model.rows
-    plain = Draft(
-        plain_values.ravel(),
-        from_errors(plain_error.ravel(), _SPREAD_DRAWS - 1),
-        names,
-        draws,
-        context=_PREDICTIONS,
-    )
-    draft = Draft(
+    plain = _unrelated(deviation.ravel(), _SPREAD_DRAWS - 1)
+    own = _unrelated(error.ravel(), degrees.ravel(), skew.ravel())._replace(unseen=unseen.ravel())
+    return Draft(
         values.ravel(),
-        from_errors(np.maximum(error, rounding / 2).ravel(), degrees.ravel(), skew.ravel()),
+        own,
         names,
         draws,
         n_groups=plan.replicates,
-        plain=plain,
+        plain=Draft(plain_values.ravel(), plain, names, draws, context=_PREDICTIONS),
         adjustment=Adjustment(fit="unbiased"),
-        scatter=scatter,
+        scatter=_proportions(is_proportion.ravel(), plain, own, draws),
         beyond=np.broadcast_to(beyond.ravel(), (2, beyond.size)),
+        findings=_findings(np.isnan(error).any(axis=0), flat, draws),
         context=_PREDICTIONS,
     )
-    flat = np.count_nonzero((error <= rounding) & is_random & (spread.reshape(error.shape) > 0))
-    message = (
-        f"{flat:,} of the predictions were the same in every replicate, as where the decoder is "
-        f"flat or a low polynomial. It may still differ on up to {min(3 / draws, 1):.2g} of draws, "
-        "and their intervals allow for that. Raise n."
-    )
-    return draft.noting(Finding("flat-prediction", message, doubt=True)) if flat else draft
+
+
+def _unrelated(error: Array, degrees: Array | float, skew: Array | float = 0.0) -> Uncertainty:
+    """`from_errors`, which holds no second copy of the errors unless some are withheld."""
+    unrelated = from_errors(error, degrees, skew)
+    return unrelated if np.isnan(error).any() else unrelated._replace(unshared=error)
+
+
+def _proportions(
+    is_proportion: Array, plain: Uncertainty, own: Uncertainty, draws: int
+) -> Scatter | None:
+    """The scatter from which outputs of 0 and 1 get binomial intervals, if there are any."""
+    if not is_proportion.any():
+        return None
+    # The floors are already in the errors, and nothing here is small enough to set them again.
+    deviation, residual = (each.standard_error * draws**0.5 + TINY for each in (plain, own))
+    unknown, zeros = (np.broadcast_to(x, deviation.shape) for x in (np.nan, 0.0))
+    return Scatter(unknown, deviation, residual, zeros, draws, is_proportion, near_identity=0)
+
+
+def _findings(is_constant: Array, flat: int, draws: int) -> tuple[Finding, ...]:
+    """Name the outputs that never moved, and count the predictions whose replicates agreed."""
+    findings, share = [], f"{min(3 / draws, 1):.2g}"
+    if names := tuple(f"output {j}" for j in np.flatnonzero(is_constant)):
+        message = (
+            f"{listing(names)} is the same on every draw of every row, so its standard error is "
+            f"withheld. It may still differ on up to {share} of a row's draws. Raise n."
+        )
+        findings.append(Finding("constant-values", message, True, names))
+    if flat:
+        message = (
+            f"{flat:,} of the predictions were the same in every replicate, as where the decoder "
+            f"is flat or a low polynomial. It may still differ on up to {share} of draws, and "
+            "their intervals allow for that. Raise n."
+        )
+        findings.append(Finding("flat-prediction", message, doubt=True))
+    return tuple(findings)
