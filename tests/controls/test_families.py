@@ -144,3 +144,34 @@ def test_the_default_for_chains_says_what_it_fitted(rng):
     kinds = {control.name.partition("[")[0] for control in result.controls if control.used}
     assert kinds == {kind for own in result.details["chosen"].values() for kind in own} - {"none"}
     assert f"1,000 draws; {len(result.controls):,} controls; coefficients: ridge" in str(result)
+
+
+@dataclass(frozen=True)
+class OneColumn(Family):
+    function: object
+
+    def controls(self, inputs, training):
+        return ControlSet("own", ["own"], "given", lambda points: self.function(points.z), cost=1)
+
+
+def latent_mean(function):
+    return cvmc.latent.expect(np.cos, np.zeros((3, 1)), 1.0, controls=OneColumn(function), rng=1)
+
+
+def test_a_decoder_is_not_adjusted_by_a_column_whose_mean_is_not_zero():
+    with pytest.raises(cvmc.InputError, match=r"'own' of OneColumn\.controls averages 0\.[56]"):
+        latent_mean(np.cos)
+    with pytest.raises(cvmc.InputError, match="are a list"):
+        latent_mean(list)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: np.exp(4 * z) - np.exp(8),
+        lambda z: (z > 5) - stats.norm.sf(5),
+        lambda z: np.polynomial.hermite_e.hermeval(z, [0] * 12 + [1]),
+    ],
+)
+def test_long_tails_and_rare_events_pass_for_means_of_zero(function):
+    assert np.isfinite(latent_mean(function).value).all()

@@ -172,9 +172,14 @@ def build(family: Family, inputs: Inputs, training: Training | None, probe: Poin
             f"{subject} named {len(controls.names):,} columns. Give from 1 to {MOST_CONTROLS:,}."
         )
     table, shape = controls.columns(probe), (len(controls.names), probe.z.shape[1])
-    if np.shape(table) != shape:
+    if not isinstance(table, np.ndarray):
         raise InputError(
-            f"The columns of {subject} have shape {np.shape(table)}. Return {shape}: one row for "
+            f"The columns of {subject} are a {type(table).__name__}. Return one NumPy array of "
+            f"shape {shape}, as np.array makes from a list of rows."
+        )
+    if table.shape != shape:
+        raise InputError(
+            f"The columns of {subject} have shape {table.shape}. Return {shape}: one row for "
             "each name, and one entry for each point."
         )
     if not np.isfinite(table).all():
