@@ -28,7 +28,7 @@ def lines_of(rows, label="run {}"):
 def test_a_labelled_statistic_is_refused_with_its_line(name, n, rng, write):
     rows = rng.lognormal(size=(n, 2))
     text = "id,y,x\n" + lines_of(rows) + lines_of([STATISTICS[name](rows)], "結果")
-    with pytest.raises(InputError, match=f"line {n + 2}: .* not a draw"):
+    with pytest.raises(InputError, match=f"line {n + 2}: .* not data"):
         read_table(write(text), ["y"])
 
 

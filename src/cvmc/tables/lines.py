@@ -91,7 +91,7 @@ class Lines:
         if len(end) == LONGEST_LINE:
             raise InputError(
                 f"{self.place} has a line of over {LONGEST_LINE >> 20} MB after line "
-                f"{self.number}. Write one draw a line, or use Parquet."
+                f"{self.number}. Write one row a line, or use Parquet."
             )
         block = start + end  # type: ignore[operator]
         return block.encode() if isinstance(block, str) else bytes(block)

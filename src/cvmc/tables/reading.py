@@ -106,7 +106,7 @@ def read_chunks(
             if table.n or table.empty_rows:
                 yield _renamed(table, like, place)
         if not rows:
-            raise InputError(f"{place} has a header, but no draws below it. Was the run cut short?")
+            raise InputError(f"{place} has a header, but no rows below it. Was it cut short?")
         summaries.require_none()
 
 

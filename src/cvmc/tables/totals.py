@@ -78,8 +78,8 @@ class SummaryRows:
         if found:
             raise InputError(
                 f"{self.last[0].place} {min(found)}: its numbers are {found[min(found)]}, so it is "
-                "a row of totals or statistics, and not a draw. Remove every such row or, if it is "
-                "a draw, move it to the middle of the file."
+                "a row of totals or statistics, and not data. Remove every such row or, if it is "
+                "data, move it to the middle of the file."
             )
 
     def _splits(self) -> Iterator[tuple[slice, range]]:
