@@ -102,3 +102,14 @@ def test_a_second_spelling_does_not_replace_a_total(capsys):
     options = "--weights pw --target y --total x1=213187 --total X1=220000"
     assert main(["survey", str(DATA / "twostage.csv"), *options.split()]) == 2
     assert "spelled in two ways" in capsys.readouterr().err
+
+
+def test_rows_that_did_not_answer_a_condition_are_counted(capsys, tmp_path):
+    file = tmp_path / "people.csv"
+    file.write_text("age,income,y\n30,50,1\n41,,7\n9,,4\n52,70,3\n38,20,9\n27,,2\n66,90,8\n")
+    options = "--weights 10 --target y --subset income>30 --subset age>=18"
+    assert main(["survey", str(file), *options.split()]) == 0
+    assert "out of the subset: 2 for 'income'" in " ".join(capsys.readouterr().out.split())
+    file.write_text("age,income,y\n")
+    assert main(["survey", str(file), *options.split()]) == 2
+    assert "no rows below it" in capsys.readouterr().err

@@ -245,3 +245,49 @@ def test_pandas_objects_serve_as_names_and_totals(rng):
     design, totals = Design(frame, weights=10), {"x": 1_000.0}
     found = design.calibrate(pd.Series(totals)).mean(frame.columns[1:])
     assert found.to_dict() == design.calibrate(totals).mean(["y", "z"]).to_dict()
+
+
+@pytest.mark.parametrize("size", [None, 2100])
+def test_a_domain_with_one_answer_has_an_interval_by_the_rule_of_three(size):
+    rows = np.arange(200)
+    is_young, cluster = rows % 2 == 0, rows // 10
+    frame = {"grade": np.where(is_young, 3, rows % 5 + 1), "old": ~is_young, "cluster": cluster}
+    frame["debt"] = np.where(is_young, 0, frame["grade"])
+    design = Design(frame, weights=10, clusters="cluster")
+    design = design if size is None else design.calibrate(size=size)
+    means, totals = design.mean("grade", by="old"), design.total("debt", by="old")
+    assert codes(means) == codes(totals) == {"constant-values", *codes(design)}
+    # Answers run from 1 to 5, and debts from 0 to 5, in 20 equal clusters.
+    reach = -np.log(0.05) * 4 / 20
+    assert means["False"].confidence_interval() == pytest.approx((3 - reach, 3 + reach))
+    assert "3.00 " in str(means)
+    assert not means["False"].variance_reduction_factor < 1
+    each = (size or 2000) / 2 / 20
+    assert totals.confidence_interval()[1][0] == pytest.approx(-np.log(0.05) * 5 * each)
+    low, high = means.apply(lambda x: x[1] - x[0]).confidence_interval()
+    assert high - low >= 2 * reach * (1 - 1e-6)
+    assert np.isnan(design.subset(is_young).mean("grade").confidence_interval()).all()
+
+
+def test_the_total_of_equal_answers_has_no_design_effect(rng):
+    frame = {"y": np.full(300, 3.0), "w": rng.uniform(500, 3000, 300), "g": np.arange(300) % 10}
+    totals = Design(frame, weights="w").total("y", by="g")
+    assert np.isnan(totals.to_pandas()["design_effect"]).all()
+    assert (totals.standard_error > 0).all()
+
+
+def test_the_cells_of_a_cross_table_are_counted_by_tuples():
+    frame = {"sex": ["f", "m"] * 20, "band": [1, 1, 2, 2] * 10}
+    counts = {("f", 1): 90, ("m", 1): 110, ("f", 2): 105, ("m", 2): 95}
+    weights = Design(frame, weights=10).calibrate({("sex", "band"): counts}).weights
+    np.testing.assert_allclose(weights[:4], [9, 11, 10.5, 9.5])
+
+
+def test_near_misses_are_told_the_form_that_works():
+    design = Design({"age": [10, 20, 30]}, weights=10)
+    with pytest.raises(cvmc.InputError, match=r"the text 'age>=18'.*frame\['age'\] >= 18"):
+        design.subset("age>=18")
+    with pytest.raises(cvmc.InputError, match="totals is a table"):
+        design.calibrate(pl.DataFrame({"column": ["age"], "category": [None], "total": [600]}))
+    with pytest.raises(cvmc.InputError, match=r"'w\*'.*full name"):
+        Design({"w": [1, 2]}, weights="w", replicate_weights="w*")

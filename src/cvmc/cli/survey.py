@@ -226,7 +226,8 @@ def run(
         _export(export_weights, [table.labels[x] for x in columns.names(keep)], design, weighted)
     sources = {"file": files, "totals_file": totals and str(totals), "subset": list(subset)}
     given = {name: source for name, source in sources.items() if source}
-    output.show(finish(result.draft.noting(*empty_row_findings(table.empty_rows), **given)))
+    left_out = (*columns.undecided(conditions), *empty_row_findings(table.empty_rows))
+    output.show(finish(result.draft.noting(*left_out, **given)))
 
 
 def _known_totals(

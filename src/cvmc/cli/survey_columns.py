@@ -9,7 +9,7 @@ from unicodedata import normalize
 import polars as pl
 
 from cvmc.core.errors import InputError
-from cvmc.core.findings import listing
+from cvmc.core.findings import Finding, listing
 from cvmc.tables import Table
 from cvmc.tables.names import NameIndex
 
@@ -116,10 +116,25 @@ class SurveyColumns:
         flags = pl.DataFrame({str(j): each for j, each in enumerate(alternatives.values())})
         return flags.select(pl.all_horizontal(pl.all())).to_series()
 
+    def undecided(self, conditions: Sequence[Condition]) -> tuple[Finding, ...]:
+        """A note of the rows that meet the other conditions, but did not answer one."""
+        counts = []
+        for name in self.names([condition.column for condition in conditions]):
+            gaps = self._gaps(name)
+            if others := [x for x in conditions if self.table.name(x.column) != name]:
+                gaps &= self.members(others)
+            if gaps.any():
+                counts.append(f"{gaps.sum():,} for {name!r}")
+        message = (
+            f"Rows without an answer to a condition were left out of the subset: "
+            f"{', '.join(counts)}. Some of them may belong in it, and a total does not count them."
+        )
+        return (Finding("missing-answers", message),) if counts else ()
+
     def require_answers(self, names: Sequence[str], members: pl.Series | None, file: str) -> None:
         """Refuse a gap in one of these columns, with the command's own remedy."""
         for name in names:
-            gaps = self.numbers.get(name, self.labels.get(name, pl.Series())).is_null()
+            gaps = self._gaps(name)
             if (gaps := gaps if members is None else gaps & members).any():
                 raise InputError(
                     f"{file}, column {name!r}: {gaps.sum():,} of the respondents have no answer, "
@@ -128,6 +143,9 @@ class SurveyColumns:
                     "error needs the whole design. If a label such as NA is a name, add "
                     "--not-missing NA."
                 )
+
+    def _gaps(self, name: str) -> pl.Series:
+        return self.numbers.get(name, self.labels.get(name, pl.Series())).is_null()
 
     def _equals(self, column: pl.Series, operand: str) -> pl.Series:
         """Which rows hold this label, number, or code with this value label."""

@@ -13,6 +13,7 @@ from cvmc.core.findings import listing
 from cvmc.core.inputs.levels import Levels, Partition
 from cvmc.survey.frame import Members
 from cvmc.survey.matrix import Block, Matrix, OneHot
+from cvmc.survey.stages import Stage
 
 # The result holds the covariance of every pair of estimates.
 MOST_ESTIMATES = 5_000
@@ -149,6 +150,21 @@ class Estimand:
             exceptions.append(rows.sums(~agrees))
         return np.asarray(np.concatenate(exceptions) == 0)
 
+    def unseen_effects(self, stage: Stage, weights: Array) -> Array:
+        """What one more unit could add to each estimate, if it differed by the variable's range.
+
+        The unit has the weight of that to which a random member of the domain belongs.
+        """
+        effects = []
+        for variable in self.variables:
+            members = np.ones(len(weights), bool) if variable.members is None else variable.members
+            sizes = stage.totals(self.domains.split(members.astype(np.float64)), weights)
+            weight = (sizes * sizes).sum(axis=0) / np.maximum(np.abs(sizes.sum(axis=0)), TINY)
+            if variable.denominator is not None:
+                weight = weight / np.abs(self.domains.rows.dot(weights, variable.denominator))
+            effects.append(weight * np.ptp(variable.values[members]))
+        return np.concatenate(effects)
+
     def linearise(self, weights: Array) -> Linearisation:
         """The estimates under these weights, and each row's influence on them."""
         rows, heaviest = self.domains.rows, max(weights.max(), -weights.min())
@@ -187,9 +203,13 @@ class Estimand:
             own = weights if variable.members is None else weights * variable.members
             count, size = rows.sums(own != 0), rows.sums(own)
             with np.errstate(all="ignore"):
+                mean = np.zeros(rows.count)
                 if variable.denominator is None:
-                    scores = scores - rows.expand(rows.dot(own, scores) / size)
-                variance = rows.dot(own * scores, scores) * size / (count - 1)
+                    mean = rows.dot(own, scores) / size
+                    scores = scores - rows.expand(mean)
+                squares = rows.dot(own * scores, scores)
+                # Equal values differ from their mean by rounding, which is no variance.
+                variance = squares * (squares > EPS * mean**2 * size) * size / (count - 1)
                 variances.append(variance * (1 - count / size if is_without_replacement else 1))
             counts.append(count)
         variance = np.concatenate(variances)

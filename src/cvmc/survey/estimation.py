@@ -29,6 +29,8 @@ _SURVEYS = Context(
     has_effective_size=True,
     shown_keys=("rows", "design_effect"),
 )
+# The core would put the allowance for equal answers down to an exact fit of the controls.
+_EQUAL_ANSWERS = _SURVEYS._replace(skipped=(*_SURVEYS.skipped, "exact-fit"))
 
 
 def with_plain(
@@ -49,7 +51,10 @@ def with_plain(
     is_identity &= ~plain.scatter.is_proportion | _are_auxiliaries(targets, draft)
     units = np.where(is_identity, _ENUMERATED, plain.scatter.units)
     scatter = replace(plain.scatter, residual=plain.scatter.deviation * left, units=units)
-    return replace(draft, plain=plain, scatter=scatter)
+    draft = replace(draft, plain=plain, scatter=scatter)
+    if (is_alike := plain.error.unseen > 0).any():  # both errors are rounding
+        return replace(draft, known_gains=np.where(is_alike, np.nan, draft.gains))
+    return draft
 
 
 def _are_auxiliaries(targets: Sequence[str], draft: Draft) -> bool:
@@ -100,6 +105,13 @@ def estimate(estimand: Estimand, design: Weighting, shifts: Array | None = None)
     if estimand.is_proportion.any():
         error = _for_proportions(error, estimand.is_proportion, design, spreads[0])
     findings = _findings(estimand, design, error, is_alone, is_constant)
+    is_withheld, context = is_constant, _SURVEYS
+    if (is_alike := is_constant & ~estimand.is_proportion).any():
+        unseen = estimand.unseen_effects(stages[0], weights) * is_alike
+        if design.replicates is not None and linearisation.shares is not None:
+            unseen *= clustered / np.maximum(concentration, TINY)  # from rows to hidden clusters
+        error, is_withheld = error.floored(unseen, is_alone), is_constant & (unseen == 0)
+        context = _EQUAL_ANSWERS
     if is_alone.any():
         error = error.floored(error.unseen, is_alone)
     effects = np.where(is_constant, np.nan, error.standard_error / simple) ** 2
@@ -112,10 +124,10 @@ def estimate(estimand: Estimand, design: Weighting, shifts: Array | None = None)
         is_scalar=estimand.is_single and not keys,
         n_groups=None if stages[0].units is None else stages[0].count,
         adjustment=adjustment,
-        scatter=_scatter(estimand, values, error, units, is_constant),
+        scatter=_scatter(estimand, values, error, units, is_withheld),
         keys={**keys, "rows": rows.tolist(), "design_effect": effects.tolist()},
         findings=findings,
-        context=_SURVEYS,
+        context=context,
     )
 
 
@@ -131,11 +143,11 @@ def _effective_units(
 
 
 def _scatter(
-    estimand: Estimand, values: Array, error: Uncertainty, units: Array, is_constant: Array
+    estimand: Estimand, values: Array, error: Uncertainty, units: Array, is_withheld: Array
 ) -> Scatter:
     """How the independent units vary, from which the core sets its floors."""
     least = np.maximum(EPS * np.abs(values), TINY)
-    deviation = np.fmax(error.standard_error * np.sqrt(units), least) * ~is_constant
+    deviation = np.fmax(error.standard_error * np.sqrt(units), least) * ~is_withheld
     # The core would take any constant of 1 for a full count, but here the whole column is known.
     mean = np.where(estimand.is_proportion, values, np.nan)
     return Scatter(mean, deviation, deviation, 0 * deviation, units, estimand.is_proportion)
@@ -180,7 +192,8 @@ def _findings(
             "constant-values",
             is_constant & ~is_alone & ~is_share,
             "comes from respondents who all gave the same answer, which does not show that the "
-            "population would. Its standard error and interval are withheld.",
+            f"population would. Its interval allows for three unseen {counted} that differ by the "
+            "range of the other answers, or is withheld if those are all the same too.",
         ),
         (
             "constant-values",

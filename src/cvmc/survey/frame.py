@@ -59,6 +59,11 @@ class SurveyFrame(Frame):
     def mask(self, given: ArrayLike) -> Array:
         """The rows on which a column of flags, or the named one, is true. A gap counts as false."""
         if isinstance(given, str):
+            if given not in self.names and set(given) & set("<=>"):
+                raise InputError(
+                    f"mask is the text {given!r}, which is not a column's name. Give true or false "
+                    "for each row, such as frame['age'] >= 18."
+                )
             flags = self.numbers_with_gaps(given, "mask")
         elif np.shape(given) != (self.n,):
             raise InputError(

@@ -16,7 +16,7 @@ import numpy as np
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding
+from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.columns import as_columns
 from cvmc.core.inputs.options import require_choice
 from cvmc.survey.frame import SurveyFrame
@@ -104,8 +104,8 @@ def read_replicates(
     require_choice("replicate_method", method, get_args(ReplicateMethod))
     if len(set(names)) < max(len(names), 2):
         raise InputError(
-            f"replicate_weights has {len(names)} names, of which {len(set(names))} differ. List "
-            "each replicate's column once; there must be at least two."
+            f"replicate_weights is {listing(names)}. List each replicate's column once, by its "
+            "full name; there must be at least two."
         )
     if fay_coefficient is not None and not (method == "fay" and 0 <= fay_coefficient < 1):
         raise InputError(

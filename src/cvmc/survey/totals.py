@@ -55,6 +55,11 @@ def read_totals(
     frame: SurveyFrame, weights: Array, totals: DeclaredTotals | None, size: float | None
 ) -> Totals:
     """Check the declared totals and counts, and find the population's size that they imply."""
+    if {"column", "total"} <= set(getattr(totals, "columns", ())):
+        raise InputError(
+            "totals is a table. Give the path of its file, or map each column's name to its "
+            "total or counts: {'income': 6.3e4, 'age': {'young': 850, 'old': 620}}."
+        )
     if totals is None or hasattr(totals, "keys"):
         totals = dict({} if totals is None else totals)
     if not isinstance(totals, Mapping) or (not totals and size is None):
@@ -146,7 +151,9 @@ def _margin(
     counts, absent = np.where(is_sampled, np.nan, 0.0), []
     for label, count in given.items():
         count = _number(count, f"The count of {label!r} in {name!r}", least=0)
-        level = place.get(label, place.get(str(label)))
+        # The labels of crossed columns are joined by commas.
+        text = ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+        level = place.get(label, place.get(text))
         if level is not None and is_sampled[level]:
             counts[level] = count
         elif count:
