@@ -139,7 +139,8 @@ class GeneratorControls:
             # With the noise explained as well, the error is too small to limit this allowance.
             limit = draft.plain.error.standard_error
             beyond = beyond_the_range(draft.sample, draft.coefficients, limit, draft.n)
-            draft = replace(draft, beyond=beyond)
+            # The values may outrun the fit in a tail, as well as fall short of it.
+            draft = replace(draft, beyond=None if beyond is None else np.fmax(beyond, beyond[::-1]))
         draft = self._with_given_controls_alone(draft) if given else draft
         # A value that is a sum of draws is fitted exactly, through no fault of the user's.
         context = draft.context._replace(expects_exact_fit=True)

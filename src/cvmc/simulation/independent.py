@@ -42,6 +42,8 @@ _FITTED, _MOST_FITTED = 4096, 8192
 _RECORDING_COST, _VECTORISED_RECORDING_COST = 2.2, 3.0
 # A fit on fewer rows than this has yet to show its whole gain, and is excused in proportion.
 _FULL_GAIN_ROWS = 512
+# On fewer rows, the generator's controls can fit a skewed output closely and miss its tail.
+_FEWEST_AIDED = 300
 # Slow draws go only this share of the way to a distant forecast, since looks cost less than they.
 _APPROACH = 0.75
 
@@ -90,9 +92,10 @@ class IndependentDraws(Policy[Position]):
         look = replace(look, degrees=math.inf)
         if "call_sites" not in look.draft.details:
             return look
-        # An exact fit by the generator's controls must not cost more draws than doing without.
+        # Caution about the generator's controls must not cost more draws than doing without.
         unaided = np.max(self.stopping.forecast(look.result.plain)) * look.draws
-        return replace(look, exact_draws=min(look.exact_draws, unaided))
+        exact, fewest = min(look.exact_draws, unaided), min(_FEWEST_AIDED, unaided)
+        return replace(look, exact_draws=exact, fewest_draws=fewest)
 
     def grown(self, state: Position, need: Need) -> Position | None:
         stopping, draws, fixed = self.stopping, state.draws, self.drawer.call_size

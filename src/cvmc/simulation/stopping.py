@@ -48,8 +48,8 @@ class Look:
         The standard deviation of single values, without controls.
     degrees : float
         How well single draws fix the variance: 2·draws over the residuals' excess kurtosis.
-    exact_draws : float
-        The draws that an exact fit needs before it is believed.
+    exact_draws, fewest_draws : float
+        The draws that an exact fit needs before it is believed, and that this fit needs.
     """
 
     result: Estimate
@@ -57,6 +57,7 @@ class Look:
     spread: Array
     degrees: float = math.inf
     exact_draws: float = LEAST_EXACT_DRAWS
+    fewest_draws: float = 0
 
     @classmethod
     def at_rows(cls, result: Estimate) -> "Look":
@@ -184,7 +185,10 @@ class Stopping:
             growth = np.maximum(growth, 1.5)
         least = look.exact_draws if _may_hide_an_event(result) else 0
         most = float(np.where(np.isnan(growth), np.inf, growth).max())
-        return max(most * _MARGIN if most > 1 else 1.0, max(least, self.min_n) / look.draws)
+        return max(
+            most * _MARGIN if most > 1 else 1.0,
+            max(least, look.fewest_draws, self.min_n) / look.draws,
+        )
 
     def confirming_growth(self, look: Look) -> float:
         """By what factor a run commits to grow when `look` is the first to meet the tolerance.
