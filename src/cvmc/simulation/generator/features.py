@@ -207,7 +207,7 @@ class Bins:
     def _terms(self, place: int, drawn: Array, given: Sequence[Array]) -> list[Array]:
         """The terms of each of a series' sums, in the shape of `drawn`."""
         series = self.plan.series[place]
-        law, most = LAWS[series.site.method], (_WIDEST * series.widest) ** 2
+        law, most = LAWS[series.site.method], np.square(_WIDEST * series.widest)
         centred, variance, bend = law.innovation(np.asarray(drawn, float), *given)
         is_within = (variance > 0) & (variance <= most)
         is_usual = is_within.all() if isinstance(is_within, np.ndarray) else is_within

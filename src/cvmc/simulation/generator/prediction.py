@@ -50,6 +50,7 @@ class CrossFit(NamedTuple):
     """The (rows, controls) held-out `controls`, and the `predictor` that all the rows give.
 
     `gain` is the geometric mean of the targets' variance reductions, beyond the user's controls.
+    It leaves out targets with no variance left.
     """
 
     controls: Array
@@ -76,17 +77,17 @@ def cross_fit(plan: Plan, features: Array, targets: Array, given: Array) -> Cros
     x, y = table[:width], table[width:]
     held_out = np.concatenate([own @ x[:, fold] for own, fold in zip(slopes, folds)], axis=1)
     left, squares = np.vecdot(y - held_out, y - held_out), np.vecdot(y, y)
-    gains = np.where(squares > least[width:], squares / np.maximum(left, _SPENT * squares), 1.0)
+    is_open = squares > least[width:]
+    gains = np.where(is_open, squares / np.maximum(left, _SPENT * squares), 1.0)
     gains = np.maximum(gains, 1.0)
     kept = eliminate(held_out @ held_out.T, np.where(gains > 1, 1e-6 * squares, np.inf))[0]
     raw = slopes[:, kept] / scales[:width]
     controls = np.concatenate([features[:, fold].T @ own.T for own, fold in zip(raw, folds)])
     if (np.abs(controls.mean(axis=0)) > _FORESEEN * controls.std(axis=0) / rows**0.5).any():
         gains[:] = 1
+    gain = float(np.exp(np.log(gains).sum() / max(np.count_nonzero(is_open), 1)))
     shares = _shares(plan, slopes[-1] * (y @ x.T)) * (1 - 1 / gains)[:, None]
-    return CrossFit(
-        controls, Predictor(plan, raw[-1].T, shares), float(np.exp(np.log(gains).mean()))
-    )
+    return CrossFit(controls, Predictor(plan, raw[-1].T, shares), gain)
 
 
 def _training_products(table: Array, folds: list[slice]) -> tuple[Array, Array]:

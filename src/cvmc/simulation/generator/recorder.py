@@ -65,7 +65,8 @@ class Entries:
 class Log:
     """The draws of one simulator, by site. With `wanted` None, every site is logged.
 
-    With `on_array`, arrays of draws and their parameters go straight to that function.
+    With `on_array`, arrays of draws and their parameters go straight to that function, and single
+    draws are passed over.
     """
 
     def __init__(
@@ -120,13 +121,14 @@ class Log:
         caller = frame
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
             frame = frame.f_back
-        code, is_array = frame.f_code, type(drawn) is np.ndarray and drawn.ndim > 0
+        code, is_array = frame.f_code, isinstance(drawn, np.ndarray) and drawn.ndim > 0
         site = Site(*_position(code, code.co_filename, frame.f_lasti), method, is_array)
         is_wanted = self.wanted is None or site in self.wanted
-        if self.on_array is not None:
-            if is_wanted and is_array:
+        if self.on_array is not None and is_array:
+            if is_wanted:
                 self.on_array(site, drawn, given)
             return
+        is_wanted &= self.on_array is None
         if (entries := self.entries.get(site)) is None:
             entries = self.entries[site] = Entries(1 + len(given), is_wanted, self.replications)
         if caller is frame and not is_array:
