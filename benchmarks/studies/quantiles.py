@@ -12,7 +12,7 @@ from scipy import stats
 import cvmc
 from benchmarks.harness import heading
 from benchmarks.studies import densities, posteriors
-from benchmarks.studies.densities import independent, metropolis, mixture_quantiles
+from benchmarks.studies.densities import metropolis, mixture_quantiles
 from benchmarks.studies.hierarchy import Hierarchy
 from cvmc.mcmc.adapters import Posterior
 from cvmc.mcmc.summary_quantities import chosen_quantities
@@ -60,10 +60,9 @@ def report(problem, tables, truth, rows=slice(None)):
 
 def study_densities():
     for name, (density, truth) in DENSITIES.items():
-        for sampler in (independent, metropolis):
-            runs = (sampler(density, np.random.default_rng(seed), 4, 1000) for seed in range(20))
-            tables = [table_of({"x": x}, x, density.score(x), None, density.support) for x in runs]
-            report(f"{name}, {sampler.__name__}", tables, truth)
+        runs = (metropolis(density, np.random.default_rng(seed), 4, 1000) for seed in range(20))
+        tables = [table_of({"x": x}, x, density.score(x), None, density.support) for x in runs]
+        report(f"{name}, random walk", tables, truth)
 
 
 def study_hierarchy():

@@ -1,11 +1,13 @@
 """`cvmc mcmc`: the posterior table from CmdStan's files."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
+from cvmc.core.result import finish
 from cvmc.mcmc import Polynomial, summary
 
 _Several = Parameter(consume_multiple=True, negative=())
@@ -52,4 +54,5 @@ def run(
         data=data,
         method=method,
     )
-    output.show(table)
+    named = finish(table.estimate.draft.noting(file=[str(path) for path in samples]))
+    output.show(replace(table, estimate=named))

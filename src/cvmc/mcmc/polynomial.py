@@ -106,7 +106,7 @@ class _GradientColumns(Columns):
         centred = np.subtract(x.T, self.centre[:, None], order="C").T
         return gradient_columns(centred, drift, taper, self.order)
 
-    def sliced(self, rows: slice) -> Columns:
+    def sliced(self, rows: slice | Array) -> Columns:
         return replace(self, data=self.data[rows], scores=self.scores[rows])
 
 

@@ -39,9 +39,9 @@ def group_by_coordinates(u: Array, targets: Array, most: int) -> dict[tuple[int,
             residuals[members] = left = _less_cubic(own, u[list(coordinates)])
             active += compress(members, left.var(axis=1) > _EXPLAINED * own.var(axis=1))
     groups = defaultdict(list)
-    for target, coordinates in enumerate(chosen):
-        if coordinates:
-            groups[tuple(sorted(coordinates))].append(target)
+    for target, picked in enumerate(chosen):
+        if picked:
+            groups[tuple(sorted(picked))].append(target)
     return groups
 
 
