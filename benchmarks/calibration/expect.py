@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special, stats
 
 import cvmc
-from benchmarks import genz
+from benchmarks import genz, integrands
 from benchmarks.calibration import Case
 
 NORMAL, UNIFORM = stats.norm(), stats.uniform()
@@ -26,6 +26,28 @@ def case(problem, f, distribution, truth, repeats=200, **stopping):
     )
 
 
+def study(problem, f, inputs, truth, n=256):
+    def run(rng):
+        x = np.column_stack([law.rvs(n, random_state=rng) for law in inputs])
+        return cvmc.estimate(f(x), x, distribution=inputs)
+
+    return Case("estimate", f"a finished study of {n} runs: {problem}", run, truth, 100)
+
+
+def learned(problem, f, distribution, truth, n):
+    return case(problem, f, distribution, truth, repeats=100, n=n)
+
+
+def capped(x):
+    return np.minimum(x[:, 0], 10) + x[:, 1] / 20
+
+
+CAPPED = (
+    [stats.lognorm(1), NORMAL],
+    np.exp(0.5) * NORMAL.cdf(np.log(10) - 1) + 10 * NORMAL.sf(np.log(10)),
+)
+
+
 def with_step(dimension, rng):
     edge = rng.random()
     return cvmc.expect(
@@ -43,10 +65,17 @@ def genz_case(family, dimension, share):
 
 
 CASES = [
-    case("exp(Z)", np.exp, NORMAL, np.exp(0.5), n=100),
+    case("exp(Z)", np.exp, NORMAL, np.exp(0.5), 100, n=100),
     case("exp(2Z)", lambda z: np.exp(2 * z), NORMAL, np.exp(2), rtol=1e-3),
     genz_case("corner peak", 50, 0.01),
-    case("min(Z, 3)", lambda z: np.minimum(z, 3), NORMAL, 3 * NORMAL.sf(3) - NORMAL.pdf(3), n=200),
+    case(
+        "min(Z, 3)",
+        lambda z: np.minimum(z, 3),
+        NORMAL,
+        3 * NORMAL.sf(3) - NORMAL.pdf(3),
+        100,
+        n=200,
+    ),
     case("size of a t(3)", np.abs, stats.t(3), 2 * 3**0.5 / np.pi, n=4096),
     case("cos of a Cauchy", np.cos, stats.cauchy(), np.exp(-1), atol=2e-3),
     case("Pareto(2.5)^1.2", lambda x: x**1.2, stats.pareto(2.5), 2.5 / 1.3, rtol=1e-3),
@@ -55,6 +84,7 @@ CASES = [
         lambda x: np.maximum(x - 1, 0),
         stats.lognorm(1.5),
         np.exp(1.125) * NORMAL.cdf(1.5) - 0.5,
+        50,
         n=1000,
     ),
     case(
@@ -102,15 +132,46 @@ CASES = [
         lambda x: np.exp(x.sum(axis=1) / 200**0.5),
         [NORMAL] * 200,
         np.exp(0.5),
-        n=2048,
+        n=4096,
     ),
     case(
         "40 outputs exp(aZ)",
         lambda z: np.exp(np.outer(z, SLOPES)),
         NORMAL,
         np.exp(SLOPES**2 / 2),
-        n=2048,
+        n=4096,
     ),
+    learned(
+        "U + a jump on 1 draw in 1,000",
+        lambda u: u[:, 1] + (u[:, 0] > 0.999),
+        [UNIFORM] * 2,
+        0.501,
+        512,
+    ),
+    learned("a capped lognormal loss", capped, *CAPPED, 128),
+    learned(
+        "exp of a sum, d=6", lambda z: np.exp(z.sum(axis=1) / 3), [NORMAL] * 6, np.exp(1 / 3), 256
+    ),
+    study("a capped lognormal loss", capped, *CAPPED, 100),
+    study("exp of a sum, d=6", lambda z: np.exp(z.sum(axis=1) / 3), [NORMAL] * 6, np.exp(1 / 3)),
+    study("Sobol's g", integrands.g_function, [UNIFORM] * 6, 1),
+    case(
+        "a call on a sum of 16 normals",
+        lambda z: np.maximum(z.sum(axis=1) / 4, 0),
+        [NORMAL] * 16,
+        NORMAL.pdf(0),
+        n=8192,
+    ),
+    case("a digital on that sum", lambda z: z.sum(axis=1) > 4, [NORMAL] * 16, NORMAL.sf(1), n=8192),
+    case(
+        "largest of 5 normals past 2",
+        lambda z: z.max(axis=1) > 2,
+        [NORMAL] * 5,
+        1 - NORMAL.cdf(2) ** 5,
+        n=8192,
+    ),
+    *(case(p.name, p.f, p.inputs, p.truth, 100, rtol=0.1) for p in integrands.FAILURES[:2]),
+    *(case(p.name, p.f, p.inputs, p.truth, 100, rtol=0.01) for p in integrands.PEAKS[:1]),
     *(
         genz_case(family, dimension, share)
         for dimension, share in [(2, 1e-4), (10, 1e-3), (50, 3e-3)]

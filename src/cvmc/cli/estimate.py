@@ -20,11 +20,12 @@ from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
 from cvmc.cli.passes import estimate_in_passes
 from cvmc.cli.reading import DEFAULT_READING, Reading, Repeated, empty_row_findings
 from cvmc.cli.roles import Roles
+from cvmc.cli.study import declared_inputs, estimate_inputs
 from cvmc.core.accumulator import Accumulator
 from cvmc.core.by_level import overall_means
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
-from cvmc.core.inputs.options import ErrorName, FitName, RowOrder
+from cvmc.core.inputs.options import ErrorName, FitName, Options, RowOrder
 from cvmc.core.result import finish
 from cvmc.statistics import Quantile, Shortfall, Statistic
 from cvmc.tables import read_chunks
@@ -44,6 +45,7 @@ def run(
     *files: str,
     target: Repeated,
     controls: Declarations = _NO_CONTROLS,
+    inputs: Annotated[Repeated, Parameter(name="--input")] = (),
     quantile: Repeated = (),
     shortfall: Repeated = (),
     lower: Annotated[bool, Parameter(negative=())] = False,
@@ -67,6 +69,10 @@ def run(
         standard input is read.
     target
         The column whose mean is wanted. Repeat it, or use a wildcard.
+    inputs
+        A column of inputs and the distribution that it was drawn from, as in
+        'rw=uniform(0.05, 0.1)', with SciPy's names and parameters. Repeat it for each independent
+        input. Controls are then learned from the inputs.
     quantile
         Estimate the quantile at this level, such as 0.99, in place of the mean. Repeat it.
     shortfall
@@ -103,12 +109,16 @@ def run(
     _require_compatible(controls, bool(statistics), by, scheduler)
     require_distinct([*files, *controls.pilot])
     require_distinct(controls.means_from)
+    laws = declared_inputs(inputs)
+    if laws:
+        _require_study(controls, by, scheduler)
+    names = [*laws] or controls.names
     weight_column = [] if weights is None else [weights]
     options = reading.options
     options["log_weights" if are_logs else "non_negative"] = weight_column
     read = partial(
         read_chunks,
-        numbers=[*target, *controls.names, *weight_column],
+        numbers=[*target, *names, *weight_column],
         labels=[name for name in dict.fromkeys([groups, by]) if name is not None],
         **options,
     )
@@ -116,7 +126,7 @@ def run(
         watched = CountingReader(partial(read, progress=progress))
         tables = watched(files) if scheduler is None else read(files)
         first = next(tables)
-        roles = Roles.of(first, target, controls.names, weights, groups, by)
+        roles = Roles.of(first, target, names, weights, groups, by)
         parameters = [name for name in first.header if name and not name.endswith("__")]
         is_unconstrained = (
             "lp__" in first.header
@@ -126,7 +136,8 @@ def run(
         # Programs look a result up by its name, so JSON has only the finding.
         is_marked = is_unconstrained and not output.json and set(roles.targets) <= set(parameters)
         roles = replace(roles, are_logs=are_logs, suffix=" (unconstrained)" * is_marked)
-        means, fixed = controls.means(roles, watched, row_order), controls.fixed_coefficients(roles)
+        means = None if laws else controls.means(roles, watched, row_order)
+        fixed = controls.fixed_coefficients(roles)
         notes: tuple[Finding, ...] = (_UNCONSTRAINED,) * is_unconstrained
         if by is not None and means and not controls.means_within:
             roles, means, fixed = replace(roles, controls=()), None, None
@@ -143,7 +154,10 @@ def run(
             start = partial(accumulator, coefficients=pilot.estimate())
         else:
             start = partial(accumulator, fit=fit, coefficients=fixed)
-        if scheduler is None:
+        if laws:
+            checks = Options(fit, error=error, check_means=controls.check_means)
+            draft = estimate_inputs(first, tables, roles, laws, checks, statistics)
+        elif scheduler is None:
             draft = estimate_in_passes(start, chain([first], tables), roles, statistics)
     skipped = 0
     if scheduler is not None:
@@ -165,6 +179,14 @@ def _statistics(quantile: Repeated, shortfall: Repeated, lower: bool) -> list[St
     if shortfall:
         statistics.append(Shortfall(typed_levels(shortfall, "--shortfall"), lower))
     return statistics
+
+
+def _require_study(controls: Declarations, by: str | None, scheduler: str | None) -> None:
+    if replace(controls, check_means=True) != _NO_CONTROLS or by or scheduler:
+        raise InputError(
+            "--input learns its own controls from all the rows, so it does not work with "
+            "--control, its options, --by or --scheduler. Leave them out."
+        )
 
 
 def _require_compatible(

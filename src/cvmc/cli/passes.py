@@ -74,12 +74,12 @@ def _summed(
     drafts = {}
     for level in sorted(totals, key=_reading_order):
         with within(level) if has_levels else nullcontext():
-            drafts[level] = _of_same_rows([total.draft() for total in totals[level]])
+            drafts[level] = of_same_rows([total.draft() for total in totals[level]])
         require_few_entries(len(totals) * len(drafts[level].names))
     return side_by_side(drafts) if has_levels else drafts[None]
 
 
-def _of_same_rows(drafts: Sequence[Draft]) -> Draft:
+def of_same_rows(drafts: Sequence[Draft]) -> Draft:
     """Several statistics in one table. It is only printed, so their covariance is not needed."""
     if len(drafts) == 1:
         return drafts[0]

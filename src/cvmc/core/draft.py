@@ -297,7 +297,9 @@ class Draft:
             # The plain margins are the cap, stretched if the controls added variance.
             cap = exact.max(axis=0) / np.sqrt(np.fmin(self.gains, 1))
             exact = np.where(
-                np.isnan(margins) | (self.values == plain.values), exact, np.fmin(margins, cap)
+                np.isnan(margins) | ((self.values == plain.values) & ~(self.gains > 1.01)),
+                exact,
+                np.fmin(margins, cap),
             )
         ends = np.clip([shares - exact[0], shares + exact[1]], 0, 1)
         return np.array([self.values - ends[0], ends[1] - self.values])

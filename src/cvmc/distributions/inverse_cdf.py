@@ -62,11 +62,11 @@ def normal_table() -> InverseCdf:
 
     Each line passes through the cell's two Gauss nodes, so its error has no mean. The mean of a
     smooth function is then right to 13 digits, and no probability is off by more than 1e-8. The
-    outermost 0.6% on each side is exact.
+    outermost 1.2% on each side is exact.
     """
     from scipy.special import ndtri
 
-    cells, ends = 1 << 15, 200
+    cells, ends = 1 << 15, 400
     nodes = (np.arange(cells) + 0.5 + np.array([[-1], [1]]) / 12**0.5) / cells
     low, high = ndtri(nodes)
     slopes = (high - low) / (nodes[1] - nodes[0])

@@ -104,12 +104,16 @@ class Marginal:
         angle = np.pi * np.sinh(t)
         tails = expit(angle) / 2
         weights = np.tile(tails * expit(-angle) * np.pi * np.cosh(t) / 32, 2)
-        lower = self._half(self.quantile, self.support[0], tails)
-        nodes = np.r_[lower, self._half(self.upper_quantile, self.support[1], tails)]
+        nodes = self.both_quantiles(tails)
         is_kept = np.isfinite(nodes)
         rough = weights * np.resize([2, 0], len(weights))
-        edges = np.array([0, np.isfinite(lower).sum() % max(is_kept.sum(), 1)])
+        edges = np.array([0, is_kept[: len(tails)].sum() % max(is_kept.sum(), 1)])
         return nodes[is_kept], weights[is_kept], rough[is_kept], edges
+
+    def both_quantiles(self, tails: Array) -> Array:
+        """The lower and then the upper quantiles of rising `tails`, with NaN for any wrong one."""
+        lower = self._half(self.quantile, self.support[0], tails)
+        return np.concatenate([lower, self._half(self.upper_quantile, self.support[1], tails)])
 
     def _half(self, quantile: InverseCdf, end: float, tails: Array) -> Array:
         """The quantiles of rising `tails`, with NaN from where they go wrong outward.

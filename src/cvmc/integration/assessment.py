@@ -14,6 +14,9 @@ from cvmc.integration.rules import Sobol
 from cvmc.integration.tally import Design
 from cvmc.simulation.stopping import LEAST_EXACT_DRAWS
 
+# A regression between replicates can magnify their rounding this many times.
+_FIT_ROUNDING = 20
+
 
 def assess(
     design: Design, means: PartMeans, errors: Array | None, n: int, options: Options
@@ -56,7 +59,7 @@ def _guarded(
     values = design.integrand.origin[: len(names)] + fitted.values
     floor = ROUNDING * spread + 2 * EPS * np.abs(values)
     step = hidden_step(errors, count) if isinstance(rule, Sobol) else 0 * own
-    residual, rounding = np.maximum(own, step) * n**0.5, floor * n**0.5
+    residual, rounding = np.maximum(own, step) * n**0.5, _FIT_ROUNDING * floor * n**0.5
     is_plain_sobol = isinstance(rule, Sobol) and not rule.is_mirrored
     is_long = n >= LEAST_EXACT_DRAWS or not fitted.coefficients.size
     if is_plain_sobol and is_long and (residual < EPS**0.25 * spread).any():

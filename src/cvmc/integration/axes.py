@@ -48,11 +48,12 @@ def axis_of(marginal: Marginal) -> Axis:
             return _UNUSED
         return _tabulated(atoms[is_likely], masses[is_likely] / masses.sum(), is_exact=True)
     if marginal.is_bounded and marginal.has_quick_quantile:
-        u, weights = _graded_rule()
-        return _tabulated(marginal.quantile(u), weights, is_exact=False)
+        tails, weights = _graded_rule()
+        return _tabulated(marginal.both_quantiles(tails), np.tile(weights, 2), is_exact=False)
     degrees = np.arange(1, _NODES + 1)
     hermite = Recurrence(0.0 * degrees, np.sqrt(degrees), np.empty(0))
 
+    @np.errstate(over="ignore")  # far out, some distribution functions overflow to the right limit
     def score(z: Array) -> Array:
         return z if marginal is normal() else ndtri(np.clip(marginal.cdf(z), EPS, 1 - EPS))
 
@@ -73,12 +74,11 @@ def powers_at(
 
 
 def _graded_rule() -> tuple[Array, Array]:
-    """Gauss-Legendre on cells of (0, 1) that shrink towards the ends, where quantiles are steep."""
+    """Gauss-Legendre on cells of (0, 1/2) that shrink towards 0, where quantiles are steep."""
     half = np.r_[0, np.geomspace(2.0**-48, 2.0**-8, 80)[:-1], np.linspace(2.0**-8, 0.5, 255)]
     nodes, weights = np.polynomial.legendre.leggauss(6)
     widths = np.diff(half)[:, None] / 2
-    u, masses = (half[:-1, None] + widths * (nodes + 1)).ravel(), (widths * weights).ravel()
-    return np.r_[u, 1 - u], np.r_[masses, masses]
+    return (half[:-1, None] + widths * (nodes + 1)).ravel(), (widths * weights).ravel()
 
 
 def _tabulated(points: Array, masses: Array, is_exact: bool) -> Axis:

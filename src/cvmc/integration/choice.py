@@ -7,13 +7,13 @@
    coordinates. A law without quick quantiles gets independent draws.
 4. When the work ahead would repay it, a pilot takes about a twelfth of those draws.
 
-   a. If the values are concentrated on under 2% of the draws, or have not varied, it fits a
-      mixture of normals to where they are. It keeps that if it gains more than it costs.
-   b. Otherwise it tries other points: for normals, the rotation to the function's principal
-      directions; mirror images; the spherical-radial rule.
-   c. With more work ahead it screens controls on independent draws, and tries those that leave
+   a. It tries other points: for normals, the rotation to the function's principal directions;
+      mirror images; the spherical-radial rule.
+   b. With more work ahead it screens controls on independent draws, and tries those that leave
       little more variance than the points alone do. They are the product of the function's slices,
       powers of its linear term, its quadratic expansion and, in a long run, sparse polynomials.
+   c. If the values are concentrated on under 2% of the draws, or have not varied, and nothing else
+      has shortened the run, it fits a mixture of normals to where they are.
 
    The least variance times cost wins, and a change must win by a factor of 1.6.
 
@@ -62,10 +62,12 @@ _SHARE = 1 / 12
 _LEAST_BUDGET, _FIRST_BUDGET, _BUDGET_GROWTH, _MOST_BUDGET = 512, 2048, 16, 1 << 17
 # The operations that must lie ahead of a pilot in mid-run, of screening controls, and of fitting
 # sparse polynomials or a mixture. Each is some five times what that step itself takes.
-_FOR_PILOT, _FOR_CONTROLS, _FOR_SPARSE, _FOR_MIXTURE = 5e6, 4e6, 4e8, 5e7
-# Values are concentrated if their effective share of the draws is below this. Below a quarter of
-# it, a mixture is sought however short the run.
-_CONCENTRATED = 0.02
+_FOR_PILOT, _FOR_CONTROLS, _FOR_SPARSE, _FOR_MIXTURE = 5e6, 6e6, 1e9, 2e7
+# Values are concentrated if their effective share of the draws is below this. If they rest on a
+# quarter of that, or on only a few draws, a mixture is sought however short the run.
+_CONCENTRATED, _FEW_DRAWS = 0.02, 5
+# Below this effective share, as for a lognormal, the tails are probed even without controls.
+_LONG_TAILED = 0.25
 # What controls leave has heavy tails, which a shorter run would not show.
 LEAST_DRAWS = 4096
 # A pilot is noisy, and overstates what controls add to larger Sobol sets.
@@ -76,6 +78,10 @@ _FEW_OUTPUTS = 4
 # A set of controls is tried if it leaves less than this share of the variance, and less than this
 # many times what the points leave. Sobol points gain little on what good controls leave.
 _WEAK, _PROMISING, _FINALISTS = 0.8, 8, 2
+# Controls that leave this little are worth a trial even where few draws have shown the error.
+_NEARLY_EXACT = 1e-3
+# A fine product is built only if one of this many steps leaves little more than its steps do.
+_COARSE_CELLS, _COARSE_LEFT = 32, 0.01
 
 
 def method_for(
@@ -220,6 +226,7 @@ class Pilot:
     stretches: bool
     may_mix: bool
     spent: int = 0
+    _has_direction: bool = False
     _drawn: list[_Drawn] = field(default_factory=list)
 
     def choose(self) -> tuple[Design, float]:
@@ -232,8 +239,6 @@ class Pilot:
             own = sample.coefficients(base.controls, self.settings.options)
         if (first := self._draw(base.rule)) is None:
             return base, self.forecast
-        if self._is_concentrated(first) and (found := self.mixture()):
-            return found, LEAST_DRAWS
         trials = [self._trial(first, base, own)]
         for rule in self._rules(trials):
             if drawn := self._draw(rule):
@@ -242,10 +247,24 @@ class Pilot:
             trials = self._with_controls(trials)
         draws, costs = self._costs(trials)
         best = int(costs.argmin())
+        is_long = costs[best] > _FOR_MIXTURE
+        if self._is_concentrated(first, is_long) and (is_long or self.tolerance is None):
+            with np.errstate(all="ignore"):
+                gain = np.fmin.reduce((trials[best].spread / trials[best].error) ** 2, initial=np.inf)
+            gain = gain * self._ahead(trials[0]) if 1 < gain < np.inf else 1.0
+            if found := self._mixture(gain * base.cost / trials[best].design.cost):
+                return found, LEAST_DRAWS
         return (self._renewed(trials[best].design) if best else trials[0].design), draws[best]
 
-    def mixture(self) -> Design | None:
-        """Step 4a."""
+    def choose_blind(self) -> tuple[Design, float]:
+        """`choose`, for a run whose error rests on so few draws that trials would mostly miss them."""
+        if self._promising(np.array(_NEARLY_EXACT)):
+            return self.choose()
+        found, self.budget, self.may_mix = self._mixture(1.0), 0, False
+        return found or self.base, LEAST_DRAWS
+
+    def _mixture(self, rival_gain: float) -> Design | None:
+        """Step 4c. It must beat a design whose draws are worth `rival_gain` plain ones."""
         base, integrand, law = self.base, self.base.integrand, self.base.integrand.law
         settings, most = self.settings, (self.most - self.spent) / mixtures.MOST_ROUNDS
         is_possible = law.has_quick_quantiles and law.dimension <= mixtures.MOST_DIMENSIONS
@@ -254,7 +273,7 @@ class Pilot:
             return None
         size = int(min(max(self.forecast / 16, _LEAST_BUDGET), 4096, most))
         self.may_mix, key = False, self._key(0)
-        found, spent = mixtures.search(integrand, key, 1 << size.bit_length() - 1, base.call_size)
+        found, spent = mixtures.search(integrand, key, size, base.call_size)
         self.spent += spent
         if found is None:
             return None
@@ -269,9 +288,14 @@ class Pilot:
             controls=controls,
             recipe={"kind": "mixture"},
         )
-        return self._renewed(design) if found.gain > _HANDICAP * design.cost / base.cost else None
+        return self._renewed(design) if found.gain > rival_gain * design.cost / base.cost else None
 
-    def _is_concentrated(self, drawn: _Drawn) -> bool:
+    def _is_concentrated(self, drawn: _Drawn, is_long: bool) -> bool:
+        most = _CONCENTRATED if is_long else max(_CONCENTRATED / 4, _FEW_DRAWS / len(drawn.table))
+        return self._effective_share(drawn) < min(most, _CONCENTRATED)
+
+    def _effective_share(self, drawn: _Drawn) -> float:
+        """The share of equal values that would make a mean as steady: 0.64 for normal ones."""
         offsets = np.abs(drawn.table - self.base.integrand.origin)
         offsets /= offsets.max(axis=0, initial=TINY)
         weights = (
@@ -280,15 +304,13 @@ class Pilot:
         shares = (weights @ offsets) ** 2 / np.maximum(weights @ offsets**2, TINY) / weights.sum()
         # Every output must be accurate, but a statistic rests mostly on its middle columns.
         typical = np.min if self.settings.statistic is None else np.median
-        share = typical(shares[shares > 0]) if shares.any() else 0.0
-        is_long = self.forecast * self.base.cost > _FOR_MIXTURE
-        return bool(share < (_CONCENTRATED if is_long else _CONCENTRATED / 4))
+        return float(typical(shares[shares > 0])) if shares.any() else 0.0
 
     def _rules(self, trials: list[_Trial]) -> Iterator[Rule]:
-        """Step 4b. If the rotation wins, only its own mirror images are tried after it."""
+        """Step 4a. If the rotation wins, only its own mirror images are tried after it."""
         base, law = self.base, self.base.integrand.law
         rules, d = rules_for(self.settings.points, law, self.stretches), law.dimension
-        count = min(max(self.budget // (2 * d + 2), 8), 256)
+        count = min(max(self.budget // (d + 1), 8), 256)
         is_turned = (
             self.settings.points == "auto" and law.is_normal and 2 < d <= rotation.MOST_DIMENSIONS
         )
@@ -300,41 +322,47 @@ class Pilot:
                 )
                 yield turned
                 if trials[self._costs(trials)[1].argmin()].design.rule is turned:
-                    rules = [replace(turned, is_mirrored=True)]
+                    self._has_direction = bool(turned.stretched)
+                    rules = [] if turned.stretched else [replace(turned, is_mirrored=True)]
         yield from (
             rule for rule in rules if rule != base.rule or isinstance(rule, rotation.Rotated)
         )
 
     def _with_controls(self, trials: list[_Trial]) -> list[_Trial]:
-        """Step 4c, and each set's allowance for what it leaves in the tails."""
+        """Step 4b, and each set's allowance for what it leaves in the tails."""
         base, law, first = self.base, self.base.integrand.law, trials[0]
         drawn, found = list(self._drawn), []
         is_random = base.rule == Independent()
-        if is_random or self.settings.pilot or self.forecast * base.cost >= _FOR_CONTROLS:
+        least = _FOR_SPARSE if self._has_direction else _FOR_CONTROLS
+        least *= 1 if self.tolerance is None else 2 * 4**self.number
+        if is_random or self.settings.pilot or self.forecast * base.cost >= least:
             with np.errstate(all="ignore"):
                 left = np.min([(trial.error / first.spread) ** 2 for trial in trials], axis=0)
             found = self._promising(np.fmin(_PROMISING * left, _WEAK))
-        probe = None
-        if TailProbe.suits(law) and not is_random and self._affords(TailProbe.size(law)):
+        probe, bulk, own = None, self._drawn[0], base.controls
+        is_long_tailed = self._effective_share(bulk) < _LONG_TAILED and not self._has_direction
+        is_needed = not is_random and bool(found or is_long_tailed or own.names)
+        if is_needed and TailProbe.suits(law) and self._affords(TailProbe.size(law)):
             probe = TailProbe.of(base.integrand, stream(*self._key(2)))
-        bulk = self._drawn[0]
-        own = probe.applied_to(base.controls, bulk.points, bulk.table) if probe else base.controls
+        if (
+            probe
+            and (is_long_tailed or own.names)
+            and not (own.needs_uniforms and bulk.points.u is None)
+        ):
+            own = probe.applied_to(own, bulk.points, bulk.table)
         trials = [
-            t._replace(
-                design=replace(t.design, controls=own)
-                if t.design.controls is base.controls
-                else t.design
-            )
+            t._replace(design=replace(t.design, controls=own))
+            if t.design.controls is base.controls
+            else t
             for t in trials
         ]
-        self.base = trials[0].design
         if base.controls.names:
             found.append((controls_from({"kind": "none"}, base.integrand), {"kind": "none"}))
         for controls, recipe in found:
             usable = [
                 each for each in drawn if each.points.u is not None or not controls.needs_uniforms
             ]
-            if probe and usable:
+            if probe and usable and (controls.names or is_long_tailed):
                 controls = probe.applied_to(controls, usable[0].points, usable[0].table)
             for each in usable:
                 design = replace(base, rule=each.rule, controls=controls, recipe=recipe)
@@ -342,17 +370,26 @@ class Pilot:
         return trials
 
     def _promising(self, most_left: Array) -> list[tuple[ControlSet, Record]]:
-        found = []
+        found, hopeless = [], None
         if (sample := self._sample(min(max(self.budget // 16, 64), 256))) is None:
             return []
         for recipe, draws in self._recipes():
+            if recipe["kind"] == hopeless:
+                continue
             with suppress(NotFiniteError):  # the function has no such expansion
+                is_fine = recipe.get("cells", 0) > 2 * _COARSE_CELLS
+                if is_fine and self._affords(_COARSE_CELLS * self.base.integrand.law.dimension):
+                    coarse = controls_from({**recipe, "cells": _COARSE_CELLS}, self.base.integrand)
+                    if not (sample.screened(coarse)[1] < most_left + _COARSE_LEFT).any():
+                        continue
                 if not self._affords(draws):
                     continue
                 controls = controls_from(recipe, self.base.integrand)
                 controls, left = sample.screened(controls)
                 if (left < most_left).any():
                     found.append((float(np.log(left + TINY).sum()), controls, recipe))
+                elif (left > most_left + _COARSE_LEFT).all():
+                    hopeless = recipe["kind"]
                 if left.max() < (self.budget / 50) ** -2:  # enough for a run of the size ahead
                     break
         return [each[1:] for each in sorted(found, key=lambda each: each[0])[:_FINALISTS]]
@@ -366,13 +403,19 @@ class Pilot:
             if (cells := product_cells(law, budget)) >= 8 and not is_random:
                 yield {"kind": "product", "cells": cells}, d * cells
             # Differences would call the function between a discrete distribution's atoms.
-            if law.is_continuous and min(law.own_orders) >= 1 and 4 * d < budget:
+            if (
+                law.is_continuous
+                and min(law.own_orders) >= 1
+                and 4 * d < budget
+                and not self._has_direction
+            ):
                 is_signed = (table > 0).all() or (table < 0).all()
                 if is_signed and all(marginal.classical for marginal in law.rows_of):
                     yield {"kind": "index", "is_tilted": True}, 2 * d + 2
                 yield {"kind": "index", "is_tilted": False}, 2 * d + 1
+            is_long = is_random or self.forecast * self.base.cost > 4 * _FOR_CONTROLS
             is_light = all(f.polynomials.light_order(MOST_KURTOSIS) >= 2 for f in law.rows_of)
-            if law.is_continuous and is_light and 10 < d * d < budget / 2:
+            if law.is_continuous and is_light and is_long and 10 < d * d < budget / 2:
                 yield {"kind": "taylor"}, d * (d + 1) + 1
         if not isinstance(self.base.rule, Sobol):
             yield (
@@ -437,8 +480,10 @@ class Pilot:
         errors = np.array([trial.error for trial in trials])
         rate = decay_rate(first.design, first.errors)
         is_sobol = np.array([isinstance(trial.design.rule, Sobol) for trial in trials])
-        # Sobol points will gain this much more by the end of the run, and the others nothing.
-        ahead = max(2 * forecast / REPLICATES / first.points, 1) ** (rate - 1)
+        ahead = self._ahead(first)
+        if tolerance is None:
+            unseen = [trial.design.unseen_error(forecast) + 0 * first.spread for trial in trials]
+            errors = np.hypot(errors, np.array(unseen) * (forecast * ahead) ** 0.5)
         scale = np.maximum(errors[0] if tolerance is None else tolerance, TINY)
         with np.errstate(all="ignore"):
             variances = ((errors / scale) ** 2).sum(axis=1)
@@ -452,6 +497,11 @@ class Pilot:
             elif tolerance is not None:
                 draws[j] = _guarded_draws(trial, draws[j], scale, is_rival=j > 0)
         return draws, draws * [t.design.cost * _handicap(t.design, first.design) for t in trials]
+
+    def _ahead(self, first: _Trial) -> float:
+        """What Sobol points will gain between a trial's size and the run's. Others gain nothing."""
+        growth = max(2 * self.forecast / REPLICATES / first.points, 1)
+        return float(growth ** (decay_rate(first.design, first.errors) - 1))
 
     def _sample(self, size: int, number: int = 3) -> Sample | None:
         return Sample.of(self.base, self._key(number), size) if self._affords(size) else None
@@ -483,9 +533,10 @@ def _guarded_draws(trial: _Trial, draws: float, tolerance: Array, *, is_rival: b
 
 
 def _handicap(design: Design, base: Design) -> float:
-    """A rotation has none, because it gains more on large sets than a trial shows."""
-    rule = design.rule
-    is_new = rule is not base.rule and (
-        rule.is_mirrored if isinstance(rule, rotation.Rotated) else True
-    )
-    return float(_HANDICAP ** (is_new + (design.controls is not base.controls)))
+    """A rotation gains more on large sets than a trial shows, the more so if it is stretched."""
+    rule, changes = design.rule, int(design.controls is not base.controls)
+    if rule is not base.rule:
+        changes += (
+            rule.is_mirrored - 2 * len(rule.stretched) if isinstance(rule, rotation.Rotated) else 1
+        )
+    return float(_HANDICAP**changes)

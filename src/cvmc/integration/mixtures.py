@@ -33,6 +33,12 @@ _MOST_CLUSTERS, _LEAST_CLUSTER = 24, 10
 # halves explain this share of the variance along its longest axis, where a normal's explain 0.64.
 _TOO_LONG, _TWO_HUMPS = 1.3, 0.74
 
+# Once the tempering's power passes this, the mixture is near enough to look for gaps in it. A point
+# with this many times the mean weight marks a gap, and gets a normal of its own with this share.
+_NEARLY_SETTLED, _LARGE_WEIGHT, _PATCH_SHARE, _MOST_PATCHES = 0.6, 100, 0.02, 8
+# Ratios are cut here, short of overflow.
+_MOST_LOG = 600
+
 
 class RatioPoints(Points):
     """Points that also carry each component's density over the distribution's, less 1."""
@@ -62,8 +68,7 @@ class Mixture:
         scores, placed = self.scores(key, extent), law.from_scores(extent.replicates * extent.size)
 
         def draw(replicates: Array, blocks: Array) -> Points:
-            y = scores(replicates, blocks).z
-            ratios = np.exp(np.minimum(self.log_ratios(y), 600))
+            ratios = self.ratios(y := scores(replicates, blocks).z)
             points = RatioPoints(placed(y), None, 1 / (self.shares @ ratios))
             points.ratios = ratios[1:] - 1
             return points
@@ -85,8 +90,12 @@ class Mixture:
 
         return draw
 
+    def ratios(self, y: Array) -> Array:
+        """Each component's density over the standard normal's, as (k, points)."""
+        return np.asarray(np.exp(np.minimum(self.log_ratios(y), _MOST_LOG)))
+
     def log_ratios(self, y: Array) -> Array:
-        """Each component's log density, less the standard normal's, as (k, points)."""
+        """The logarithms of `ratios`."""
         logs = np.empty((len(self.shares), y.shape[1]))
         for row, mean, inverse in zip(logs, self.means, np.linalg.inv(self.factors)):
             white = inverse @ (y - mean[:, None])
@@ -122,41 +131,84 @@ def search(
 ) -> tuple[Found | None, int]:
     """Move a mixture to where the function is far from its usual value, and count the draws.
 
-    Each round draws `size` points, a power of 2, and fits normals to them. The weights are tempered
+    Each round draws `size` points, and fits normals to them. The weights are tempered
     so that they rest on enough points. The last round fits only the coefficients.
     """
     law, d, start = integrand.law, integrand.law.dimension, np.zeros(1, np.intp)
     mixture, settled, placed = _wide(d, _WIDE), 0, law.from_scores(size)
+    whole = 1 << (size - 1).bit_length()
+    pool = _Pool((), np.empty((d, 0)), np.empty((0, len(integrand.origin))), np.empty(0))
     for number in range(MOST_ROUNDS):
-        y = mixture.scores((*key, number), Extent(1, size, size))(start, start).z
+        y = mixture.scores((*key, number), Extent(1, whole, whole))(start, start).z[:, :size]
+        spent = size * (number + 1)
         parts = np.array_split(y, -(-size // call_size), axis=1)
         table = np.concatenate(
             [integrand.table(placed(z.copy())) - integrand.origin for z in parts]
         )
         if not np.isfinite(table).all():
             break
-        ratios = np.exp(np.minimum(mixture.log_ratios(y), 600))
-        weights, unit = 1 / (mixture.shares @ ratios), np.abs(table).max(axis=0)
-        unit = np.where(unit > TINY, power_of_two_below(unit), integrand.unit)
-        weighted = table / unit * weights[:, None]
-        masses = np.abs(weighted).mean(axis=0) + TINY
-        importance = (np.abs(weighted) / masses).sum(axis=1)
-        if not importance.any():
+        pool = pool.extended(mixture, y, table)
+        if not len(pool.table):
             if number:
                 break
             mixture = _wide(d, _WIDER)
-        elif settled == 2 or number == MOST_ROUNDS - 1:
-            columns = (ratios * weights).T
+            continue
+        unit = np.abs(pool.table).max(axis=0)
+        unit = np.where(unit > TINY, power_of_two_below(unit), integrand.unit)
+        sizes = np.abs(pool.table / unit)
+        masses = (sizes / pool.ratios[:, None]).sum(axis=0) / size + TINY
+        heights = (sizes / masses).mean(axis=1)
+        if settled == 2 or number == MOST_ROUNDS - 1:
+            ratios = mixture.ratios(y)
+            weights = 1 / (mixture.shares @ ratios)
+            columns, weighted = (ratios * weights).T, table / unit * weights[:, None]
             slopes = np.linalg.lstsq(columns, weighted, rcond=1e-4)[0]
             left = (((weighted - columns @ slopes) / masses) ** 2).mean()
             plain = (weighted / masses * (table / unit) / masses).mean()
-            return Found(mixture, slopes[1:] * unit, unit, plain / (left + TINY**0.5)), size * (
-                number + 1
-            )
-        else:
-            tempered, power = _tempered(importance)
-            mixture, settled = _fitted(y, tempered), settled + (power == 1)
-    return None, size * (number + 1)
+            return Found(mixture, slopes[1:] * unit, unit, plain / (left + TINY**0.5)), spent
+        tempered, power = _tempered(heights / pool.ratios, size)
+        mixture = _fitted(pool.y, tempered)
+        if power > _NEARLY_SETTLED:
+            fitted, mixture = mixture, _covering(mixture, pool.y, heights)
+            settled = settled + 1 if mixture is fitted else min(settled + 1, 1)
+    return None, spent
+
+
+class _Pool(NamedTuple):
+    """Every point so far whose value is unusual, so that no region which was met is forgotten.
+
+    `ratios` is the sum of the `mixtures`' densities there, over the distribution's own.
+    """
+
+    mixtures: tuple[Mixture, ...]
+    y: Array
+    table: Array
+    ratios: Array
+
+    def extended(self, mixture: Mixture, y: Array, table: Array) -> "_Pool":
+        mixtures, is_kept = (*self.mixtures, mixture), table.any(axis=1)
+        new = sum(each.shares @ each.ratios(y[:, is_kept]) for each in mixtures)
+        return _Pool(
+            mixtures,
+            np.hstack([self.y, y[:, is_kept]]),
+            np.vstack([self.table, table[is_kept]]),
+            np.r_[self.ratios + mixture.shares @ mixture.ratios(self.y), new],
+        )
+
+
+def _covering(mixture: Mixture, y: Array, heights: Array) -> Mixture:
+    """The mixture, with a unit normal at each known point that would get a large weight from it."""
+    ratios, added = mixture.shares @ mixture.ratios(y), []
+    while len(added) < _MOST_PATCHES and (weights := heights / ratios).max() > _LARGE_WEIGHT:
+        added.append(centre := y[:, weights.argmax()])
+        ratios = ratios + _PATCH_SHARE * np.exp(
+            np.minimum(centre @ y - centre @ centre / 2, _MOST_LOG)
+        )
+    if not added:
+        return mixture
+    shares = np.r_[mixture.shares, np.full(len(added), _PATCH_SHARE)]
+    factors = np.concatenate([mixture.factors, [np.eye(len(y))] * len(added)])
+    return Mixture(shares / shares.sum(), np.vstack([mixture.means, added]), factors)
 
 
 def _wide(d: int, deviation: float) -> Mixture:
@@ -170,10 +222,10 @@ def _effective(weights: Array) -> float:
     return float(scaled.sum() ** 2 / max(scaled @ scaled, 1))
 
 
-def _tempered(weights: Array) -> tuple[Array, float]:
+def _tempered(weights: Array, size: int) -> tuple[Array, float]:
     """The weights to the highest power, of 1 or less, that leaves enough of them effective."""
     scaled, power = weights / weights.max(), 1.0
-    wanted = min(len(weights) / 12, np.count_nonzero(weights) / 3)
+    wanted = min(size / 12, np.count_nonzero(weights) / 3)
     while _effective(scaled**power) < wanted and power > 1e-3:
         power *= 0.8
     return scaled**power, power
@@ -181,7 +233,7 @@ def _tempered(weights: Array) -> tuple[Array, float]:
 
 def _fitted(y: Array, weights: Array) -> Mixture:
     """Normals for the clusters of the weighted points, each with a wider twin, and the defences."""
-    is_kept = weights > 1e-6 * weights.max()
+    is_kept = weights > 1e-4 * weights.max()
     y, weights, d = y[:, is_kept], weights[is_kept], len(y)
     labels = _clusters(y, weights)
     shares = weights * (labels == np.unique(labels)[:, None])
@@ -226,29 +278,36 @@ def _normal(y: Array, weights: Array) -> tuple[Array, Array, Array]:
 
 
 def _clusters(y: Array, weights: Array) -> Array:
-    """Labels from splitting each cluster across its length, while it is long or has two humps."""
-    labels, waiting, count = np.zeros(len(weights), int), [0], 1
-    while waiting and count < _MOST_CLUSTERS:
-        label = waiting.pop(0)
-        own = np.flatnonzero(labels == label)
-        points, shares = y[:, own], weights[own] / weights[own].sum()
-        if (size := _effective(shares)) < 2 * _LEAST_CLUSTER:
-            continue
-        mean, axes, variances = _moments(points, shares)
-        centred, direction, cut = points - mean[:, None], axes[:, -1], 0.0
-        for _ in range(4):  # two-means
-            is_high = direction @ centred > cut
-            share = shares @ is_high
-            if not 1e-9 < share < 1 - 1e-9:
-                break
-            high = centred @ (shares * is_high) / share
-            direction = high / (1 - share)
-            cut = direction @ (high - direction / 2)
-        else:
-            explained = share * (1 - share) * (direction @ direction) / variances[-1]
-            is_long = variances[-1] > _TOO_LONG * (1 + (len(y) / size) ** 0.5) ** 2
-            if is_long or explained > _TWO_HUMPS + 0.5 / size**0.5:
-                labels[own[is_high]] = count
-                waiting += [label, count]
-                count += 1
+    """Labels from splitting the longest cluster, while any is too long or has two humps."""
+    labels = np.zeros(len(weights), int)
+    splits = [_split(y, weights)]
+    while len(splits) < _MOST_CLUSTERS:
+        label = max(range(len(splits)), key=lambda k: splits[k][0])
+        if not splits[label][0]:
+            break
+        labels[np.flatnonzero(labels == label)[splits[label][1]]] = len(splits)
+        splits[label], second = (
+            _split(y[:, labels == k], weights[labels == k]) for k in (label, len(splits))
+        )
+        splits.append(second)
     return labels
+
+
+def _split(y: Array, weights: Array) -> tuple[float, Array]:
+    """Two-means on one cluster: the variance that it explains, or 0 for no split, and one half."""
+    shares = weights / weights.sum()
+    if (size := _effective(shares)) < 2 * _LEAST_CLUSTER:
+        return 0.0, shares > 1
+    mean, axes, variances = _moments(y, shares)
+    centred, direction, cut = y - mean[:, None], axes[:, -1], 0.0
+    for _ in range(4):
+        is_high = direction @ centred > cut
+        if not 1e-9 < (share := shares @ is_high) < 1 - 1e-9:
+            return 0.0, is_high
+        high = centred @ (shares * is_high) / share
+        direction = high / (1 - share)
+        cut = direction @ (high - direction / 2)
+    explained = share * (1 - share) * (direction @ direction)
+    is_long = variances[-1] > _TOO_LONG * (1 + (len(y) / size) ** 0.5) ** 2
+    has_humps = explained > (_TWO_HUMPS + 0.5 / size**0.5) * variances[-1]
+    return float(explained * (is_long or has_humps)), is_high

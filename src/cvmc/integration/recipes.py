@@ -103,7 +103,7 @@ class Sample:
             known = replace(controls, columns=lambda _: columns.T)
             controls = self.frozen(controls, coefficient_map(known, self.points) @ values)
         left = values - (columns - columns.mean(axis=0)) @ controls.coefficients
-        return controls, (column_norms(left) / np.maximum(column_norms(values), TINY)) ** 2
+        return controls, ((column_norms(left) + TINY) / (column_norms(values) + TINY)) ** 2
 
     def sparse_recipes(self) -> Iterator[Record]:
         """Sparse polynomials that are chosen and fitted on these draws, if any predict them."""

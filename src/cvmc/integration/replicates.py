@@ -18,7 +18,6 @@ from cvmc.integration.assessment import assess
 from cvmc.integration.mixtures import Mixture
 from cvmc.integration.replicate_errors import decay_rate, square_degrees
 from cvmc.integration.resuming import Position
-from cvmc.integration.rotation import Rotated
 from cvmc.integration.rules import Independent, Sobol
 from cvmc.integration.settings import Settings
 from cvmc.integration.tally import REPLICATES, Design, Tally, fill
@@ -28,7 +27,8 @@ from cvmc.simulation.driver import Need, Policy, Record
 from cvmc.simulation.stopping import TIME_SHARE, Look, Stopping, draws_to_trust, is_shaky
 
 _MOST_REPLICATES = 256
-# Rotated points gain so fast with their size that few, large replicates give the shorter interval.
+# Several normals have no step along one Sobol axis to hide, so a fixed number of draws is best
+# spent on few, large replicates.
 _FEW_REPLICATES = 8
 # Up to this shortfall in variance, adding replicates costs less than doubling their size.
 _NEAR = 1.5
@@ -37,7 +37,7 @@ _MARGIN = 1.15
 _LOOK_COST = 5e5
 _FIRST_DRAWS = 1024, 4096
 # A run that is too short of events to trust its error looks for a mixture if this much is ahead.
-_FOR_BLIND_SEARCH = 1 << 17
+_FOR_BLIND_SEARCH, _BLIND_GROWTH = 1 << 17, 16
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Replicates(Policy[Position]):
     settings: Settings
     is_unmixed: bool = False
     latest: Position | None = None
+    _atol: Array | None = None
 
     def start(self, position: Position, seconds: float) -> Position:
         """The first leg, after the one pilot of a run that no look will forecast."""
@@ -83,22 +84,21 @@ class Replicates(Policy[Position]):
     def look(self, state: Position) -> Look:
         design, n = state.design, state.draws
         draft = design.integrand.equation.solve(self._means(state))
-        spread = state.means.spread
-        if design.integrand.equation is not MEAN:
-            spread = np.nan_to_num((draft.plain or draft).standard_error) * n**0.5
-        return Look(finish(draft), n, spread, square_degrees(design, state.tally))
+        if design.integrand.equation is MEAN:
+            return Look(finish(draft), n, state.means.spread, square_degrees(design, state.tally))
+        return Look(finish(draft), n, np.nan_to_num((draft.plain or draft).standard_error) * n**0.5)
 
     def earliest_stop(self, state: Position, stopping: Stopping) -> float:
         design, n = state.design, state.draws
         if not design.is_frozen or design.integrand.equation is not MEAN:
             return 0
         tolerance, quantile = (
-            self._tolerance(state, None),
+            self._tolerance(state),
             NormalDist().inv_cdf(0.5 + stopping.confidence_level / 2),
         )
         with np.errstate(all="ignore"):
             error = np.hypot(state.errors[-1] / state.tally.replicates**0.5, design.unseen_error(n))
-            excess = float(np.nan_to_num((quantile * error / tolerance).max() ** 2))
+            excess = float((quantile * error / tolerance).max() ** 2)
         least = draws_to_trust(state.means.spread, tolerance)
         goal = max(n * excess * _MARGIN if excess > _NEAR else 0, least)
         return goal if goal > _NEAR * n else 0
@@ -109,7 +109,12 @@ class Replicates(Policy[Position]):
         if self._is_fixed:
             return None
         rate = decay_rate(design, state.errors) if design.is_frozen else 1.25
-        forecast = min(n * max(need.goal / n, 1) ** (1 / rate), most)
+        growth = max(need.goal / n, 1) ** (1 / rate)
+        # An error that is withheld, or an interval without an end, gives no forecast.
+        forecast = min(
+            n * (_BLIND_GROWTH if growth == math.inf and self.stopping.has_tolerance else growth),
+            most,
+        )
         if self._can_choose(design) and not isinstance(design.rule, Mixture) and most > 2 * n:
             state, restart = self._piloted(state, need, forecast)
             if restart is not None:
@@ -147,21 +152,19 @@ class Replicates(Policy[Position]):
         errors = state.errors if state.design.is_frozen else None
         return assess(state.design, state.means, errors, state.draws, self.settings.options)
 
-    def _tolerance(self, state: Position, look: Look | None) -> Array:
-        """The half-width that each column must reach. A statistic's all shrink in proportion."""
-        integrand, stopping = state.design.integrand, self.stopping
-        if look is None:
-            residuals = state.means.residuals(state.design.controls.coefficients)
-            return stopping.tolerance(
-                integrand.origin + residuals.mean(axis=(0, 1)), integrand.names
-            )
-        tolerance = stopping.tolerance(look.draft.values, look.draft.names)
-        if integrand.equation is MEAN:
-            return tolerance
-        share = np.fmin.reduce(
-            tolerance / np.maximum(stopping.half_width(look.result), TINY), initial=1
-        )
-        return np.asarray(2 * share * np.nan_to_num(self._means(state).error.standard_error))
+    def _tolerance(self, state: Position) -> Array:
+        """The half-width that each mean must reach."""
+        integrand, m = state.design.integrand, len(state.design.integrand.names)
+        if self.stopping.rtol is None:
+            return self._absolute(integrand.names)
+        residuals = state.means.residuals(state.design.controls.coefficients)
+        values = integrand.origin[:m] + residuals.mean(axis=(0, 1))
+        return self.stopping.tolerance(values, integrand.names)
+
+    def _absolute(self, names: tuple[str, ...]) -> Array:
+        if self._atol is None:
+            self._atol = self.stopping.tolerance(np.zeros(len(names)), names)
+        return self._atol
 
     def _piloted(
         self, state: Position, need: Need, forecast: float
@@ -169,25 +172,30 @@ class Replicates(Policy[Position]):
         """The state after any pilot that is due, and a fresh start on any better design."""
         design, n = state.design, state.draws
         budget = choice.budget_for(design, forecast - n, state.budgets, self.settings.pilot)
-        may_search = state.may_mix and min(need.goal, self._allowed(state)) > _FOR_BLIND_SEARCH
+        may_search = (
+            state.may_mix
+            and self.settings.controls == "auto"
+            and min(need.goal, self._allowed(state)) > _FOR_BLIND_SEARCH
+        )
         if not (budget or (may_search and not need.is_trusted)):
             return state, None
         look = need.look or self.look(state)
-        tolerance = self._tolerance(state, look) if self.stopping.has_tolerance else None
+        # A statistic's columns have no tolerance of their own.
+        has_tolerance = self.stopping.has_tolerance and design.integrand.equation is MEAN
+        tolerance = self._tolerance(state) if has_tolerance else None
         is_withheld = np.isnan(look.draft.standard_error)
         pilot = self._pilot(state, budget, forecast, tolerance)
-        if is_withheld.any() or is_shaky(look.result).all():
-            # While events are still rare, trials would be blind to them.
-            pilot.budget = 0
-            better, draws = may_search and pilot.mixture(), float(choice.LEAST_DRAWS)
-        elif budget:
-            better, draws = pilot.choose()
-        else:
+        is_blind = is_withheld.any() or is_shaky(look.result).all()
+        if not (may_search if is_blind else budget):
             return state, None
-        if not better or better.key == design.key:
-            return self._after(state, pilot, better or design), None
+        pilot.budget = budget or choice.share_of(forecast, choice.FEW_EVALUATIONS)
+        better, draws = pilot.choose_blind() if is_blind else pilot.choose()
+        if better.key == design.key:
+            return self._after(state, pilot, better), None
         state = replace(self._after(state, pilot, better), spent=state.spent + pilot.spent + n)
-        return state, self._begun(state, max(draws / 4, choice.LEAST_DRAWS), need.most)
+        return state, self._begun(
+            state, max(min(draws, forecast) / 4, choice.LEAST_DRAWS), need.most
+        )
 
     def _pilot(
         self, state: Position, budget: int, forecast: float, tolerance: Array | None
@@ -235,7 +243,11 @@ class Replicates(Policy[Position]):
         units = max(int(draws) // unit, 2)
         size = 1 << min(max(units // count, 1).bit_length() - 1, MOST_LEVELS)
         is_spent = draws == allowed and stopping.n is not None and settings.replicates is None
-        if is_spent and isinstance(design.rule, Rotated) and design.is_frozen:
+        law, is_piloted = design.integrand.law, bool(state.budgets) and settings.points == "auto"
+        is_turned = (
+            is_piloted and law.is_normal and law.dimension > 2 and isinstance(design.rule, Sobol)
+        )
+        if is_spent and is_turned and design.is_frozen:
             while units // (2 * size) >= _FEW_REPLICATES and units % (2 * size) <= 0.03 * units:
                 size *= 2
         tally = Tally.empty(units // size if is_spent else min(count, units), size, design.width)

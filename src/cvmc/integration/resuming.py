@@ -67,7 +67,7 @@ class Position:
     budgets: tuple[int, ...] = ()
     forecast: float = 0
 
-    @property
+    @lazy
     def draws(self) -> int:
         return self.tally.units_done * self.design.unit
 

@@ -3,6 +3,10 @@
 Any rotation leaves independent normals as they are, so one that is chosen on other draws adds no
 bias. Sobol's first coordinates are its most even, and they go to the directions that matter.
 
+Where one direction dominates, the first coordinate is drawn from a logistic distribution and
+weighted back. That puts the points where the other directions matter, as they do for an option in
+the money, and the weights fade so fast in both tails that even a growing function is bounded.
+
 References
 ----------
 Constantine, Dow and Wang (2014), Active subspace methods. Xiao and Wang (2019), Enhancing
@@ -23,15 +27,23 @@ from cvmc.integration.rules import Extent, Sampler, Sobol
 MOST_DIMENSIONS = 512
 # A wide difference sees a kink or a step from a distance.
 _STEP = 0.5
-# The first axis is stretched into the tails if it has this share of the squared gradients.
+# The first axis is dominant if it has this share of the squared gradients.
 _DOMINANT = 0.5
+# With a smaller scale, or a centre further out, the logistic's weights would be steep in one tail.
+_SCALE, _FARTHEST_CENTRE = 0.65, 0.6
+# Beyond this score a weight is lost in rounding.
+_FARTHEST_SCORE = 9
 
 
 @dataclass(frozen=True)
 class Rotated(Sobol):
-    """Sobol points, perhaps mirrored or stretched, times the orthogonal matrix `axes`."""
+    """Sobol points times the orthogonal matrix `axes`.
+
+    If the first coordinate is `stretched`, it is logistic with this `centre`.
+    """
 
     axes: Array = field(kw_only=True, compare=False)
+    centre: float = 0.0
 
     @property
     def name(self) -> str:
@@ -41,15 +53,19 @@ class Rotated(Sobol):
         return super().cost(law) + law.dimension**2 / 16
 
     def sampler(self, law: Law, key: tuple[int, ...], extent: Extent) -> Sampler:
-        straight = Sobol(False, self.stretched).sampler(law, key, extent)
+        straight = Sobol().sampler(law, key, extent)
 
         def draw(replicates: Array, blocks: Array) -> Points:
-            z, _, weights, _ = straight(replicates, blocks)
-            z = self.axes @ z
+            z, u, weights, _ = straight(replicates, blocks)
+            if self.stretched and u is not None:
+                scores = self.centre + _SCALE * np.log(u[0] / (1 - u[0]))
+                weights = np.exp(-(scores**2) / 2) / (u[0] * (1 - u[0]))
+                weights *= _SCALE / (2 * np.pi) ** 0.5
+                np.clip(scores, -_FARTHEST_SCORE, _FARTHEST_SCORE, out=z[0])
+            # With each draw contiguous, a cumulative sum along it is twice as fast.
+            z = (z.T @ self.axes.T).T
             if self.is_mirrored:
-                return Points(
-                    np.hstack([z, -z]), None, None if weights is None else np.tile(weights, 2)
-                )
+                z, weights = np.hstack([z, -z]), None if weights is None else np.tile(weights, 2)
             return Points(z, None, weights)
 
         return draw
@@ -66,8 +82,16 @@ def principal_rotation(
     slopes = (table[:, 1:] - table[:, :1]).transpose(2, 0, 1)
     slopes = slopes / np.abs(slopes).max(axis=(1, 2), keepdims=True, initial=TINY)
     # The few differences that cross a step would otherwise decide everything.
-    slopes /= np.sqrt(np.linalg.norm(slopes, axis=2, keepdims=True)) + TINY
-    stacked = slopes.reshape(-1, d)
-    variances, axes = np.linalg.eigh(stacked.T @ stacked)
-    is_stretched = stretches and variances[-1] > _DOMINANT * variances.sum()
-    return Rotated(False, (0,) * bool(is_stretched), axes=axes[:, ::-1].copy())
+    evened = (slopes / (np.sqrt(np.linalg.norm(slopes, axis=2, keepdims=True)) + TINY)).reshape(
+        -1, d
+    )
+    variances, axes = np.linalg.eigh(evened.T @ evened)
+    axes = axes[:, ::-1].copy()
+    if not (stretches and variances[-1] > _DOMINANT * variances.sum()):
+        return Rotated(axes=axes)
+    across = np.linalg.norm(evened @ axes[:, 1:], axis=1).reshape(m, count).sum(axis=0)
+    scores = axes[:, 0] @ z[..., 0]
+    centre = across @ (scores - scores.mean()) / (across.sum() + TINY)
+    return Rotated(
+        False, (0,), float(np.clip(centre, -_FARTHEST_CENTRE, _FARTHEST_CENTRE)), axes=axes
+    )

@@ -130,7 +130,9 @@ def _standard(law: Law, x: Array) -> Array:
         for row, marginal in zip(z, law.marginals):
             np.clip(row, *marginal.support, out=row)
             if marginal.is_discrete:
-                row[:] = marginal.quantile(np.clip(marginal.cdf(row + _ROUNDED), EPS, 1 - EPS))
+                atoms = np.unique(np.round(row) if marginal.listed is None else marginal.listed)
+                row[:] = atoms[np.searchsorted((atoms[1:] + atoms[:-1]) / 2, row)]
+                row[~np.isfinite(marginal.log_density(row))] = np.nan
     is_off = ~(np.abs(law.stretch(z) - offsets) <= slack[:, None])
     if is_off.any():
         j, row = np.argwhere(is_off)[0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cvmc.controls.family import ControlSet
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import Array, lazy
 from cvmc.integration.function import NotFiniteError, require_finite
 from cvmc.integration.integrand import Integrand
 from cvmc.integration.mixtures import Mixture
@@ -71,7 +71,7 @@ class Design:
             self.controls.jumps, None if self.reaches_out else self.controls.tails, n
         )
 
-    @property
+    @lazy
     def cost(self) -> float:
         """The operations for one point."""
         return self.integrand.cost + self.rule.cost(self.integrand.law) + self.controls.cost
@@ -204,7 +204,7 @@ class _Work:
         if design.controls.names:
             built = design.controls.columns(points).T.reshape(*shape, -1)
             sums[:, own : -own - 1] = _block_sums(built, weights)
-        table = integrand.table(points.z if witnesses is None else points.z.copy())
+        table = integrand.table(points.z if witnesses is None else points.z.copy("K"))
         if witnesses is not None:
             seen = Witnesses(points.z, table)
             witnesses.append(seen.thinned(self.draws) if design.keeps_witnesses else seen.probes())

@@ -13,6 +13,9 @@ from cvmc.core.errors import InputError
 # tolerance, in SciPy 1e-3 by default, and its stiffest row by some ten times that. These are the
 # shares of an output's range by which most rows, and any one row, may move.
 _TYPICAL_SHARE, _LARGEST_SHARE = 1e-3, 3e-2
+# That tolerance is relative to the values, whose range may be far smaller. So any row may also move
+# by this share of its size, as long as that is below this share of the range.
+_SOLVER_SHARE, _SOLVER_RANGE = 3e-3, 0.25
 
 
 def require_unmixed(
@@ -33,7 +36,8 @@ def require_unmixed(
         size = np.abs(first).max(axis=0, initial=0, where=np.isfinite(first))
 
     def moved_beyond(share: float) -> Array:
-        tolerance = np.maximum(precision**0.5 * size, share * spread)
+        solver = np.minimum(_SOLVER_SHARE * size, _SOLVER_RANGE * spread)
+        tolerance = np.maximum(np.maximum(precision**0.5 * size, solver), share * spread)
         return np.atleast_1d(~np.isclose(first, again, 0, tolerance, equal_nan=True))
 
     if moved_beyond(_LARGEST_SHARE).any() or moved_beyond(_TYPICAL_SHARE).mean(axis=0).max() > 0.5:

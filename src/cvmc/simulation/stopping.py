@@ -236,7 +236,7 @@ class Stopping:
         """A finding if what a statistic allows for between its knots exceeds the tolerance."""
         limited = [name for f in result.findings if f.code == "coarse-knots" for name in f.targets]
         floor = 2 * result.draft.error.unshared * np.isin(result.names, limited)
-        blocked = np.flatnonzero(floor > self.tolerance(result.draft.values))
+        blocked = np.flatnonzero(floor > self.tolerance(result.draft.values, result.names))
         if not blocked.size:
             return None
         message = (

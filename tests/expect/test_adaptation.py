@@ -1,0 +1,76 @@
+"""Points that a pilot fits to the function: rotations and mixtures."""
+
+import numpy as np
+import pytest
+from scipy import special
+
+import cvmc
+from benchmarks import integrands
+from benchmarks.integrands import NORMAL
+from cvmc.distributions.inverse_cdf import normal_table
+from tests.assertions import assert_near
+from tests.expect.test_runs import Counted, same
+
+pytestmark = pytest.mark.filterwarnings("ignore::cvmc.EstimateWarning")
+
+
+def call(z):
+    return np.maximum(z.sum(axis=1) / 4, 0)
+
+
+def test_the_table_of_normal_quantiles_moves_no_probability_by_1e_8(rng):
+    u = np.r_[rng.random(100_000), 1e-300, 1 - 1e-16]
+    assert np.abs(special.ndtr(normal_table()(u)) - u).max() < 1e-8
+
+
+def test_a_kink_across_the_axes_is_turned_onto_the_first(rng):
+    turned, plain = (
+        cvmc.expect(call, [NORMAL] * 16, points=points, controls=None, rng=rng)
+        for points in ("auto", "sobol")
+    )
+    assert_near(turned, NORMAL.pdf(0))
+    assert turned.standard_error < plain.standard_error / 10
+
+
+def test_a_sum_of_separate_terms_is_not_rotated(rng):
+    result = cvmc.expect(lambda z: np.abs(z).sum(axis=1), [NORMAL] * 16, rng=rng)
+    assert "rotated" not in result.details["points"]
+
+
+@pytest.mark.parametrize("problem", integrands.tuning(integrands.PEAKS), ids=lambda p: p.name)
+def test_a_narrow_peak_is_found(problem, rng):
+    result = cvmc.expect(problem.f, problem.inputs, n=30_000, rng=rng)
+    assert_near(result, 1)
+    assert result.standard_error < 0.01
+
+
+@pytest.mark.parametrize("problem", integrands.FAILURES[:4], ids=lambda p: p.name)
+def test_a_rare_failure_takes_few_evaluations(problem, rng):
+    f = Counted(problem.f)
+    result = cvmc.expect(f, problem.inputs, rtol=0.1, rng=rng)
+    assert result.converged
+    assert f.draws == result.n + result.details["pilot_draws"] < 100_000
+    assert result.value == pytest.approx(problem.truth, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("f", "options", "chosen"),
+    [
+        (call, {}, "sobol-tails-rotated"),
+        (lambda z: z.sum(axis=1) > 17, {"rtol": 0.1}, "sobol-mixture"),
+        (
+            lambda z: np.cos(z[:, 0] * z[:, 1] / 4),
+            {"n": 20_000, "cost": 1e5, "points": "sobol"},
+            "sparse polynomial",
+        ),
+    ],
+)
+def test_what_a_pilot_learned_resumes_without_it(f, options, chosen, tmp_path):
+    options, whole = {"distribution": [NORMAL] * 16, "rng": 1, **options}, Counted(f)
+    expected = cvmc.expect(whole, **options)
+    assert chosen in (expected.details["points"], expected.details["controls"])
+    with pytest.raises(KeyboardInterrupt):
+        cvmc.expect(Counted(f, whole.draws - 1), **options, checkpoint=tmp_path / "run")
+    rest = Counted(f)
+    assert same(cvmc.expect(rest, **options, checkpoint=tmp_path / "run"), expected)
+    assert rest.draws < expected.n + 2100
