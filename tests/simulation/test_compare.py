@@ -163,3 +163,14 @@ def test_bad_input_is_named(run, options, message, costing):
 def test_a_run_that_ignores_its_size_is_named(costing):
     with pytest.raises(cvmc.InputError, match="second argument"):
         cvmc.compare({"run": costing(lambda rng, n: 1, 0, 1)}, seconds=SECONDS, repeats=3)
+
+
+def test_tensors_that_require_a_gradient_or_are_bfloat16():
+    torch = pytest.importorskip("torch")
+    runs = {
+        "gradient": lambda rng, n: torch.tensor(rng.random(n), requires_grad=True).mean(),
+        "bfloat16": lambda rng, n: torch.tensor(rng.random(n).mean()).bfloat16(),
+    }
+    reference = torch.tensor(0.5, requires_grad=True)
+    comparison = cvmc.compare(runs, seconds=0.002, repeats=5, reference=reference, rng=1)
+    assert all(abs(comparison[name].bias) < 0.3 for name in runs)
