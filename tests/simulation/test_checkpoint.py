@@ -220,11 +220,15 @@ STORED_EXPECTATION = {"distribution": [stats.uniform()] * 6, "atol": 3e-5}
 
 def test_a_file_of_version_1_from_expect_still_resumes(path):
     shutil.copy(HERE / "version_1" / "expect.checkpoint", path)
-    seen = []
-    result = cvmc.expect(
-        product, **STORED_EXPECTATION, checkpoint=path, progress=lambda done, _: seen.append(done)
-    )
-    expected = cvmc.expect(product, **STORED_EXPECTATION, rng=1)
-    assert result.n == expected.n < 2 * seen[0] + 1
-    assert abs(result.value - expected.value) < 1e-3 * expected.standard_error
+    evaluated = []
+
+    def counted(x):
+        evaluated.append(len(x))
+        return product(x)
+
+    # The file was on its way to 32 replicates of 1,024 points, with most of them summed.
+    result = cvmc.expect(counted, **STORED_EXPECTATION, checkpoint=path)
+    assert (result.n, result.converged) == (32 * 1024, True)
+    assert sum(evaluated) < result.n / 2
+    assert result.standard_error < STORED_EXPECTATION["atol"] / 1.96
     assert_near(result, 1.29**6)
