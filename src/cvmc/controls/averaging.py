@@ -58,7 +58,7 @@ class Average:
 
     def batches(self) -> Iterator[Array]:
         """The targets that vary, in groups small enough to fit together."""
-        varying = self.targets.any(axis=1).nonzero()[0]
+        varying = np.flatnonzero(self.targets.any(axis=1))
         return (varying[j : j + _TARGETS_AT_ONCE] for j in range(0, len(varying), _TARGETS_AT_ONCE))
 
     def add(self, controls: ControlSet, chosen: Array | None = None) -> None:

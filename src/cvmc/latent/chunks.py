@@ -126,7 +126,7 @@ def pooled_draft(summary: Summary, model: Model, plan: Plan) -> Draft:
     """
     values, error, degrees, skew, plain_values, deviation = summary
     draws, root = plan.draws, plan.draws**0.5
-    is_random = model.scale.reshape(model.rows, -1).any(axis=1, keepdims=True)
+    is_random = np.asarray(model.scale.reshape(model.rows, -1).any(axis=1, keepdims=True))
     step = max(_SLICE_NUMBERS // model.outputs, 1)
     slices = [slice(first, first + step) for first in range(0, model.rows, step)]
 
@@ -145,7 +145,7 @@ def pooled_draft(summary: Summary, model: Model, plan: Plan) -> Draft:
         # An output that never moved in one row may still reach what the other rows show. A row
         # with no posterior spread is certain, and must not pass for a constant of unknown error.
         spread = np.where(spread > rounding * root, spread, ranges)
-        flat += np.count_nonzero((error[rows] <= rounding) & is_random[rows] & (spread > 0))
+        flat += int(np.count_nonzero((error[rows] <= rounding) & is_random[rows] & (spread > 0)))
         spread = np.where(is_random[rows], spread, TINY)
         scatter = Scatter(plain_values[rows], spread, error[rows] * root, rounding * root, draws)
         is_proportion[rows] = scatter.is_proportion
@@ -167,7 +167,7 @@ def pooled_draft(summary: Summary, model: Model, plan: Plan) -> Draft:
         adjustment=Adjustment(fit="unbiased"),
         scatter=_proportions(is_proportion.ravel(), plain, own, draws),
         beyond=np.broadcast_to(beyond.ravel(), (2, beyond.size)),
-        findings=_findings(np.isnan(error).any(axis=0), flat, draws),
+        findings=_findings(np.asarray(np.isnan(error).any(axis=0)), flat, draws),
         context=_PREDICTIONS,
     )
 
