@@ -216,3 +216,10 @@ def test_pooling_a_few_rows_at_a_time_changes_nothing(monkeypatch):
         (constant,) = (x for x in result.findings if x.code == "constant-values")
         assert constant.targets == ("output 3",)
     np.testing.assert_allclose(*tables, rtol=1e-12)
+
+
+def test_many_predictions_get_the_intervals_that_each_would_alone():
+    loc = np.random.default_rng(1).normal(size=(400, 3))
+    result = cvmc.latent.expect(np.exp, loc, 0.5, rng=1)
+    together = np.reshape(result.confidence_interval(), (2, -1))
+    np.testing.assert_allclose(together[:, :900], result.first(900).limits(0.95), rtol=1e-14)

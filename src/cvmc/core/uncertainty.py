@@ -66,7 +66,12 @@ class Uncertainty(NamedTuple):
 
         if self.interval is not None:
             return self.interval.margins(confidence_level)
-        quantile = stdtrit(self.degrees_of_freedom, 0.5 + confidence_level / 2)
+        degrees, level = self.degrees_of_freedom, 0.5 + confidence_level / 2
+        if degrees.size > 1000:  # many share their degrees, and sorting costs less than inverting
+            distinct = np.unique(degrees)
+            quantile = stdtrit(distinct, level)[np.searchsorted(distinct, degrees)]
+        else:
+            quantile = stdtrit(degrees, level)
         # Hall's first Edgeworth term, applied only outward so that the interval never shrinks.
         lean = self.skew * (_SKEW_ALLOWANCE / 3) * (quantile * quantile + 0.5)
         sides = np.maximum((quantile - lean, quantile + lean), quantile) * self.standard_error
