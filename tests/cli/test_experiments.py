@@ -73,3 +73,19 @@ def test_the_report_on_labels_keeps_text_as_text(command, table, tmp_path):
     page = (tmp_path / "report.html").read_text("utf-8")
     assert all(words in page for words in ("labels alone", "More labels", "&lt;b&gt;FR"))
     assert "<b>FR" not in page
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ("experiment --arm arm --metric spend/visits", "use --ratio"),
+        ("experiment --arm arm --metric spend --control country", "as --factor"),
+        ("prediction-powered --label human --prediction country", "as --verdict"),
+        ("prediction-powered --label country --prediction spend", "add --proportions"),
+    ],
+)
+def test_a_column_under_the_wrong_option_is_sent_to_the_right_one(
+    command, table, arguments, remedy
+):
+    name, *options = arguments.split()
+    assert remedy in command(name, table[1], *options)

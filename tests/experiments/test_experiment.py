@@ -195,3 +195,10 @@ def test_the_arms_sizes_are_tested_against_the_plan():
 def test_bad_input_is_refused_with_its_cause(change, options, message):
     with pytest.raises(cvmc.InputError, match=message):
         run(users() | change, **options)
+
+
+def test_an_arm_called_control_is_the_baseline_wherever_it_sorts():
+    arm = np.tile(["Blue button", "Control"], 200)
+    spend = (arm == "Blue button") + np.random.default_rng(1).normal(size=400)
+    result = cvmc.experiment({"arm": arm, "spend": spend}, "spend", arm="arm")
+    assert result.value == pytest.approx(spend[::2].mean() - spend[1::2].mean())

@@ -113,6 +113,67 @@ def test_each_slice_is_estimated_as_if_alone():
     assert result.covariance[0, 2] > 0
 
 
+def paired(rng, prompts=400):
+    """Two systems answer the same prompts, which differ far more than the systems do."""
+    score = np.tile(rng.normal(0, 2, prompts), 2) + rng.normal(0, 0.5, 2 * prompts)
+    return {
+        "human": np.where(np.tile(rng.random(prompts) < 0.3, 2), score, np.nan),
+        "judge": score + np.tile(rng.normal(size=prompts), 2) + rng.normal(0, 0.3, 2 * prompts),
+        "x": np.tile(rng.normal(size=prompts), 2),
+        "prompt": np.tile(np.arange(prompts), 2),
+        "system": np.repeat(["a", "b"], prompts),
+    }
+
+
+def test_a_difference_between_slices_allows_for_the_prompts_that_they_share():
+    rng, repeats, found = np.random.default_rng(2), 60, []
+    for _ in range(repeats):
+        result = cvmc.prediction_powered(
+            paired(rng), "human", "judge", by="system", groups="prompt"
+        )
+        gaps = [each.apply(lambda m: m[-1] - m[-2]) for each in (result, result.plain)]
+        found.append([(gap.value, gap.standard_error) for gap in gaps])
+    values, errors = np.transpose(found, (2, 0, 1))
+    # Taken as independent, the slices' errors are three or four times too large.
+    ratios = np.sqrt(np.mean(values**2, axis=0) / np.mean(errors**2, axis=0))
+    assert ratios == pytest.approx([1, 1], abs=3.5 / np.sqrt(2 * repeats))
+    assert result.n_groups == result.n // 2
+
+
+@pytest.mark.parametrize(
+    ("statistic", "expected"),
+    # The labels' correlation, and Sheppard's formula for that of their signs.
+    [(Regression("x"), 16 / 17), (Quantile(0.5), 2 / np.pi * np.arcsin(16 / 17))],
+)
+def test_other_statistics_of_slices_are_correlated_too(statistic, expected):
+    table = paired(np.random.default_rng(3), 4000)
+    result = cvmc.prediction_powered(
+        table, "human", "judge", by="system", groups="prompt", statistic=statistic
+    )
+    adjusted, plain = (
+        x.covariance[-1, -2] / x.standard_error[-2:].prod() for x in (result, result.plain)
+    )
+    assert plain == pytest.approx(expected, abs=4 * np.sqrt((1 - expected**2) / result.n_groups))
+    assert adjusted > 0.5  # the judge's mistakes are shared too
+
+
+def test_the_judges_means_have_the_error_of_independent_rows_or_of_groups():
+    table = judged()
+    for groups, units in ((None, table["judge"]), ("prompt", table["judge"].reshape(-1, 10))):
+        (control,) = cvmc.prediction_powered(table, "human", "judge", groups=groups).controls
+        expected = stats.sem(units.reshape(len(units), -1).mean(axis=1))
+        assert (control.mean, control.mean_standard_error) == pytest.approx(
+            (units.mean(), expected)
+        )
+
+
+def test_a_judge_is_blamed_once_and_only_where_it_could_have_helped():
+    table = judged() | {"noise": np.random.default_rng(9).random(3000)}
+    sliced = cvmc.prediction_powered(table, "human", "noise", by="system")
+    assert [(x.code, x.targets) for x in sliced.findings] == [("no-gain", sliced.names)]
+    assert not cvmc.prediction_powered(table, "other", "judge").findings
+
+
 def test_text_labels_give_each_categorys_share():
     table = judged()
     words = [None if np.isnan(x) else ["fail", "pass"][int(x)] for x in table["passed"]]
@@ -162,6 +223,14 @@ def test_labels_that_all_agree_get_the_exact_binomial_interval(label):
     exact = stats.binomtest(60 * label, 60).proportion_ci()
     result = cvmc.prediction_powered(table, "passed", "chance")
     assert result.confidence_interval() == pytest.approx(tuple(exact))
+    assert result.findings[0].message.startswith("Every label of 'passed' is the same")
+
+
+def test_a_judge_that_agrees_with_every_label_is_described_as_one():
+    table = judged(60)
+    table["verdict"] = np.where(np.isnan(table["passed"]), table["chance"] > 0.5, table["passed"])
+    with pytest.warns(cvmc.EstimateWarning, match="match the labels of 'passed'"):
+        cvmc.prediction_powered(table, "passed", "verdict")
 
 
 def test_a_model_learns_the_labels_from_features():

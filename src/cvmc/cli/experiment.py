@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
 from cvmc.cli.reading import DEFAULT_READING, Reading, Repeated, empty_row_findings
+from cvmc.cli.remedies import if_absent, if_text, suggesting
 from cvmc.cli.roles import typed_number
 from cvmc.cli.survey_columns import SurveyColumns
 from cvmc.core.errors import InputError
@@ -60,7 +61,8 @@ def run(
     simultaneous
         Make the intervals and p-values hold for all the effects at once.
     baseline
-        The arm that the others are compared with; by default, the first in sorted order.
+        The arm that the others are compared with; by default "control", or else the first in
+        sorted order.
     groups
         The column of clusters, if those were randomised whole.
     split
@@ -74,7 +76,10 @@ def run(
     numbers = [*metric, *(name for pair in pairs for name in pair), *control]
     options = reading.options
     options["optional"] = [*control, *factor]
-    table = read_table(files, numbers, [arm, *groups, *factor], **options)
+    remedies = if_absent([x for x in metric if "/" in x], "For a ratio, use --ratio.")
+    remedies |= if_text(control, "If the column holds categories, give it as --factor.")
+    with suggesting(remedies):
+        table = read_table(files, numbers, [arm, *groups, *factor], **options)
     columns, arms = SurveyColumns(table, ()), table.name(arm)
     draft = draft_effects(
         # The reader has already judged which labels are missing.

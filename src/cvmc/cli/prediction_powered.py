@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from cvmc.cli.declarations import typed_levels
 from cvmc.cli.output import DEFAULT_OUTPUT, Output, require_not_input
 from cvmc.cli.reading import DEFAULT_READING, Reading, Repeated, empty_row_findings
+from cvmc.cli.remedies import if_text, suggesting
 from cvmc.cli.survey_columns import SurveyColumns
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding
@@ -84,7 +85,10 @@ def run(
     (categories if proportions else numbers).extend(label)
     options = reading.options
     options["optional"] = [*label, *prediction, *verdict]
-    table = read_table(files, numbers, [*categories, *groups, *by], **options)
+    remedies = if_text(prediction, "If the judge writes text, give it as --verdict.")
+    remedies |= if_text(label, "If the labels are categories, add --proportions.")
+    with suggesting(remedies):
+        table = read_table(files, numbers, [*categories, *groups, *by], **options)
     columns = SurveyColumns(table, ())
     draft = draft_labels(
         # The reader has already judged which labels are missing.

@@ -129,7 +129,7 @@ def side_by_side(drafts: Mapping[Hashable, Draft]) -> Draft:
     adjustment = whole.adjustment._replace(controls=_least_likely_controls(drafts))
     if adjustment.fitted_on.startswith("from these"):
         adjustment = adjustment._replace(fitted_on=f"{adjustment.fitted_on}, level by level")
-    whole = replace(whole, adjustment=adjustment, findings=_one_of_each(whole.findings))
+    whole = replace(whole, adjustment=adjustment, findings=one_of_each(whole.findings))
     return whole.select(_by_name(len(parts), len(whole.names)))
 
 
@@ -152,7 +152,7 @@ def _by_name(levels: int, entries: int) -> Array:
     return np.arange(entries).reshape(levels, -1).T.ravel()
 
 
-def _one_of_each(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+def one_of_each(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """One finding of each kind, in the words of the first level that has it."""
     kinds: dict[tuple[str, bool], list[Finding]] = {}
     for finding in findings:

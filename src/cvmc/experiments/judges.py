@@ -1,11 +1,15 @@
-"""The controls that judges' predictions give, for each statistic of the labels."""
+"""The controls that judges' predictions give, for each statistic of the labels, and their means."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import TINY, Array, column_norms, covariance_factor
+from cvmc.core.extra_rows import ExtraRows, Fingerprint
+from cvmc.core.inputs.columns import Columns
+from cvmc.core.inputs.options import require_affordable
+from cvmc.core.means import Mean
 from cvmc.core.statistic import Statistic, anchor
 from cvmc.experiments.covariates import table_of
 from cvmc.statistics import Quantile, Regression, Shortfall, StandardDeviation
@@ -16,6 +20,8 @@ _MOST_CORRELATION = 0.995
 _LABELS_PER_RANK = 50
 # A regression's columns are made this many numbers at a time.
 _NUMBERS_AT_ONCE = 1 << 22
+# This many numbers stay in the processor's cache while they are centred and multiplied.
+_CACHED_NUMBERS = 1 << 15
 
 
 def controls_for(
@@ -38,6 +44,41 @@ def controls_for(
     if isinstance(statistic, StandardDeviation):
         return {f"{name} squared": (x - x.mean()) ** 2 for name, x in judges.items()} | dict(judges)
     return dict(judges) | _ranks(judges, labels)
+
+
+def means_over_all_rows(controls: Columns, groups: Array | None) -> Mean:
+    """The controls' means with their joint error, which the order of the rows does not change.
+
+    `Mean.from_draws` would deal the rows to blocks by their position, so they would need sorting.
+    """
+    n, columns = controls.n, [controls.vector(j) for j in range(controls.width)]
+    require_affordable(n, controls.width)
+    low, high = np.array([(x.min(), x.max()) for x in columns], np.float64).T
+    means = np.clip([x.mean(dtype=np.float64) for x in columns], low, high)  # exact for a constant
+    scale = np.where(high > low, high - low, 1.0)
+    if groups is None:
+        units, products = n, np.zeros((len(columns),) * 2)
+        step = max(_CACHED_NUMBERS // len(columns), 1024)
+        for start in range(0, n, step):
+            tile = np.array([x[start : start + step] for x in columns], np.float64)
+            tile -= means[:, None]
+            tile /= scale[:, None]
+            products += tile @ tile.T / (n - 1)
+    else:  # the jackknife that deletes one group at a time
+        sizes = np.bincount(groups)
+        sums = np.array(
+            [np.bincount(groups, (x - m) / s) for x, m, s in zip(columns, means, scale)]
+        )
+        units, products = int(np.count_nonzero(sizes)), sums / (n - sizes) @ sums.T
+    noise = covariance_factor(products / n) * scale
+    # Rows are kept only to find out whether they include the sample, which is known here.
+    no_rows, no_keys = np.empty((0, len(columns))), Fingerprint(0, np.empty(0, np.uint64))
+    return Mean(
+        dict(zip(controls.names, means.tolist())),
+        standard_error=dict(zip(controls.names, column_norms(noise).tolist())),
+        reason=f"mean of all {n:,} rows",
+        draws=ExtraRows(n, controls.names, means, noise, units - 1, no_rows, no_keys, True),
+    )
 
 
 def _ranks(judges: Mapping[str, Array], labels: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,6 +1,6 @@
 """The result of `prediction_powered`, and how many more labels a width needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,9 +8,28 @@ from numpy.typing import ArrayLike
 from cvmc.core.arrays import Numbers
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
-from cvmc.core.findings import listing
+from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.options import tolerance_for
 from cvmc.core.result import Estimate, finish
+
+# The shared findings that speak of draws and controls, in the words of labels and judges.
+_MESSAGES = {
+    "constant-values": (
+        "Every label of {} is the same, so there is no standard error. Some unlabelled rows may "
+        "still differ: label more to find out."
+    ),
+    "exact-fit": (
+        "The predictions match the labels of {} exactly, or nearly so. They may still be wrong on "
+        "rare rows, so the interval allows for up to three labels that disagree. Label more rows "
+        "to narrow it, and check that the judge did not see the labels."
+    ),
+}
+
+
+def _in_own_words(finding: Finding) -> Finding:
+    if finding.code not in _MESSAGES or not finding.targets:
+        return finding
+    return replace(finding, message=_MESSAGES[finding.code].format(listing(finding.targets)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,7 +43,7 @@ class LabelEstimate(Estimate):
     @classmethod
     def of(cls, draft: Draft) -> "LabelEstimate":
         result = finish(draft)
-        return cls(result.draft, result.findings)
+        return cls(result.draft, tuple(map(_in_own_words, result.findings)))
 
     def __getitem__(self, name: str) -> "LabelEstimate":
         return LabelEstimate.of(super().__getitem__(name).draft)

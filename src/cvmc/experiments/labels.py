@@ -1,14 +1,16 @@
 """`prediction_powered`: statistics of labels that only a few rows have, helped by predictions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cvmc.controls.learned import Model
 from cvmc.core.accumulator import estimate_rows
-from cvmc.core.arrays import TINY, Array, column_norms, covariance_factor
+from cvmc.core.arrays import Array
+from cvmc.core.by_level import one_of_each
 from cvmc.core.draft import Context, Draft
 from cvmc.core.errors import ControlMeanError, InputError
 from cvmc.core.findings import Finding, listing, warn_of
@@ -17,7 +19,6 @@ from cvmc.core.inputs.levels import Partition
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
 from cvmc.core.joining import joined, renamed
-from cvmc.core.means import Mean
 from cvmc.core.records import Control
 from cvmc.core.statistic import Statistic, anchor
 from cvmc.experiments.covariates import (
@@ -29,8 +30,14 @@ from cvmc.experiments.covariates import (
     table_of,
     with_predictions,
 )
-from cvmc.experiments.judges import controls_for
+from cvmc.experiments.judges import controls_for, means_over_all_rows
 from cvmc.experiments.label_estimate import LabelEstimate
+from cvmc.experiments.shared_groups import (
+    GroupTerms,
+    Influence,
+    with_group_covariance,
+    with_slice_correlation,
+)
 from cvmc.statistics import Regression
 
 # Each slice is a regression of its own, and their covariance is held whole.
@@ -78,7 +85,8 @@ def prediction_powered(
     by : str or sequence of str, optional
         Estimate within each value of this column, such as a model or a language.
     groups : str, optional
-        The column of prompts, annotators or other units whose rows may be alike.
+        The column of prompts, annotators or other units whose rows may be alike. They may span
+        the slices, and a difference between slices then allows for that.
     statistic : Statistic, optional
         What to estimate in place of the mean, from `cvmc.statistics`. The predictors of a
         `Regression` are further columns of the frame.
@@ -143,11 +151,11 @@ class _Study:
             labels, judges, predictors, None if self.groups is None else self.groups[rows]
         )
 
-    def standard_order(self, slices: Array) -> Array:
+    def standard_order(self, *others: Array) -> Array:
         """An order of the rows that depends only on what they hold, and so not on the file's."""
-        columns = [*self.labels.values(), *self.judges.values(), *self.predictors.values(), slices]
+        columns = [*self.labels.values(), *self.judges.values(), *self.predictors.values(), *others]
         columns += [] if self.groups is None else [self.groups]
-        key = np.zeros(len(slices))
+        key = np.zeros(len(columns[0]))
         # With unrelated weights, only equal rows have equal sums.
         for column, weight in zip(columns, 1 + np.random.default_rng(0).random(len(columns))):
             low, high = float(np.nanmin(column)), float(np.nanmax(column))
@@ -186,25 +194,21 @@ def draft_labels(
             f"by makes {parts.count:,} slices, and at most {MOST_SLICES:,} are allowed. For "
             "prompts or annotators, whose rows are merely alike, use groups."
         )
-    order = study.standard_order(parts.codes)
-    study, parts = study.take(order), Partition(parts.codes[order], parts.count)
-    is_labelled = study.is_labelled
     if model is not None:
         _require_labels(study, "The frame")
+        order = study.standard_order(parts.codes)
+        study, parts = study.take(order), Partition(parts.codes[order], parts.count)
         units = np.arange(frame.n) if study.groups is None else study.groups
         study = replace(study, judges=with_predictions(model, study.judges, study.labels, units))
 
     is_single = isinstance(labels, str) and list(study.labels) == targets
     if slices is None:
-        draft = _estimate(study, statistic, is_single, "The frame")
+        draft, _ = _estimate(study, statistic, is_single)
     else:
-        drafts = []
-        for label, rows in zip(slices.labels, np.split(parts.runs[0], parts.runs[1][1:])):
-            part = _estimate(study.take(rows), statistic, is_single, f"The slice {label!r}")
-            part = renamed(part, [f"{name}: {label}" for name in part.names])
-            drafts.append(replace(part, keys={**part.keys, "slice": [label] * len(part.names)}))
-        by_entry = np.arange(sum(len(x.names) for x in drafts)).reshape(len(drafts), -1).T
-        draft = joined(drafts).select(by_entry.ravel())
+        rows = np.split(parts.runs[0], parts.runs[1][1:])
+        draft = _estimate_slices(study, dict(zip(slices.labels, rows)), statistic, is_single)
+    if study.groups is not None:
+        draft = replace(draft, n_groups=len(np.unique(study.groups[study.is_labelled])))
     return draft.noting(
         labels=targets,
         predictions=judges,
@@ -212,9 +216,9 @@ def draft_labels(
         groups=groups,
         statistic=None if statistic is None else repr(statistic),
         model=None if model is None else type(model).__name__,
-        labelled_rows=int(is_labelled.sum()),
+        labelled_rows=draft.n,
         all_rows=frame.n,
-        labelled_groups=None if study.groups is None else len(np.unique(study.groups[is_labelled])),
+        labelled_groups=draft.n_groups,
     )
 
 
@@ -254,10 +258,36 @@ def _require_labels(study: _Study, subject: str) -> None:
         )
 
 
-def _estimate(study: _Study, statistic: Statistic | None, is_single: bool, subject: str) -> Draft:
-    """The regression of one slice's labelled rows, read off at the means of all its rows."""
+def _estimate_slices(
+    study: _Study, slices: Mapping[Hashable, Array], statistic: Statistic | None, is_single: bool
+) -> Draft:
+    """The estimates of each slice's rows, in one draft that runs by entry and then by slice."""
+    drafts, influences = [], []
+    for label, rows in slices.items():
+        part, influence = _estimate(study.take(rows), statistic, is_single, f"The slice {label!r}")
+        part = renamed(part, [f"{name}: {label}" for name in part.names])
+        drafts.append(replace(part, keys={**part.keys, "slice": [label] * len(part.names)}))
+        influences += [influence()] if influence else []
+    draft = joined(drafts)
+    if influences:
+        draft = with_slice_correlation(draft, influences)
+    unhelped = one_of_each([finding for finding in draft.findings if finding.code == "no-gain"])
+    others = (finding for finding in draft.findings if finding.code != "no-gain")
+    by_entry = np.arange(len(draft.names)).reshape(len(drafts), -1).T
+    return replace(draft, findings=(*others, *unhelped)).select(by_entry.ravel())
+
+
+def _estimate(
+    study: _Study, statistic: Statistic | None, is_single: bool, subject: str = "The frame"
+) -> tuple[Draft, Callable[[], Influence] | None]:
+    """The regression of one slice's labelled rows, read off at the means of all its rows.
+
+    With groups, it also gives a function that finds the influence of each on the estimates.
+    """
     _require_labels(study, subject)
-    known, total = np.flatnonzero(study.is_labelled), len(study.is_labelled)
+    known = np.flatnonzero(is_labelled := study.is_labelled)
+    # Only the labelled rows are dealt to the jackknife's blocks, so only their order matters.
+    known, total = known[study.take(known).standard_order()], len(is_labelled)
     labelled = study.take(known)
     # As booleans, labels that happen to be all 0 still get the interval of a proportion.
     typed = {name: x > 0 if np.isin(x, (0, 1)).all() else x for name, x in labelled.labels.items()}
@@ -266,10 +296,8 @@ def _estimate(study: _Study, statistic: Statistic | None, is_single: bool, subje
     equation = anchor(statistic, values, None)
     columns = controls_for(statistic, study.judges, study.labels, study.predictors)
     controls = table_of("predictions", columns, total)
-    means = Mean.from_draws(
-        columns, includes_sample=True, groups=study.groups, row_order="arbitrary"
-    )
-    own = replace(controls, data=controls.take(known))
+    means = means_over_all_rows(controls, study.groups)
+    own = table_of("predictions", {name: x[known] for name, x in columns.items()}, len(known))
     rows = Rows(equation.columns(values), own, labels=labelled.groups)
     try:
         draft = estimate_rows(rows, means, _INDEPENDENT, None, _CONTEXT)
@@ -279,15 +307,22 @@ def _estimate(study: _Study, statistic: Statistic | None, is_single: bool, subje
             f"than chance allows. {_ADVICE}"
         ) from error
     draft = reworded(draft, columns, lambda control: _unrepresentative(control, subject))
+    influence = None
     if study.groups is not None:
         fitted = controls.take(slice(None)) @ draft.coefficients
-        residuals = rows.values.take(slice(None)) - fitted[known]
-        draft = _with_group_covariance(draft, fitted, residuals, study.groups, known)
+        terms = GroupTerms.of(fitted, rows.values.take(slice(None)), study.groups, known)
+        draft = with_group_covariance(draft, terms)
+        influence = partial(Influence.of, terms, draft, equation)
     draft = _two_sided(draft) if statistic is None else equation.solve(draft)
+    if len(known) == total:  # the judges have no other rows to speak for
+        draft = _skipping(draft, "no-gain")
     counts = {"labelled_rows": len(known), "all_rows": total}
-    return replace(
-        draft, keys={**draft.keys, **{key: [n] * len(draft.names) for key, n in counts.items()}}
-    )
+    keys = {**draft.keys, **{key: [n] * len(draft.names) for key, n in counts.items()}}
+    return replace(draft, keys=keys), influence
+
+
+def _skipping(draft: Draft, code: str) -> Draft:
+    return replace(draft, context=draft.context._replace(skipped=(*draft.context.skipped, code)))
 
 
 @np.errstate(divide="ignore")  # constant labels have infinite degrees of freedom
@@ -307,28 +342,6 @@ def _two_sided(draft: Draft) -> Draft:
     return replace(
         draft, error=error._replace(skew=error.skew * weight, degrees_of_freedom=degrees)
     )
-
-
-def _with_group_covariance(
-    draft: Draft, fitted: Array, residuals: Array, groups: Array, known: Array
-) -> Draft:
-    """Add the covariance of the labelled rows' residuals with the fitted values of their groups.
-
-    Least squares makes that zero row by row. It is positive between the rows of a group where a
-    noisy judge understates what they share. A negative one is left out, which is safe.
-    """
-
-    def shares(table: Array, codes: Array) -> Array:
-        centred = (table - table.mean(axis=0)) / len(table)
-        return np.array([np.bincount(codes, column, groups.max() + 1) for column in centred.T])
-
-    cross = shares(fitted, groups) @ shares(residuals, groups[known]).T
-    added = np.sqrt(np.maximum(2 * cross.diagonal(), 0))
-    factor = covariance_factor((cross + cross.T) * np.outer(added > 0, added > 0))
-    factor *= added / np.maximum(column_norms(factor), TINY)  # it may have been indefinite
-    noise = np.hypot(0 if draft.mean_noise is None else draft.mean_noise, added)
-    error = draft.error.plus(factor, max((draft.n_groups or 2) - 1, 1))
-    return replace(draft, error=error, mean_noise=noise)
 
 
 def _unrepresentative(control: Control, subject: str) -> Finding:
