@@ -33,11 +33,69 @@ def normal(width=None):
     return lambda rng, size: rng.normal(size=size if width is None else (size, width))
 
 
-def simulated(problem, models, sampler, costs, budget, truth):
+def simulated(problem, models, sampler, costs, budget, truth, repeats=200, **tolerance):
     def run(rng):
-        return cvmc.multifidelity.simulate(models, sampler, costs=costs, budget=budget, rng=rng)
+        return cvmc.multifidelity.simulate(
+            models, sampler, costs=costs, budget=budget, rng=rng, **tolerance
+        )
 
-    return Case("multifidelity.simulate", f"{problem}, budget {budget:,}", run, truth, repeats=400)
+    goal = f"budget {budget:,}" if budget else "{} {}".format(*next(iter(tolerance.items())))
+    return Case("multifidelity.simulate", f"{problem}, {goal}", run, truth, repeats)
+
+
+def of_a_normal(problem, models, costs, budget, **tolerance):
+    """Models of one standard normal, whose truth is a sum over a fine grid."""
+    z = np.linspace(-10, 10, 400_001)
+    truth = np.average(models[0](z), weights=np.exp(-z * z / 2))
+    return simulated(problem, models, normal(), costs, budget, truth, **tolerance)
+
+
+def kinked(z):
+    return z + 0.01 * np.sin(9 * z) + 5 * np.maximum(z - 2, 0)
+
+
+def capped(z):
+    return np.minimum(np.exp(z), 10) + 0.05 * np.sin(40 * z)
+
+
+# The probes were designed on these.
+DESIGN_TAILS = [
+    of_a_normal("a kink at z = 2", [kinked, np.positive], [1, 0.001], 100),
+    of_a_normal("a lognormal loss capped at 10", [capped, np.exp], [1, 0.001], 100),
+    of_a_normal("softplus", [partial(np.logaddexp, 0), np.positive], [1, 0.001], 100),
+]
+HELD_OUT_TAILS = [
+    of_a_normal(
+        "a sensor that saturates at ±2.2",
+        [lambda z: np.clip(z, -2.2, 2.2) + 0.005 * np.cos(7 * z), np.positive],
+        [1, 0.0001],
+        60,
+    ),
+    of_a_normal(
+        "a penalty of 8 below z = −2.3",
+        [lambda z: z + 0.02 * z * z - 8 * (z < -2.3), np.positive],
+        [1, 0.002],
+        150,
+    ),
+    of_a_normal(
+        "yielding past z = 1.8, three models",
+        [
+            lambda z: np.sinh(z / 2) + 3 * np.maximum(z - 1.8, 0) ** 2,
+            lambda z: z / 2 + z**3 / 48,
+            np.positive,
+        ],
+        [1, 0.02, 0.001],
+        100,
+    ),
+    of_a_normal(
+        "a layer of 1 to 15 on a lognormal loss",
+        [lambda z: np.clip(np.exp(z) - 1, 0, 14), lambda z: np.maximum(np.exp(z) - 1.02, 0)],
+        [1, 0.001],
+        300,
+    ),
+    of_a_normal("a gentle curve", [lambda z: z + 0.05 * z * z, np.positive], [1, 0.001], 100),
+    of_a_normal("a ripple", [lambda z: z + 0.1 * np.sin(5 * z), np.positive], [1, 0.01], 1000),
+]
 
 
 def tabled(problem, models, sampler, counts, truth):
@@ -60,6 +118,12 @@ def tabled(problem, models, sampler, counts, truth):
 
 
 CASES = [
+    *DESIGN_TAILS,
+    *HELD_OUT_TAILS,
+    of_a_normal("a kink at z = 2", [kinked, np.positive], [1, 0.001], None, atol=0.02, repeats=100),
+    simulated(
+        "five polynomials", POLYNOMIAL, uniform, POLYNOMIAL_COSTS, None, 1 / 6, 50, rtol=0.01
+    ),
     simulated("five polynomials", POLYNOMIAL, uniform, POLYNOMIAL_COSTS, 100, 1 / 6),
     simulated("five polynomials", POLYNOMIAL, uniform, POLYNOMIAL_COSTS, 25, 1 / 6),
     simulated("exp(Z) and its series", SERIES, normal(), [1, 0.05, 0.01], 100, np.exp(0.5)),

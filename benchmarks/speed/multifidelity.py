@@ -9,6 +9,7 @@ import numpy as np
 
 import cvmc
 from benchmarks.calibration.multifidelity import POLYNOMIAL, POLYNOMIAL_COSTS, uniform
+from benchmarks.calibration.multilevel import MILSTEIN_CALL
 from benchmarks.harness import Row, best_times, race
 
 ENSEMBLES = json.loads(
@@ -66,7 +67,42 @@ def nested_by_hand(table):
     return table[ran[:, 0], 0].mean() + (covariance[0] / covariance.diagonal())[1:] @ steps
 
 
+def multilevel_by_hand(level, rms_error, rng):
+    """The usual adaptive loop. A quarter of the squared error goes to the bias."""
+    sums, more = np.zeros((3, 3)), np.full(3, 1000)
+    while more.any():
+        for number, count in enumerate(more):
+            for start in range(0, count, 16_384):
+                fine, coarse = level(rng, number, min(count - start, 16_384))
+                gaps = fine - coarse if number else fine
+                sums[number] += len(gaps), gaps.sum(), gaps @ gaps
+        means = sums[:, 1] / sums[:, 0]
+        variances = sums[:, 2] / sums[:, 0] - means**2
+        for attempt in range(2):
+            costs = 2.0 ** np.arange(len(variances))
+            wanted = np.sqrt(variances / costs) * np.sqrt(variances * costs).sum()
+            more = np.maximum(wanted / (0.75 * rms_error**2) - sums[:, 0], 0).astype(int)
+            more *= more > 0.01 * sums[:, 0]
+            bias = np.abs(means[-3:] / [4, 2, 1]).max()
+            if attempt or more.any() or bias <= rms_error / 2:
+                break
+            sums, variances = np.vstack([sums, [0, 0, 0]]), np.append(variances, variances[-1] / 4)
+    return means.sum(), len(means)
+
+
+def multilevel(atol):
+    """At atol/1.96, the loop's root mean square error is that of an unbiased run to `atol`."""
+    ours = partial(cvmc.multifidelity.multilevel, MILSTEIN_CALL, atol=atol, rng=1)
+    work = f"multilevel, Milstein call to {atol}: {len(ours().details['levels'])} levels"
+
+    def theirs():
+        return multilevel_by_hand(MILSTEIN_CALL, atol / 1.96, np.random.default_rng(1))
+
+    return race(work, ours, "an adaptive loop by hand", theirs, target=1)
+
+
 def rows():
+    yield from map(multilevel, (0.05, 0.02, 0.007))
     five = ENSEMBLES["polynomial"]
     yield allocation("five polynomials", five["covariance"], five["costs"], five["budget"])
     for models in (3, 6):

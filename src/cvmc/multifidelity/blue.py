@@ -40,7 +40,7 @@ def plan_blue(ensemble: Ensemble, budget: float) -> Plan:
             first = {models: LEAST_TARGET_DRAWS}
             left = budget - LEAST_TARGET_DRAWS * ensemble.costs_of([models])[0]
             options.append(merged(first, further_draws(ensemble, left, first)))
-        draws = min(options, key=lambda option: multipliers_of(_information(ensemble, option))[0])
+        draws = min(options, key=lambda option: variance_of(ensemble, option))
     multipliers = multipliers_of(_information(ensemble, draws))
     counts = np.array(list(draws.values()), np.float64)
     coefficients = counts[:, None] * (ensemble.information(list(draws)) @ multipliers)
@@ -69,6 +69,11 @@ def further_draws(ensemble: Ensemble, budget: float, drawn: Mapping[ModelSet, in
 def merged(first: Mapping[ModelSet, int], second: Mapping[ModelSet, int]) -> Draws:
     """The draws of two plans added together, set by set."""
     return {models: first.get(models, 0) + second.get(models, 0) for models in (*first, *second)}
+
+
+def variance_of(ensemble: Ensemble, draws: Mapping[ModelSet, int]) -> float:
+    """The best estimator's variance after `draws`, for a target whose own variance is 1."""
+    return float(multipliers_of(_information(ensemble, draws))[0])
 
 
 def _information(ensemble: Ensemble, draws: Mapping[ModelSet, int]) -> Array:

@@ -1,253 +1,364 @@
-"""Spend a budget: a pilot of every model, then the draws that its covariance calls for.
+"""The driver's policy for several models: a pilot of them all, then the draws that it calls for.
 
-The pilot takes the models that it can afford, and its size grows as the square root of the budget.
-Models that predict nothing in it are dropped. The rest of the budget is allocated in one stage if
-the costs are declared, and in several if they are measured on the clock.
+The pilot takes the models that it can afford, and its size grows as the square root of the run's
+cost. Models that predict nothing in it are dropped. A budget is then allocated in one stage if the
+costs are declared, and in several if they are measured on the clock; each output plans an equal
+share, counting the draws planned for the others. For a tolerance, each stage buys what the outputs
+still need. The last stage of a budget, and each large stage towards a tolerance, also probes the
+tails.
 """
 
 import math
 import time
+from collections import Counter
+from collections.abc import Generator, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from cvmc.core.arrays import TINY, Array
-from cvmc.core.solver import eliminate
-from cvmc.multifidelity.blue import Draws, further_draws, merged
-from cvmc.multifidelity.ensemble import Ensemble, ModelSet, runs_per_model
-from cvmc.multifidelity.equations import EXACT, draws_to_fit
-from cvmc.multifidelity.moments import Runs, Scaling
+from cvmc.core.draft import Draft
+from cvmc.core.result import finish
+from cvmc.multifidelity.blue import Draws, merged
+from cvmc.multifidelity.ensemble import ModelSet, runs_per_model
+from cvmc.multifidelity.equations import draws_to_fit
+from cvmc.multifidelity.estimation import estimate_runs, side_by_side
+from cvmc.multifidelity.moments import Runs
+from cvmc.multifidelity.pilot import Planner, affordable_models, pilot_size
+from cvmc.multifidelity.position import Position
+from cvmc.multifidelity.probes import Search, probes_a_side
 from cvmc.multifidelity.rounding import (
     BUDGET_MARGIN,
     LEAST_TARGET_DRAWS,
     affordable,
     require_enough,
 )
-from cvmc.multifidelity.running import Batcher, Runner
+from cvmc.multifidelity.running import Batch, Runner, batch_sizes
+from cvmc.simulation.batches import MOST_CALL_DRAWS
+from cvmc.simulation.checkpoint import agree
+from cvmc.simulation.driver import Need, Policy, Record, Run
 from cvmc.simulation.executors import map_in_order
-from cvmc.simulation.progress import Report
 from cvmc.simulation.repetition import RepetitionCheck
+from cvmc.simulation.stopping import Look, Stopping
 
-# Enough batches for a machine's cores.
-_BATCHES_PER_STAGE = 24
+STAGE = "models"
 # With measured costs, each stage spends this share of the time left, and they are measured again.
 _STAGE_SHARES = (0.1, 0.3, 0.6, 0.85)
-# The pilot's draws count towards the estimate, so it may take this much of a small budget.
-_MOST_PILOT_SHARE = 0.6
-# The pilot's values are held in memory, and at this size correlations are known to half a percent.
-_MOST_PILOT_DRAWS = 50_000
-# A model is dropped as a predictor when its squared t statistic is below this.
-_LEAST_SQUARED_T = 4.0
-# Planning for this multiple of the target's residual variance loses at most 3% if it was right.
-_RESIDUAL_ALLOWANCE = 2.0
+# Enough batches for a machine's cores.
+_BATCHES_PER_STAGE = 24
+# The first batch is this small, because a resumed run repeats it to recognise the models.
+_FIRST_DRAWS = 2
+#: No tolerance is met on fewer draws of the target, whose variance they give to within a quarter.
+FEWEST_FOR_TOLERANCE = 32
+# A stage aims a little past the tolerance, and cuts a variance by no more than the second factor.
+_MARGIN, _MOST_GROWTH = 1.1, 16.0
+# A run to a tolerance probes each tail at least this often, however cheap the run.
+_LEAST_PROBES = 3
+# A guide needs this many times the target's draws to see well beyond them.
+_GUIDE_REACH = 8
 
 
-class Campaign:
-    """One call of `simulate`: the draws made so far, and the costs as they are now known.
+@dataclass
+class Campaign(Policy[Position]):
+    """Spends a `budget`, or as much of it as the tolerance in `stopping` needs.
 
-    Without declared `costs`, the budget is seconds on the clock.
+    If the run `is_timed`, the costs are measured and the budget is seconds on the clock.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        costs: Array | None,
-        budget: float,
-        most_draws: float,
-        executor: Executor | None,
-        report: Report,
-    ) -> None:
-        self.runner, self.budget, self.most_draws = runner, budget, most_draws
-        self.executor, self.report = executor, report
-        self.is_timed, self.began = costs is None, time.perf_counter()
-        self.costs = np.ones(len(runner.models)) if costs is None else costs
-        # Measured only: the seconds of a draw outside the models, and of work per second of clock.
-        self.overhead, self.speedup = 0.0, 1.0
-        self.batcher, self.repetition = Batcher(), RepetitionCheck("The sampler")
-        self.draws: Draws = {}
-        self.piloted: ModelSet = ()
-        self.pilot_draws, self.is_capped = 0, False
+    run: Run
+    runner: Runner
+    is_timed: bool
+    budget: float
+    most_draws: float
+    stopping: Stopping | None
+    _repetition: RepetitionCheck = field(default_factory=lambda: RepetitionCheck("The sampler"))
+    _planners: tuple[Array, list[Planner]] | None = None
 
-    @property
-    def spent(self) -> float:
-        """The budget used so far."""
-        if self.is_timed:
-            return time.perf_counter() - self.began
-        return float(runs_per_model(self.draws, len(self.costs)) @ self.costs)
-
-    def run(self) -> Runs:
-        """Run the pilot and the later stages, and return the sums of products of their draws."""
-        values = self._timed_pilot() if self.is_timed else self._declared_pilot()
-        self.pilot_draws = values.shape[1]
-        columns = dict(zip(self.piloted, values))
-        units = Scaling.of([columns.get(j, np.zeros(1)) for j in range(len(self.costs))])
-        self.runner, piloted = replace(self.runner, units=units), list(self.piloted)
-        scaled = (values - units.shift[piloted, None]) / units.scale[piloted, None]
-        places, covariance = useful_covariance(scaled, self.costs[piloted])
-        useful = tuple(piloted[place] for place in places)
-        products = {useful: units.block_products(useful, values[places], 0)}
-        drawn = {tuple(range(len(useful))): self.pilot_draws}
-        for share in _STAGE_SHARES if self.is_timed else (1.0,):
-            plan = self._plan(useful, covariance, drawn, share)
-            drawn = merged(drawn, plan)
-            draws = {tuple(useful[j] for j in models): count for models, count in plan.items()}
-            for models, data in self._run_stage(draws):
-                products[models] = products.get(models, 0) + data
-        return Runs(self.runner.names, units, products)
-
-    def _declared_pilot(self) -> Array:
-        """The (models, draws) values of a pilot that is sized from the declared costs."""
-        self.piloted = tuple(affordable_models(self.costs, self.budget))
-        most = affordable(self.budget, self.costs[list(self.piloted)].sum())
-        size = min(pilot_size(len(self.piloted), most), most, self.most_draws)
-        return np.concatenate(
-            [data for _, data in self._run_stage({self.piloted: int(size)})], axis=1
-        )
-
-    def _timed_pilot(self) -> Array:
-        """Grow the pilot in steps: a first call may compile, and small ones are mostly overhead."""
-        self.piloted, parts = tuple(range(len(self.costs))), []
-        drawn, size = 0, 2
-        while size > 0:
-            parts += [data for _, data in self._run_stage({self.piloted: size})]
-            drawn += size
-            each = (self.costs.sum() + self.overhead) / self.speedup
-            most = drawn + (self.budget - self.spent) / each
-            if len(parts) == 1 and self.spent < self.budget / 2:
-                continue
-            if drawn < LEAST_TARGET_DRAWS:
-                require_enough(self.budget, self.budget / max(most, 1))
-            wanted = min(pilot_size(len(self.costs), max(most, 1)), most, self.most_draws)
-            size = int(min(wanted - drawn, 3 * drawn)) if drawn < 0.8 * wanted else 0
-        values = np.concatenate(parts, axis=1)
-        # A pilot that the clock cut short can fit only some of the models: the cheapest.
-        others = (np.argsort(self.costs[1:]) + 1).tolist()
-        kept = [model for count, model in enumerate(others, 1) if draws_to_fit(count) <= drawn]
-        self.piloted = (0, *sorted(kept))
-        return values[list(self.piloted)]
-
-    def _plan(self, useful: ModelSet, covariance: Array, drawn: Draws, share: float) -> Draws:
-        """The next draws, with the models numbered by their place in `useful`."""
-        left = max(self.budget * BUDGET_MARGIN - self.spent, 0) * share * self.speedup
-        if len(useful) == 1:
-            plan: Draws = {(0,): affordable(left, self.costs[0] + self.overhead)}
-        else:
-            # No model is planned to be so cheap that it would run far past the limit.
-            costs = np.maximum(self.costs[list(useful)], left * 1e-12)
-            plan = further_draws(Ensemble.of(covariance, costs, self.overhead), left, drawn)
-        allowed = {s: int(min(n, self.most_draws - drawn.get(s, 0))) for s, n in plan.items()}
-        self.is_capped |= allowed != plan
-        return {models: count for models, count in allowed.items() if count > 0}
-
-    def _run_stage(self, draws: Draws) -> list[tuple[ModelSet, Array]]:
-        """Run `draws`. With measured costs, stop when time is up, and measure them anew."""
-        pieces = 1 if self.is_timed and self.executor is None else _BATCHES_PER_STAGE
-        batches = self.batcher.cut(draws, self.costs, pieces)
-        results: list[tuple[ModelSet, Array]] = []
-        began, work, done = time.perf_counter(), 0.0, dict[ModelSet, int]()
-        seconds = np.zeros(len(self.costs))
-        with closing(map_in_order(self.runner, batches, self.executor)) as outcomes:
-            for batch, data, model_seconds, batch_seconds, fingerprint in outcomes:
-                self.repetition.require_fresh(fingerprint)
-                if self.runner.units is not None and results and results[-1][0] == batch.models:
-                    data = data + results.pop()[1]
-                results.append((batch.models, data))
-                self.draws = merged(self.draws, {batch.models: batch.size})
-                done = merged(done, {batch.models: batch.size})
-                seconds[list(batch.models)] += model_seconds
-                work += batch_seconds
-                self.report(min(self.spent, self.budget), self.budget)
-                if self.is_timed and self.runner.units is not None and self.spent > self.budget:
-                    break
-        if self.is_timed and done:
-            runs = runs_per_model(done, len(self.costs))
-            self.costs = np.where(runs, np.maximum(seconds, TINY) / np.maximum(runs, 1), self.costs)
-            self.overhead = max(work - seconds.sum(), 0) / sum(done.values())
-            self.speedup = work / (time.perf_counter() - began)
-        return results
-
-
-def affordable_models(costs: Array, budget: float) -> list[int]:
-    """The target and the cheapest others, as many as a pilot can pay for."""
-    models = [0]
-    for model in np.argsort(costs, kind="stable").tolist():
-        price = draws_to_fit(len(models)) * costs[[*models, model]].sum()
-        if costs[model] < costs[0] and price <= _MOST_PILOT_SHARE * budget:
-            models.append(model)
-    return sorted(models)
-
-
-def pilot_size(models: int, affordable: float) -> int:
-    """The pilot's draws, where the budget would pay for `affordable` draws of every model.
-
-    A plan's loss from a noisy covariance falls as 1/size, and the pilot's own cost rises as size,
-    so the best size grows as the square root of the budget.
-    """
-    wanted = max(3 * models + 5, 2 * math.sqrt(affordable))
-    least = max(draws_to_fit(models - 1), LEAST_TARGET_DRAWS)
-    return int(max(min(wanted, _MOST_PILOT_SHARE * affordable, _MOST_PILOT_DRAWS), least))
-
-
-def useful_covariance(values: Array, costs: Array) -> tuple[list[int], Array]:
-    """The models that help, and their covariance, from the pilot's (models, draws) `values`.
-
-    A cheap model that correlates by chance would draw budget and add a coefficient's noise. So a
-    model stays only if it clearly predicts the target, or a dearer model that stays.
-    """
-    n = values.shape[1]
-    deviations = values - values.mean(axis=1, keepdims=True)
-    products = deviations @ deviations.T
-    # Of models that determine one another, the cheapest are enough.
-    others = np.array([j for j in np.argsort(costs, kind="stable") if costs[j] < costs[0]], int)
-    if others.size:
-        others = others[
-            eliminate(products[np.ix_(others, others)], EXACT * products[others, others])[0]
-        ]
-    direct = _significant_predictors(products, 0, others.tolist(), n)
-    useful = {0, *direct}
-    for place in range(len(others) - 1, 0, -1):
-        if others[place] in useful:
-            useful.update(
-                _significant_predictors(products, others[place], others[:place].tolist(), n)
+    def start(self, costs: Array | None) -> Position:
+        """Where the checkpoint left off, or else the first batch of a new run."""
+        count, checkpoint = len(self.runner.models), self.run.checkpoint
+        piloted = tuple(range(count) if costs is None else affordable_models(costs, self.budget))
+        first = Batch(0, piloted, 0, _FIRST_DRAWS)
+        if (record := self.run.saved(STAGE)) is None:
+            costs = np.ones(count) if costs is None else costs
+            return Position(costs, piloted, np.zeros(count, np.int64), pending=(first,), batches=1)
+        with checkpoint.reading():
+            state = Position.from_record(record)
+            saved = state.pilot[..., :_FIRST_DRAWS].reshape(-1, _FIRST_DRAWS)
+            places = [piloted.index(model) for model in state.piloted]
+        (again,) = map_in_order(self.runner, [first], self.run.executor)
+        ours = again.data[:, places].reshape(-1, _FIRST_DRAWS)
+        if again.outputs != state.outputs or not agree(ours.T, saved.T):
+            raise checkpoint.refusal(
+                "comes from other models or another sampler, or from ones that do not take all "
+                "their randomness from `rng`: the same seed now gives other values"
             )
-    models = sorted(useful)
-    covariance = products[np.ix_(models, models)] / (n - 1)
-    if direct:
-        covariance[0, 0] += _variance_allowance(deviations[0], deviations[direct].T)
-    return models, covariance
+        return state
 
+    def spent(self, state: Position) -> float:
+        """The budget used so far."""
+        return self.run.seconds if self.is_timed else state.work
 
-def _variance_allowance(target: Array, predictors: Array) -> float:
-    """What to add to the target's own variance, so that the plan does not starve it of draws.
+    def steps(self, state: Position, executor: Executor | None) -> Generator[Position, None, None]:
+        units = [planner.units for planner in self.planners(state)] if state.stages else []
+        runner = replace(self.runner, outputs=state.outputs, units=units)
+        began, work, done = time.perf_counter(), 0.0, dict[ModelSet, int]()
+        seconds = np.zeros(len(state.costs))
+        with closing(map_in_order(runner, state.pending, executor)) as results:
+            for result in results:
+                self._repetition.require_fresh(result.fingerprint)
+                state, batch = state.with_result(result), result.batch
+                if self.is_timed:
+                    done, work = merged(done, {batch.models: batch.size}), work + result.seconds
+                    seconds[list(batch.models)] += result.model_seconds
+                    runs = runs_per_model(done, len(seconds))
+                    measured = np.maximum(seconds, TINY) / np.maximum(runs, 1)
+                    state = replace(
+                        state,
+                        costs=np.where(runs, measured, state.costs),
+                        overhead=max(work - seconds.sum(), 0) / sum(done.values()),
+                        speedup=max(work, TINY) / max(time.perf_counter() - began, TINY),
+                    )
+                    if state.stages and self.spent(state) > self.budget:
+                        yield replace(state, pending=())
+                        return
+                yield state
 
-    A few draws seldom show the tail of the residuals, and too few draws of the target cost far
-    more than too many. So the plan takes the residuals of draws left out of the fit, and more.
-    """
-    n, basis = len(target), np.linalg.qr(predictors)[0]
-    residuals = target - basis @ (basis.T @ target)
-    variance = float(target @ target) / n
-    if residuals @ residuals <= EXACT * n * variance:  # the next draw may be the first that differs
-        return variance / n
-    held_out = residuals / np.maximum(1 - 1 / n - (basis * basis).sum(axis=1), 1 / n)
-    return float(_RESIDUAL_ALLOWANCE * np.mean(held_out**2) - np.mean(residuals**2))
+    def draws(self, state: Position) -> float:
+        return _target_draws(state.draws)
 
+    def earliest_stop(self, state: Position, stopping: Stopping) -> float:
+        return math.inf if not state.stages and self._pilot_step(state) else 0.0
 
-def _significant_predictors(
-    products: Array, model: int, candidates: list[int], n: int
-) -> list[int]:
-    """What backward elimination leaves of `candidates`, as predictors of `model`."""
-    while candidates:
-        kept, whitener = eliminate(
-            products[np.ix_(candidates, candidates)], np.zeros(len(candidates))
+    def look(self, state: Position) -> Look:
+        draft = self.draft(state)
+        assert draft.scatter is not None
+        # The interval has its own floor for an exact fit, and the probes look for rare jumps.
+        return Look(finish(draft), draft.n, draft.scatter.residual, exact_draws=0)
+
+    def draft(self, state: Position) -> Draft:
+        """The estimate of every output."""
+        assert state.outputs is not None
+        plain_draws, drafts = state.work / (state.costs[0] + state.overhead), []
+        for output, planner in enumerate(self.planners(state)):
+            products = {models: sums[output] for models, sums in state.products.items()}
+            pilot = planner.units.block_products(state.piloted, state.pilot[output], 0)
+            products[state.piloted] = products.get(state.piloted, 0) + pilot
+            runs = Runs(self.runner.names, planner.units, products).restricted(planner.useful)
+            probes = state.probes.get(output)
+            probes = probes and probes.beyond(state.extremes[:, output])
+            drafts.append(estimate_runs(runs, plain_draws, probes))
+        return drafts[0] if state.outputs.is_scalar else side_by_side(drafts, state.outputs.names)
+
+    def grown(self, state: Position, need: Need) -> Position | None:
+        if not state.stages and (size := self._pilot_step(state)):
+            return self._with_leg(state, {state.piloted: size})
+        shares = _STAGE_SHARES if self.is_timed else (1.0,)
+        left = max(self.budget * BUDGET_MARGIN - self.spent(state), 0) * state.speedup
+        left *= shares[min(state.stages, len(shares) - 1)]
+        if not state.stages:
+            state = self._with_fitted_models(state)
+        planners = self.planners(state)
+        if self.stopping is not None:
+            return self._towards_tolerance(state, need, self.stopping, left)
+        if state.stages == len(shares):
+            return None
+        whole = self.budget * state.speedup * (state.stages == len(shares) - 1) / len(planners)
+        probes = [probes_a_side(whole, self._price(state, each)) for each in planners]
+        return self._with_stage(state, planners, np.full(len(planners), left), probes, left)
+
+    def record(self, state: Position) -> Record:
+        return state.record()
+
+    def progress(self, state: Position) -> tuple[float, float | None]:
+        return min(self.spent(state), self.budget), self.budget if self.budget < math.inf else None
+
+    def limit(self, state: Position) -> str | None:
+        is_capped = state.is_capped or self.budget == math.inf
+        return "its limit (max_n)" if is_capped else f"its budget of {self.budget:g}"
+
+    def planners(self, state: Position) -> list[Planner]:
+        """One for each output, from the pilot as it now stands."""
+        if self._planners is None or self._planners[0] is not state.pilot:
+            costs = state.pilot_costs if state.stages else state.costs
+            made = [Planner.of(state.piloted, values, costs) for values in state.pilot]
+            self._planners = state.pilot, made
+        return self._planners[1]
+
+    def _towards_tolerance(
+        self, state: Position, need: Need, stopping: Stopping, left: float
+    ) -> Position | None:
+        """The next leg of a run to a tolerance, which may spend at most `left`."""
+        planners = self.planners(state)
+        look = need.look or self.look(state)
+        assert look.draft.scatter is not None
+        # The allowance for the tails falls with the target's draws, as its residuals' error does.
+        unseen = 0.0 if look.draft.beyond is None else look.draft.beyond.max(axis=0) / 2
+        residuals = np.hypot(look.draft.scatter.residual, unseen * look.draws**0.5)
+        planners = [planner.with_residual(each) for planner, each in zip(planners, residuals)]
+        tolerance = stopping.tolerance(look.draft.values, look.draft.names)
+        with np.errstate(all="ignore"):
+            growth = (stopping.half_width(look.result) / tolerance) ** 2
+        growth = np.where(np.isnan(growth), np.inf, growth * np.where(growth > 1, _MARGIN, 1))
+        if not state.stages and (size := self._pilot_step_for(state, planners, growth)):
+            return self._with_leg(state, {state.piloted: size})
+        if growth.max() <= 1 or not need.is_trusted:
+            # The stopping rule wants more of the target's own draws than the width does.
+            more = math.ceil(look.draws * min(max(need.goal / look.draws - 1, 0.1), 1))
+            models = tuple(sorted({model for planner in planners for model in planner.useful}))
+            price = state.costs[list(models)].sum() + state.overhead
+            count = affordable(min(more * price, left), price)
+            if growth.max() <= 1 or (count and state.stages % 2):
+                return self._with_plan(state, {models: count})
+        budgets = self._budgets(state, planners, np.minimum(growth, _MOST_GROWTH))
+        # A small top-up keeps the earlier probes, which its few draws could not better.
+        is_probed = not state.probes or budgets.sum() > state.work / 2
+        whole = (state.work + budgets.sum()) / len(planners)
+        probes = [
+            max(probes_a_side(whole, self._price(state, each)), _LEAST_PROBES) * is_probed
+            for each in planners
+        ]
+        return self._with_stage(state, planners, budgets, probes, left)
+
+    def _pilot_step(self, state: Position) -> int:
+        """The pilot's next draws, before any forecast of the run's cost."""
+        drawn, most = state.pilot.shape[2], self._affordable_pilot(state)
+        if self.is_timed and drawn == _FIRST_DRAWS and self.spent(state) < self.budget / 2:
+            return _FIRST_DRAWS  # the first call may have compiled the models
+        if self.is_timed and drawn < LEAST_TARGET_DRAWS:
+            require_enough(self.budget, self.budget / max(most, 1))
+        wanted = min(pilot_size(len(state.piloted), max(most, 1)), most, self.most_draws)
+        if self.stopping is not None:
+            wanted = min(wanted, max(FEWEST_FOR_TOLERANCE, 3 * len(state.piloted) + 5))
+        if not self.is_timed:
+            return max(int(wanted - drawn), 0)
+        # Small calls are mostly overhead, so the costs are measured again as the pilot grows.
+        is_short = drawn < max(0.8 * wanted, LEAST_TARGET_DRAWS)
+        return int(min(max(wanted - drawn, 1), 3 * drawn)) if is_short else 0
+
+    def _pilot_step_for(self, state: Position, planners: list[Planner], growth: Array) -> int:
+        """The pilot's next draws, for a run whose variances must fall by `growth`."""
+        drawn, most = state.pilot.shape[2], self._affordable_pilot(state)
+        if growth.max() < math.inf:
+            forecast = 1 + self._budgets(state, planners, growth).sum() / state.work
+            most = min(most, forecast * drawn)
+        wanted = min(pilot_size(len(state.piloted), max(most, 1)), most, self.most_draws, 4 * drawn)
+        return int(wanted - drawn) if wanted > 1.5 * drawn else 0
+
+    def _affordable_pilot(self, state: Position) -> float:
+        """The draws of the pilot's models that the whole budget would pay for."""
+        price = state.costs[list(state.piloted)].sum() + state.overhead
+        if self.is_timed or self.budget == math.inf:
+            left = self.budget - self.spent(state)
+            return float(state.pilot.shape[2] + left * state.speedup / price)
+        return affordable(self.budget, price)
+
+    def _with_fitted_models(self, state: Position) -> Position:
+        """A pilot that the clock cut short can fit only some of the models: the cheapest."""
+        others = sorted(state.piloted[1:], key=lambda model: state.costs[model])
+        kept = [j for n, j in enumerate(others, 1) if draws_to_fit(n) <= state.pilot.shape[2]]
+        state = replace(state, pilot_costs=state.costs)
+        if len(kept) == len(others):
+            return state
+        piloted = (0, *sorted(kept))
+        places = [state.piloted.index(model) for model in piloted]
+        return replace(state, piloted=piloted, pilot=state.pilot[:, places])
+
+    def _budgets(self, state: Position, planners: list[Planner], growth: Array) -> Array:
+        """What each output must spend, after those before it, to cut its variance by `growth`."""
+        budgets, drawn, prices = np.zeros(len(planners)), state.draws, (state.costs, state.overhead)
+        for output, (planner, factor) in enumerate(zip(planners, growth)):
+            variance = planner.variance(state.draws) / max(factor, 1)
+            budgets[output] = planner.cost_to_reach(variance, factor * state.work, drawn, *prices)
+            drawn = merged(drawn, planner.further(budgets[output], drawn, *prices))
+        return budgets
+
+    def _price(self, state: Position, planner: Planner) -> float:
+        """The cost of one draw of all the models that an output uses."""
+        return float(state.costs[list(planner.useful)].sum() + state.overhead)
+
+    def _with_stage(
+        self,
+        state: Position,
+        planners: list[Planner],
+        budgets: Array,
+        probes: list[int],
+        left: float,
+    ) -> Position | None:
+        """Plan each output's budget in turn, and its `probes` a side, for at most `left` in all."""
+        counts = [count * (len(each.useful) > 1) for count, each in zip(probes, planners)]
+        reserve = sum(2 * count * self._price(state, each) for count, each in zip(counts, planners))
+        if reserve > left / 2:
+            counts, reserve = [0] * len(counts), 0.0
+        plan: Draws = {}
+        for planner, budget in zip(
+            planners, budgets * min((left - reserve) / max(budgets.sum(), TINY), 1)
+        ):
+            drawn = merged(state.draws, plan)
+            plan = merged(plan, planner.further(budget, drawn, state.costs, state.overhead))
+        target_draws, searches = _target_draws(merged(state.draws, plan)), []
+        for output, (planner, count) in enumerate(zip(planners, counts)):
+            guides = [
+                (
+                    size >= _GUIDE_REACH * target_draws,
+                    planner.correlation(model),
+                    size,
+                    model,
+                    models,
+                )
+                for models, size in plan.items()
+                for model in models
+                if models[0] and model in planner.useful and 0 < 4 * count * len(planners) <= size
+            ]
+            if guides:
+                *_, guide, models = max(guides)
+                searches.append(
+                    (models, Search(output, guide, planner.useful, count, target_draws))
+                )
+        if reserve and not searches:
+            return self._with_stage(state, planners, budgets, [0] * len(counts), left)
+        return self._with_plan(state, plan, searches)
+
+    def _with_plan(
+        self, state: Position, plan: Draws, searches: Sequence[tuple[ModelSet, Search]] = ()
+    ) -> Position | None:
+        """The state with a stage of `plan`, within `max_n`; None if that leaves nothing to draw."""
+        allowed = {s: int(min(n, self.most_draws - state.draws.get(s, 0))) for s, n in plan.items()}
+        if not any(allowed.values()) and self.stopping is not None:
+            return None
+        # A run that is short of draws of one set would otherwise buy the others without end.
+        if state.is_capped and allowed != plan and self.stopping is not None:
+            return None
+        state = replace(
+            state, stages=state.stages + 1, is_capped=state.is_capped or allowed != plan
         )
-        candidates = [candidates[place] for place in kept]
-        whitened = whitener.T @ products[candidates, model]
-        left = products[model, model] - whitened @ whitened
-        losses = (whitener @ whitened) ** 2 / (whitener * whitener).sum(axis=1)
-        noise = max(left, EXACT * products[model, model]) / (n - 1 - len(candidates))
-        if losses.min() > _LEAST_SQUARED_T * noise:
-            return candidates
-        candidates.pop(int(losses.argmin()))
-    return []
+        return self._with_leg(state, allowed, searches)
+
+    def _with_leg(
+        self, state: Position, draws: Draws, searches: Sequence[tuple[ModelSet, Search]] = ()
+    ) -> Position:
+        """The state with `draws` cut into batches. Each search gets one call to itself."""
+        sharing, rest = Counter(models for models, _ in searches), dict(draws)
+        parts: list[tuple[ModelSet, int, Search | None]] = []
+        for models, search in searches:
+            size = min(draws[models] // sharing[models], MOST_CALL_DRAWS)
+            size -= rest[models] - size == 1  # so that no call is left with a single draw
+            if size > 2 * search.per_side:
+                parts.append((models, size, search))
+                rest[models] -= size
+        pieces = 1 if self.is_timed and self.run.executor is None else _BATCHES_PER_STAGE
+        rest = {models: count for models, count in rest.items() if count > 0}
+        parts += [(*part, None) for part in batch_sizes(rest, state.costs, pieces)]
+        dealt, pending = Counter[int](), []
+        for models, count in state.draws.items():
+            dealt[models[0]] += count
+        for number, (models, size, own) in enumerate(parts, state.batches):
+            pending.append(Batch(number, models, dealt[models[0]], size, own))
+            dealt[models[0]] += size
+        return replace(state, pending=tuple(pending), batches=state.batches + len(pending))
+
+
+def _target_draws(draws: Draws) -> int:
+    return sum(count for models, count in draws.items() if models[0] == 0)

@@ -6,7 +6,7 @@ from cvmc.multifidelity.moments import Runs, centred
 
 # Standard errors between a set's mean of a model and that model's mean on all its draws. Chance
 # does not reach this even among thousands of comparisons of skewed values.
-_MOST_STANDARD_ERRORS = 6.0
+MOST_STANDARD_ERRORS = 6.0
 # With fewer draws, a mean's standard error is too rough to judge anything by.
 _LEAST_COMPARED = 10
 # The chance that the target's draws of Gaussian models are called too narrow.
@@ -29,7 +29,7 @@ def check_alike(runs: Runs) -> list[Finding]:
             rest = grand_square - square - gap**2 * count * total / others
             variance = max(square / count, rest / others, EPS * grand_square / total, TINY)
             distance = abs(gap) / (variance * (1 / count - 1 / total)) ** 0.5
-            if distance > _MOST_STANDARD_ERRORS:
+            if distance > MOST_STANDARD_ERRORS:
                 message = (
                     f"Where {listing(runs.names, members)} ran, the mean of {runs.names[model]!r} "
                     f"is {distance:.2g} standard errors from its mean on all its runs. The "

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import is_foreign, to_host
 from cvmc.core.errors import InputError
 from cvmc.core.findings import listing
 from cvmc.core.solver import solve_normal
@@ -129,23 +130,30 @@ def read_costs(costs: Costs, count: int, names: Sequence[str] | None) -> Array:
                 + (f"are {listing(names)}." if names else "have no names. Give a list, in order.")
             )
         costs = [by_name[name] for name in names]
-    numbers = np.atleast_1d(positive("costs", costs))
+    numbers = np.atleast_1d(positive("costs", _on_host(costs)))
     if len(numbers) != count:
         raise InputError(f"costs has {len(numbers)} entries for {count} models. Give one each.")
     return numbers
 
 
+def _on_host(given: object) -> object:
+    """Numbers, or lists of them, with any tensor among them as a NumPy array."""
+    if isinstance(given, list | tuple):
+        return [_on_host(entry) for entry in given]
+    return to_host(given) if is_foreign(given) else given
+
+
 def read_budget(budget: float) -> float:
     """The budget as one positive number."""
-    if np.ndim(budget):
+    if np.ndim(to_host(budget)):
         raise InputError(f"budget is {budget!r}. Give one number.")
-    return float(positive("budget", budget))
+    return float(positive("budget", _on_host(budget)))
 
 
 def read_covariance(covariance: ArrayLike) -> Array:
     """The covariance as a symmetric, positive semi-definite matrix, up to rounding."""
     try:
-        matrix = np.array(covariance, np.float64, ndmin=2)
+        matrix = np.array(_on_host(covariance), np.float64, ndmin=2)
     except (TypeError, ValueError) as error:
         raise InputError(f"covariance is not a matrix of numbers: {error}") from error
     if matrix.shape != (len(matrix),) * 2 or not np.isfinite(matrix).all():

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from cvmc.core.arrays import Array, power_of_two_below
+from cvmc.core.sums.kernel import crossed
 from cvmc.multifidelity.ensemble import ModelSet
 
 # The jackknife deletes one of this many blocks at a time, and solves the equations again for each.
@@ -37,8 +38,8 @@ class Scaling:
         np.subtract(values, self.shift[list(models), None], out=rows[1:])
         rows[1:] /= self.scale[list(models), None]
         whole = n - n % BLOCKS
-        runs = rows[:, :whole].reshape(width, BLOCKS, -1).transpose(1, 0, 2)
-        products: Array = runs @ runs.mT
+        table = rows[:, :whole].T
+        products = crossed(table, table, BLOCKS) if whole else np.zeros((BLOCKS, width, width))
         rest = rows[:, whole:].T
         products[(first + np.arange(len(rest))) % BLOCKS] += rest[:, :, None] * rest[:, None, :]
         return products
@@ -69,6 +70,14 @@ class Runs:
             if set(models) <= set(members):
                 total += self.part(members, models)
         return total
+
+    def restricted(self, kept: ModelSet) -> "Runs":
+        """These runs, as if only the models `kept` had been run."""
+        products: dict[ModelSet, Array] = {}
+        for members in sorted(self.products):
+            if models := tuple(model for model in members if model in kept):
+                products[models] = products.get(models, 0) + self.part(members, models)
+        return Runs(self.names, self.units, products)
 
     def summary(self, model: int, beside: int | None = None) -> tuple[float, float, float]:
         """A model's count, mean and sum of squares, on all its runs or those `beside` another."""

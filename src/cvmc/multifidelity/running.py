@@ -3,7 +3,6 @@
 import copy
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -13,21 +12,31 @@ from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
-from cvmc.core.inputs.columns import as_columns
+from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.rng import stream
 from cvmc.multifidelity.ensemble import ModelSet
 from cvmc.multifidelity.moments import Scaling
+from cvmc.multifidelity.probes import Probes, Search, inputs_at
+from cvmc.simulation.batches import MOST_CALL_DRAWS
+from cvmc.simulation.checkpoint import agree
 from cvmc.simulation.extreme_calls import GeneratorState
 from cvmc.simulation.repetition import Fingerprint
 
 # The inputs are whatever the sampler returns: only the models need to understand them.
-Model: TypeAlias = Callable[[Any], ArrayLike]
+Model: TypeAlias = Callable[[Any], ArrayLike | Mapping[str, ArrayLike]]
 Sampler: TypeAlias = Callable[[np.random.Generator, int], object]
 
-# The models' own arrays stay small, and mostly in cache, at this many draws a call.
-_MOST_CALL_DRAWS = 1 << 14
 # Progress is reported, and the clock is read, between batches.
-_MOST_BATCH_DRAWS = 1 << 20
+MOST_BATCH_DRAWS = 1 << 20
+# Each output has regressions and a plan of its own, which take some milliseconds.
+MOST_OUTPUTS = 200
+
+
+class Outputs(NamedTuple):
+    """The names of the outputs, and whether there is one that came as a plain vector."""
+
+    names: tuple[str, ...]
+    is_scalar: bool
 
 
 class Batch(NamedTuple):
@@ -37,13 +46,30 @@ class Batch(NamedTuple):
     models: ModelSet
     start: int
     size: int
+    search: Search | None = None
 
 
 class BatchResult(NamedTuple):
-    """A batch's values or block products, its seconds in each model and in all, and a sample."""
+    """What a worker sends back.
+
+    Attributes
+    ----------
+    data : array
+        The (outputs, models, draws) values, or each output's block products.
+    extremes : (2, outputs, models) array
+        The least and the greatest values.
+    probes, probe_runs
+        What the batch's search found, and the further runs of each model that it made.
+    model_seconds, seconds
+        The time in each of the batch's models, and in all.
+    """
 
     batch: Batch
+    outputs: Outputs
     data: Array
+    extremes: Array
+    probes: Probes | None
+    probe_runs: Array
     model_seconds: Array
     seconds: float
     fingerprint: Fingerprint
@@ -53,59 +79,126 @@ class BatchResult(NamedTuple):
 class Runner:
     """The task that a worker runs on a batch: draw the inputs, and call each model on them.
 
-    It returns sums of products, or the values themselves until a pilot has set `units`.
+    It returns sums of products, or the values themselves until a pilot has set each output's
+    `units`. The first batch sets `outputs`.
     """
 
     models: Sequence[Model]
     names: tuple[str, ...]
     sampler: Sampler
     seed: int
-    units: Scaling | None = None
+    outputs: Outputs | None = None
+    units: Sequence[Scaling] = ()
 
     def __call__(self, batch: Batch) -> BatchResult:
         began, rng = time.perf_counter(), stream(self.seed, 0, batch.number)
-        seconds, parts, start = np.zeros(len(batch.models)), [], batch.start
-        before, fingerprints = GeneratorState.of(rng), list[Fingerprint]()
-        for size in _split(batch.size, math.ceil(batch.size / _MOST_CALL_DRAWS)):
-            inputs, values = self.sampler(rng, size), np.empty((len(batch.models), size))
+        seconds, start, outputs = np.zeros(len(batch.models)), batch.start, self.outputs
+        before, parts, extremes = GeneratorState.of(rng), list[Array](), []
+        for size in split(batch.size, math.ceil(batch.size / MOST_CALL_DRAWS)):
+            inputs, columns = self.sampler(rng, size), []
             for place, model in enumerate(batch.models):
-                is_last_use = model == batch.models[-1] and _is_fresh_array(inputs)
-                own = inputs if is_last_use else _private_copy(inputs, rng)
+                is_last_use = model == batch.models[-1] and not batch.search
+                is_own = is_last_use and _is_fresh_array(inputs)
+                own = inputs if is_own else _private_copy(inputs, rng)
                 called = time.perf_counter()
                 output = self.models[model](own)
                 seconds[place] += time.perf_counter() - called
-                values[place] = self._checked(output, model, size)
-            if not fingerprints:
-                fingerprints.append(Fingerprint.of(values.T, GeneratorState.of(rng) != before))
-            if self.units is None:
-                parts.append(values)
+                table, outputs = self._read(output, model, size, outputs)
+                columns.append(table.T.copy())
+            values = np.stack(columns, axis=1)
+            if not parts:
+                uses_rng = GeneratorState.of(rng) != before
+                fingerprint = Fingerprint.of(values.reshape(-1, size).T, uses_rng)
+            extremes += [values.min(axis=2), values.max(axis=2)]
+            if self.units:
+                products = [
+                    units.block_products(batch.models, own_values, start)
+                    for units, own_values in zip(self.units, values)
+                ]
+                parts = [sum(parts, np.array(products))]
             else:
-                parts = [sum(parts, self.units.block_products(batch.models, values, start))]
+                parts.append(values)
             start += size
-        return BatchResult(
-            batch,
-            np.concatenate(parts, axis=1),
-            seconds,
-            time.perf_counter() - began,
-            fingerprints[0],
-        )
+        assert outputs is not None
+        data, elapsed = np.concatenate(parts, axis=2), time.perf_counter() - began
+        probes, runs = None, np.zeros(len(self.models), np.int64)
+        if search := batch.search:
+            guide = values[search.output, batch.models.index(search.guide)]
+            probes = self._probed(search, inputs, guide, rng, runs)
+        reach = np.array([np.min(extremes, axis=0), np.max(extremes, axis=0)])
+        return BatchResult(batch, outputs, data, reach, probes, runs, seconds, elapsed, fingerprint)
 
-    def _checked(self, output: ArrayLike, model: int, size: int) -> Array:
-        """A model's output as one finite number for each draw."""
+    def _probed(
+        self, search: Search, inputs: object, guide: Array, rng: np.random.Generator, runs: Array
+    ) -> Probes | None:
+        """Run the models where the `guide` values are extreme, and count that in `runs`.
+
+        The guide is run there again first. Unless it gives the same values, the chosen draws
+        cannot be taken out of the inputs, and the result is None.
+        """
+        rows, shares = search.strata(guide)
+        if (chosen := inputs_at(inputs, rows, len(guide))) is None:
+            return None
+
+        def run(model: int) -> Array:
+            runs[model] += len(rows)
+            output = self.models[model](_private_copy(chosen, rng))
+            return self._read(output, model, len(rows), self.outputs)[0][:, search.output]
+
+        values = np.zeros((len(rows), len(self.models)))
+        try:
+            values[:, search.guide] = run(search.guide)
+        except (ValueError, TypeError, LookupError):
+            return None
+        if not agree(values[:, search.guide], guide[rows]):
+            return None
+        for model in search.models:
+            if model != search.guide:
+                values[:, model] = run(model)
+        return Probes(search.guide, shares, values)
+
+    def _read(
+        self, output: object, model: int, size: int, outputs: Outputs | None
+    ) -> tuple[Array, Outputs]:
         role = f"The output of {self.names[model]!r}"
-        columns = as_columns(output if np.ndim(output) else [output], role)
-        if (columns.n, columns.width) != (size, 1):
+        columns, outputs = read_output(output, role, size, outputs)
+        table = columns.take(slice(None))
+        require_finite(table, role, self.seed)
+        return table, outputs
+
+
+def read_output(
+    output: object, role: str, size: int, outputs: Outputs | None
+) -> tuple[Columns, Outputs]:
+    """What a model returned for `size` draws, with its columns in the order of `outputs`."""
+    if output is None or np.isscalar(output) or getattr(output, "ndim", 1) == 0:
+        output = [output]
+    columns = as_columns(output, role)
+    if columns.n != size:
+        raise InputError(
+            f"{role} has shape {(columns.n, columns.width)} for size={size:,}. Each call must give "
+            "that many draws, one a row."
+        )
+    if outputs is None:
+        if not 0 < columns.width <= MOST_OUTPUTS:
             raise InputError(
-                f"{role} has shape {np.shape(output)} for the inputs of size={size:,}. The sampler "
-                "must give that many draws, and each model one number for each of them."
+                f"{role} has {columns.width:,} columns, and the limit is from 1 to {MOST_OUTPUTS} "
+                "outputs. Return only those whose means you need."
             )
-        values = columns.take(slice(None))[:, 0]
-        if not np.isfinite(values).all():
-            raise InputError(
-                f"{role} holds {values[~np.isfinite(values)][0]}, in the run with rng={self.seed}. "
-                "Find out why: leaving out the inputs where a model fails can bias the mean."
-            )
-        return values
+        names = Columns("values", columns.data, columns.given_names, columns.is_vector).names
+        return columns, Outputs(names, columns.width == 1 and not columns.given_names)
+    if columns.width == len(outputs.names) == 1:
+        return columns, outputs
+    return columns.ordered_as(outputs.names), outputs
+
+
+def require_finite(values: Array, role: str, seed: int) -> None:
+    """Refuse NaN and infinity among a model's values."""
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"{role} holds {values[~np.isfinite(values)][0]}, in the run with rng={seed}. "
+            "Find out why: leaving out the inputs where a model fails can bias the mean."
+        )
 
 
 def _is_fresh_array(inputs: object) -> bool:
@@ -128,24 +221,18 @@ def _private_copy(inputs: object, rng: np.random.Generator) -> object:
         ) from error
 
 
-class Batcher:
-    """Cuts draws into batches. Their sizes and random streams do not depend on the executor."""
-
-    def __init__(self) -> None:
-        self.batches, self.dealt = 0, Counter[int]()
-
-    def cut(self, draws: Mapping[ModelSet, int], costs: Array, pieces: int) -> Iterator[Batch]:
-        """About `pieces` batches of equal cost, the target's first."""
-        prices = {models: count * costs[list(models)].sum() for models, count in draws.items()}
-        for models, count in sorted(draws.items()):
-            # A call for a single draw trips models that squeeze their arrays.
-            wanted = min(math.ceil(pieces * prices[models] / sum(prices.values())), count // 2)
-            for size in _split(count, max(wanted, math.ceil(count / _MOST_BATCH_DRAWS))):
-                yield Batch(self.batches, models, self.dealt[models[0]], size)
-                self.batches += 1
-                self.dealt[models[0]] += size
+def batch_sizes(
+    draws: Mapping[ModelSet, int], costs: Array, pieces: int
+) -> Iterator[tuple[ModelSet, int]]:
+    """About `pieces` batches of equal cost, the target's first, whatever the executor."""
+    prices = {models: count * costs[list(models)].sum() for models, count in draws.items()}
+    for models, count in sorted(draws.items()):
+        # A call for a single draw trips models that squeeze their arrays.
+        wanted = min(math.ceil(pieces * prices[models] / sum(prices.values())), count // 2)
+        for size in split(count, max(wanted, math.ceil(count / MOST_BATCH_DRAWS))):
+            yield models, size
 
 
-def _split(total: int, parts: int) -> Iterator[int]:
+def split(total: int, parts: int) -> Iterator[int]:
     """The sizes of `parts` nearly equal parts of `total`."""
     return (total // parts + (part < total % parts) for part in range(parts))

@@ -1,7 +1,7 @@
-"""From models and a budget to an estimate."""
+"""From models, and a budget or a tolerance, to an estimate."""
 
 import math
-import time
+import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -9,22 +9,15 @@ from dataclasses import replace
 from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing, warn_of
 from cvmc.core.result import Estimate, finish
-from cvmc.core.rng import Seed, seed_of
-from cvmc.multifidelity.campaign import Campaign
-from cvmc.multifidelity.ensemble import (
-    Costs,
-    read_budget,
-    read_costs,
-    require_few_models,
-    runs_per_model,
-)
-from cvmc.multifidelity.estimation import estimate_runs
-from cvmc.multifidelity.moments import Runs
+from cvmc.core.rng import Seed
+from cvmc.multifidelity.campaign import FEWEST_FOR_TOLERANCE, STAGE, Campaign
+from cvmc.multifidelity.ensemble import Costs, read_budget, read_costs, require_few_models
+from cvmc.multifidelity.position import Position
 from cvmc.multifidelity.rounding import LEAST_TARGET_DRAWS, require_enough
 from cvmc.multifidelity.running import Model, Runner, Sampler
-from cvmc.simulation.executors import require_executor
-from cvmc.simulation.progress import ProgressOption, reporting
-from cvmc.simulation.stopping import DEFAULT_MAX_N, whole_number
+from cvmc.simulation.driver import Run
+from cvmc.simulation.progress import ProgressOption
+from cvmc.simulation.stopping import DEFAULT_MAX_N, Stopping, Tolerance, whole_number
 
 
 def simulate(
@@ -32,13 +25,17 @@ def simulate(
     sampler: Sampler,
     *,
     costs: Costs | None = None,
-    budget: float,
+    budget: float | None = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
+    confidence_level: float = 0.95,
     rng: Seed = None,
     executor: Executor | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: ProgressOption = None,
     max_n: int | None = None,
 ) -> Estimate:
-    """Estimate the mean of the first model, spending most of a budget on cheaper ones.
+    """Estimate the mean of the first model, making most of the runs with cheaper ones.
 
     A pilot runs every model to learn their covariance, and the rest of the budget is allocated as
     by `allocate`. The pilot is charged to the budget and counts towards the estimate. The error is
@@ -48,17 +45,24 @@ def simulate(
     Parameters
     ----------
     models : sequence or mapping of callables
-        Each maps the sampler's inputs to one number a draw. The first is the target.
+        Each maps the sampler's inputs to one number a draw, or to the same several outputs, as
+        columns or a dict. The first model is the target.
     sampler : callable
         ``sampler(rng, size)`` returns `size` independent inputs, in any form that the models take.
         Each model gets its own copy.
     costs : sequence or mapping, optional
         Of one run of each model. Without them, the models are timed as they run.
-    budget : float
+    budget : float, optional
         In the unit of the costs, and then never exceeded; otherwise seconds on the clock.
+    atol, rtol, confidence_level : optional
+        Stop when every interval is within the tolerance, as in `cvmc.simulate`. A `budget` is then
+        the most to spend.
     rng : int or numpy.random.Generator, optional
         With declared costs, one seed gives one result on any executor.
     executor : concurrent.futures.Executor, optional
+    checkpoint : path, optional
+        Save the run in this file as it goes, and resume from it if it exists. Resuming repeats the
+        first two draws, outside the budget, to recognise the models.
     progress : bool or callable, optional
         As in `cvmc.simulate`; a callable gets the budget spent so far, and the whole.
     max_n : int, optional
@@ -76,6 +80,9 @@ def simulate(
     The estimator is the multilevel best linear unbiased one [1]_, which includes multilevel and
     multifidelity Monte Carlo as special cases. Its coefficients are fitted on the draws that they
     weigh, which leaves a bias of order one over the target's draws, as in any regression.
+
+    Up to 6.5% of the budget runs the target on inputs where a cheap model is extreme. If it departs
+    from the cheaper models there, the interval is widened on that side.
 
     References
     ----------
@@ -96,38 +103,43 @@ def simulate(
     (1.72, True)
     """
     names, functions = _read_models(models, sampler)
-    budget, seed = read_budget(budget), seed_of(rng)
-    require_executor(executor)
-    most_draws: float = math.inf
-    prices = None
+    stopping, prices = None, None
+    if atol is not None or rtol is not None:
+        stopping = Stopping(None, atol, rtol, None, None, confidence_level, FEWEST_FOR_TOLERANCE)
+    elif budget is None:
+        raise InputError("Say when to stop: give budget, atol or rtol.")
+    budget = math.inf if budget is None else read_budget(budget)
+    most_draws: float = math.inf if costs is None and budget < math.inf else DEFAULT_MAX_N
     if costs is not None:
         is_named = isinstance(models, Mapping) or isinstance(costs, Mapping)
         prices = read_costs(costs, len(names), names if is_named else None)
-        most_draws = DEFAULT_MAX_N
         require_enough(budget, prices[0])
     if max_n is not None:
         most_draws = whole_number("max_n", max_n, least=2 * len(names) + LEAST_TARGET_DRAWS)
-    with reporting(progress, "seconds" if costs is None else "spent") as report:
-        runner = Runner(functions, names, sampler, seed)
-        campaign = Campaign(runner, prices, budget, most_draws, executor, report)
-        runs = campaign.run()
-    totals = runs_per_model(campaign.draws, len(names))
-    work = totals @ campaign.costs + campaign.overhead * sum(campaign.draws.values())
-    draft = estimate_runs(runs, plain_draws=work / (campaign.costs[0] + campaign.overhead))
-    draft = replace(
-        draft,
-        adjustment=draft.adjustment._replace(fitted_on="from all draws; the gain is at equal cost"),
-        findings=(*draft.findings, *_notes(campaign, runs)),
-        details={
-            **draft.details,
-            "draws": dict(zip(names, totals.tolist())),
-            "costs": dict(zip(names, campaign.costs.tolist())),
-            "cost": campaign.spent,
-            "budget": budget,
-            "pilot_draws": campaign.pilot_draws,
-            "seed": seed,
-            "seconds": time.perf_counter() - campaign.began,
-        },
+    settings = {"run": "multifidelity.simulate", **(stopping.settings if stopping else {})}
+    settings |= {"models": names, "costs": prices, "budget": budget, "max_n": most_draws}
+    unit = "seconds" if costs is None else "spent"
+    with Run.open(
+        settings, rng=rng, executor=executor, checkpoint=checkpoint, progress=progress, unit=unit
+    ) as run:
+        runner = Runner(functions, names, sampler, run.seed)
+        campaign = Campaign(run, runner, prices is None, budget, most_draws, stopping)
+        state, draft = run.drive(STAGE, campaign, campaign.start(prices), stopping)
+    fitted_on = "from all draws; the gain is at equal cost"
+    draft = replace(draft, adjustment=draft.adjustment._replace(fitted_on=fitted_on)).noting(
+        *_notes(campaign, state),
+        draws=dict(zip(names, state.runs.tolist())),
+        model_sets=[
+            {"models": [names[model] for model in members], "draws": count}
+            for members, count in sorted(state.draws.items())
+        ],
+        costs=dict(zip(names, state.costs.tolist())),
+        cost=campaign.spent(state),
+        budget=budget,
+        pilot_draws=state.pilot.shape[2],
+        probe_draws=int(state.probe_runs[0]),
+        seed=run.seed,
+        seconds=run.seconds,
     )
     result = finish(draft)
     warn_of(result.findings)
@@ -150,10 +162,10 @@ def _read_models(
     return tuple(map(str, models)), list(models.values())
 
 
-def _notes(campaign: Campaign, runs: Runs) -> list[Finding]:
-    """Findings about the plan: models that were left out, and budget that was not spent."""
-    notes, names = [], runs.names
-    unused = [j for j in range(len(names)) if not any(j in models for models in runs.products)]
+def _notes(campaign: Campaign, state: Position) -> list[Finding]:
+    """Findings about the plan: models left out, tails not probed, and budget not spent."""
+    notes, names, planners = [], campaign.runner.names, campaign.planners(state)
+    unused = [j for j in range(len(names)) if not any(j in each.useful for each in planners)]
     if unused:
         message = (
             f"{listing(names, unused)} took no part in the estimate. A model is left out if it "
@@ -161,7 +173,14 @@ def _notes(campaign: Campaign, runs: Runs) -> list[Finding]:
             "pilot does not show that it helps."
         )
         notes.append(Finding("unused-models", message))
-    if campaign.is_capped:
+    if any(probes is None for probes in state.probes.values()):
+        message = (
+            "The target could not be run on the most extreme inputs alone, so the interval does "
+            "not allow for a kink or a cap beyond its own draws. That needs a sampler that returns "
+            "arrays with one entry a draw, and models that draw no random numbers themselves."
+        )
+        notes.append(Finding("unprobed-tails", message))
+    if state.is_capped:
         message = (
             f"A set of models reached the limit of {campaign.most_draws:,.0f} draws, so part of "
             "the budget was not spent. Check the costs, or raise max_n."

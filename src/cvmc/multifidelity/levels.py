@@ -1,0 +1,360 @@
+"""The sums of each level's corrections, and the estimate, variances and bias that they give."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from cvmc.core.arrays import EPS, TINY, Array, covariance_factor, lazy
+from cvmc.core.draft import Context, Draft
+from cvmc.core.errors import InputError
+from cvmc.core.findings import Finding
+from cvmc.core.uncertainty import Uncertainty, from_errors, from_factor
+from cvmc.multifidelity.checks import MOST_STANDARD_ERRORS
+from cvmc.multifidelity.running import Outputs, read_output, require_finite, split
+from cvmc.simulation.batches import MOST_CALL_DRAWS
+from cvmc.simulation.repetition import Fingerprint
+
+LevelSampler: TypeAlias = Callable[[np.random.Generator, int, int], tuple[object, object]]
+
+# A call costs at most this many draws of level 0, so that a table of its paths takes 32 MB.
+_MOST_CALL_COST = 1 << 22
+_LEAST_CALL_DRAWS = 32
+# Rates are fitted on this many of the finest levels, and the bias extrapolated from this many.
+_FITTED_LEVELS, _EXTRAPOLATED_LEVELS = 5, 3
+# The ratio of one level's mean correction to the one before is taken to lie between these: order
+# two on a grid that is halved, and a crawl.
+_FASTEST_DECAY, _SLOWEST_DECAY = 0.25, 0.9
+# Coarse levels often fall faster than fine ones will, so unseen levels fall no faster than this.
+_FASTEST_UNSEEN_DECAY = 0.5
+# That ratio where the means are lost in their noise: order one half, as of a barrier option.
+_USUAL_DECAY = 0.5**0.5
+# The logarithms of the mean corrections stray about this far from a line, even without noise.
+_MISFIT = 0.1
+# A level's variance is taken as at least this share of what the levels before it predict.
+_LEAST_PREDICTED = 0.5
+
+
+class LevelBatch(NamedTuple):
+    """The `number`th batch of a run: `size` draws of one level."""
+
+    number: int
+    level: int
+    size: int
+
+
+class LevelResult(NamedTuple):
+    """A batch's sums, as a row of `Hierarchy.sums`, and what the first batch of a run fixes."""
+
+    sums: Array
+    outputs: Outputs
+    origin: Array
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True)
+class LevelRunner:
+    """The task that a worker runs on a batch. Values are summed as distances from `origin`."""
+
+    sampler: LevelSampler
+    seed: int
+    cost_growth: float
+    outputs: Outputs | None = None
+    origin: Array | None = None
+
+    def __call__(self, batch: LevelBatch) -> LevelResult:
+        # Normals are most of a path's cost, and this generator makes them a fifth quicker.
+        seeds = np.random.SeedSequence(self.seed, spawn_key=(0, batch.number))
+        rng, outputs, origin = (
+            np.random.Generator(np.random.SFC64(seeds)),
+            self.outputs,
+            self.origin,
+        )
+        most = _MOST_CALL_COST / self.cost_growth**batch.level
+        calls = math.ceil(batch.size / min(max(most, _LEAST_CALL_DRAWS), MOST_CALL_DRAWS))
+        before, sums = _state_of(rng), list[Array]()
+        for size in split(batch.size, calls):
+            fine, coarse, outputs = self._drawn(rng, batch.level, size, outputs)
+            if not sums:
+                fingerprint = Fingerprint.of(fine, _state_of(rng) != before)
+            origin = np.median(fine, axis=0) if origin is None else origin
+            centred = fine - origin
+            sums.append(_sums(centred if coarse is None else fine - coarse, centred))
+            if not np.isfinite(sums[-1]).all():
+                for name, values in (("fine", fine), ("coarse", coarse)):
+                    if values is not None:
+                        require_finite(values, f"Level {batch.level}'s {name} value", self.seed)
+                raise InputError(
+                    f"Level {batch.level} has values of up to {np.abs(fine).max():.2g}, whose "
+                    "fourth powers overflow. Use a larger unit, or check that the scheme is stable."
+                )
+        assert outputs is not None
+        assert origin is not None
+        return LevelResult(np.sum(sums, axis=0), outputs, origin, fingerprint)
+
+    def _drawn(
+        self, rng: np.random.Generator, level: int, size: int, outputs: Outputs | None
+    ) -> tuple[Array, Array | None, Outputs]:
+        """One call's (draws, outputs) fine and coarse values. Level 0 has no coarse ones."""
+        pair = self.sampler(rng, level, size)
+        if not (isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2):
+            raise InputError(
+                f"level returned {pair!r:.60} for number={level}. Return (fine, coarse), each with "
+                "one row a draw; at number 0, coarse may be None."
+            )
+        fine, outputs = read_output(pair[0], f"Level {level}'s fine value", size, outputs)
+        if not level:
+            return fine.take(slice(None)), None, outputs
+        coarse = read_output(pair[1], f"Level {level}'s coarse value", size, outputs)[0]
+        return fine.take(slice(None)), coarse.take(slice(None)), outputs
+
+
+def _state_of(rng: np.random.Generator) -> bytes:
+    return bytes(rng.bit_generator.state["state"]["state"])
+
+
+@np.errstate(all="ignore")  # the caller looks for NaN and overflow in the sums
+def _sums(corrections: Array, fine: Array) -> Array:
+    """One row of `Hierarchy.sums`."""
+    rows, own = np.ascontiguousarray(corrections.T), np.ascontiguousarray(fine.T)
+    squares = rows * rows
+    sums = np.empty((6 + len(rows), len(rows)))
+    sums[0], sums[1], sums[6:] = rows.shape[1], rows.sum(axis=1), np.dot(rows, rows.T)
+    sums[2], sums[3] = np.vecdot(squares, rows), np.vecdot(squares, squares)
+    is_same = fine is corrections
+    sums[4:6] = (
+        (sums[1], sums[6:].diagonal()) if is_same else (own.sum(axis=1), np.vecdot(own, own))
+    )
+    return sums
+
+
+def critical_values(biases: Array, confidence_level: float) -> Array:
+    """The half-widths that cover a unit normal error with these `biases`, at that level.
+
+    They solve Φ(c − b) − Φ(−c − b) = level, by Newton's method from below.
+    """
+    from scipy.special import ndtr, ndtri
+
+    reach = np.maximum(ndtri(confidence_level), ndtri(0.5 + confidence_level / 2) - biases)
+    for _ in range(4):
+        sides = np.array([reach, reach + 2 * biases])
+        density = np.exp(-sides * sides / 2).sum(axis=0) / math.tau**0.5
+        reach = reach + (ndtr(-sides).sum(axis=0) - (1 - confidence_level)) / density
+    return np.asarray(reach + biases)
+
+
+class _WithBias(NamedTuple):
+    """Intervals that keep their level for any bias up to `bias` (Armstrong and Kolesár, 2020)."""
+
+    error: Uncertainty
+    bias: Array
+
+    def margins(self, confidence_level: float) -> tuple[Array, Array]:
+        error = np.maximum(self.error.standard_error, EPS * self.bias + TINY)
+        biased, unbiased = critical_values(np.outer([1, 0], self.bias / error), confidence_level)
+        below, above = self.error.margins(confidence_level) + error * (biased - unbiased)
+        return below, above
+
+    def select(self, chosen: Array) -> "_WithBias":
+        return _WithBias(self.error.select(chosen), self.bias[chosen])
+
+
+@dataclass(frozen=True, eq=False)
+class Hierarchy:
+    """The levels' sums. Their derived arrays have one row a level and one column an output.
+
+    For each level, the rows of `sums` are the count; the corrections' first, third and fourth
+    powers; the fine values' first and second powers; and the corrections' products with each other.
+    """
+
+    sums: Array
+    outputs: Outputs
+    origin: Array
+    cost_growth: float
+
+    @property
+    def counts(self) -> Array:
+        return self.sums[:, 0, :1]
+
+    @property
+    def costs(self) -> Array:
+        """The cost of one draw of each level, over that of level 0."""
+        return np.asarray(self.cost_growth ** np.arange(len(self.sums))[:, None])
+
+    @property
+    def values(self) -> Array:
+        """The telescoping sum."""
+        return np.asarray(self.origin + self.means.sum(axis=0))
+
+    @lazy
+    def means(self) -> Array:
+        """The mean corrections. That of level 0 is its mean value, less the origin."""
+        return np.asarray(self.sums[:, 1] / self.counts)
+
+    @lazy
+    def covariances(self) -> Array:
+        centred = self.sums[:, 6:] - self.sums[:, 1, :, None] * self.means[:, None]
+        return np.asarray(centred / (self.counts[..., None] - 1))
+
+    @lazy
+    def variance_decay(self) -> Array:
+        """The ratio of one level's variance to the one before."""
+        seen = self._seen_variances
+        return _decay(seen, (seen > 0) / _MISFIT**2, 0.5).clip(_FASTEST_DECAY**2, 1)
+
+    @lazy
+    def variances(self) -> Array:
+        """The corrections' variances. A fine level's few draws may miss its rare, large ones."""
+        # Corrections that never varied may, by the rule of three, still jump as the values do.
+        unseen = 3 * self.fine_moments[1].max(axis=0) / self.counts
+        variances = np.where(self._seen_variances > 0, self._seen_variances, unseen)
+        for level in range(2, len(variances)):
+            predicted = variances[level - 1] * self.variance_decay
+            is_blind = self._kurtosis[level] * 10 > self.counts[level]
+            variances[level] = np.maximum(variances[level], _LEAST_PREDICTED * predicted * is_blind)
+        return variances
+
+    @lazy
+    def mean_decay(self) -> Array:
+        """The ratio of one level's mean correction to the one before, a standard error high."""
+        with np.errstate(all="ignore"):
+            noise = self.variances / self.counts / self.means**2
+            weights = np.where(noise < 0.25, 1 / (_MISFIT**2 + noise), 0)
+        return _decay(np.abs(self.means), weights, _USUAL_DECAY).clip(
+            _FASTEST_DECAY, _SLOWEST_DECAY
+        )
+
+    @lazy
+    def bias(self) -> Array:
+        """The sum of the corrections beyond the finest level, were they to go on falling."""
+        sizes = np.maximum(np.abs(self.means), np.sqrt(self.variances / self.counts))
+        ratio, last = self.mean_decay, sizes[:0:-1][:_EXTRAPOLATED_LEVELS]
+        finest = (last * ratio ** np.arange(len(last))[:, None]).max(axis=0)
+        later = np.maximum(ratio, _FASTEST_UNSEEN_DECAY)
+        return np.asarray(finest * later / (1 - later))
+
+    @lazy
+    def fine_moments(self) -> tuple[Array, Array]:
+        """The mean, less the origin, and the variance of each level's fine values."""
+        means = self.sums[:, 4] / self.counts
+        return means, np.maximum(self.sums[:, 5] - means * self.sums[:, 4], 0) / (self.counts - 1)
+
+    @lazy
+    def tail_degrees(self) -> Array:
+        """The degrees of freedom that the corrections' excess kurtosis leaves the variance."""
+        lost = (self._shares**2 * np.maximum(self._kurtosis - 3, 0) / self.counts).sum(axis=0)
+        return np.asarray(2 / np.maximum(lost, EPS))
+
+    def draft(self) -> Draft:
+        """The estimate, whose interval allows for the bias."""
+        values, counts, names = (
+            self.values,
+            self.counts,
+            self.outputs.names,
+        )
+        n, variance = int(counts.sum()), (self.variances / counts).sum(axis=0)
+        covariance = (self.covariances / counts[..., None]).sum(axis=0)
+        np.fill_diagonal(covariance, variance)
+        lost = 1 / self.tail_degrees + (self._shares**2 / (counts - 1)).sum(axis=0)
+        skew = (self._shares**1.5 * self._standardised(3) / counts**0.5).sum(axis=0)
+        error = from_factor(covariance_factor(covariance), float(1 / max(lost.max(), EPS)))
+        degrees = np.maximum(1 / np.maximum(lost, EPS), 1)
+        error = error._replace(degrees_of_freedom=degrees, skew=skew)
+        error = error.plus_unshared(EPS * np.abs(values))
+        error = error.floored(0 * values, (variance == 0) & (self.bias == 0))
+        # One level's draws give the values' spread best, and the levels differ little in it.
+        spread = self.fine_moments[1][min(1, len(counts) - 1)] ** 0.5
+        plain_draws = float((counts * self.costs).sum() / self.costs[-1, 0])
+        plain = from_errors(spread / plain_draws**0.5, np.inf)
+        intervals = _WithBias(error, self.bias)
+        wide, narrow = np.nan_to_num([intervals.margins(0.95), error.margins(0.95)])
+        is_scalar = self.outputs.is_scalar
+        return Draft(
+            values,
+            error,
+            names,
+            n,
+            is_scalar=is_scalar,
+            plain=Draft(values, plain, names, math.ceil(plain_draws), is_scalar=is_scalar),
+            intervals=intervals,
+            # Functions of the estimate take the same allowance from here, in quadrature.
+            beyond=np.sqrt(np.maximum(wide**2 - narrow**2, 0)),
+            findings=tuple(self._check_telescoping()),
+            context=Context("draw"),
+        )
+
+    def summary(self) -> Sequence[dict[str, object]]:
+        """Each level's draws, and the mean and variance of its corrections."""
+        means = self.means + self.origin * (np.arange(len(self.sums)) == 0)[:, None]
+        shaped = (
+            (means[:, 0], self.variances[:, 0])
+            if self.outputs.is_scalar
+            else (means, self.variances)
+        )
+        return [
+            {"draws": int(count), "mean": mean.tolist(), "variance": variance.tolist()}
+            for count, mean, variance in zip(self.counts[:, 0], *shaped)
+        ]
+
+    @lazy
+    def _seen_variances(self) -> Array:
+        return np.maximum(self.covariances.diagonal(axis1=1, axis2=2), 0)
+
+    @lazy
+    def _shares(self) -> Array:
+        """Each level's share of the estimate's variance."""
+        parts = self.variances / self.counts
+        return np.asarray(parts / np.maximum(parts.sum(axis=0), TINY))
+
+    @lazy
+    def _kurtosis(self) -> Array:
+        return self._standardised(4)
+
+    def _standardised(self, order: int) -> Array:
+        """The corrections' skewness or kurtosis, within what their number allows."""
+        mean, counts = self.means, self.counts
+        second = self.sums[:, 6:].diagonal(axis1=1, axis2=2) / counts
+        raw = [np.ones(1), mean, second, self.sums[:, 2] / counts, self.sums[:, 3] / counts]
+        central = sum(
+            math.comb(order, j) * raw[j] * (-mean) ** (order - j) for j in range(order + 1)
+        )
+        most = counts ** (order / 2 - 1)
+        with np.errstate(all="ignore"):
+            return np.asarray(
+                np.nan_to_num(central / self._seen_variances ** (order / 2)).clip(-most, most)
+            )
+
+    def _check_telescoping(self) -> list[Finding]:
+        """A finding if a level's coarse values differ in mean from the fine ones before it."""
+        (means, variances), counts = self.fine_moments, self.counts
+        gaps = np.abs(means[1:] - self.means[1:] - means[:-1])
+        # The larger variance keeps a rare value that a few draws missed from raising the alarm.
+        spread = variances.max(axis=0) ** 0.5 + self.variances[1:] ** 0.5
+        errors = spread * np.sqrt(1 / counts[1:] + 1 / counts[:-1]) + EPS**0.5 * np.abs(self.origin)
+        distances = (gaps / np.maximum(errors, EPS * gaps + TINY)).max(axis=1)
+        if distances.max() <= MOST_STANDARD_ERRORS:
+            return []
+        level = int(distances.argmax()) + 1
+        message = (
+            f"The mean of level {level}'s coarse values is {distances.max():.2g} standard errors "
+            f"from that of level {level - 1}'s fine values. They must have one distribution, or "
+            "the levels do not add up and the estimate is biased. Check how they are coupled."
+        )
+        return [Finding("unlike-levels", message, doubt=True)]
+
+
+def _decay(sizes: Array, weights: Array, usual: float) -> Array:
+    """The ratio from level to level in a weighted fit of the finest `sizes`' logarithms.
+
+    `weights` are the logarithms' inverse variances, and the slope is raised by its standard error.
+    The ratio is `usual` for an output that has weight on fewer than two levels after level 0.
+    """
+    logs, weights = np.log(sizes[1:][-_FITTED_LEVELS:] + TINY), weights[1:][-_FITTED_LEVELS:]
+    steps = np.arange(len(logs))[:, None]
+    steps = steps - (weights * steps).sum(axis=0) / np.maximum(weights.sum(axis=0), TINY)
+    is_fitted = np.count_nonzero(weights, axis=0) > 1
+    squares = np.where(is_fitted, (weights * steps**2).sum(axis=0), 1)
+    slopes = (weights * steps * logs).sum(axis=0) / squares + squares**-0.5
+    return np.where(is_fitted, np.exp(np.minimum(slopes, 0)), usual)
