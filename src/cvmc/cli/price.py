@@ -14,7 +14,7 @@ _Numbers = Annotated[list[str] | None, Parameter(consume_multiple=True, negative
 def run(
     *,
     spot: float,
-    strike: float,
+    strike: Annotated[list[str], Parameter(consume_multiple=True, negative=())],
     rate: float,
     volatility: float,
     maturity: float | None = None,
@@ -24,6 +24,7 @@ def run(
     dividend: float = 0.0,
     payment_time: float | None = None,
     past: _Numbers = None,
+    greeks: Annotated[bool, Parameter(negative=())] = False,
     method: Literal["auto", "geometric", "plain"] = "auto",
     n: Annotated[int | None, Parameter(name=["--n", "-n"])] = None,
     atol: float | None = None,
@@ -41,7 +42,7 @@ def run(
     spot
         Today's price of the asset.
     strike
-        The fixed strike that the average is set against.
+        The fixed strike that the average is set against, or several, separated by spaces or commas.
     rate
         The interest rate, continuously compounded: 0.05 for 5%.
     volatility
@@ -60,14 +61,16 @@ def run(
         Years to the payment, if it is later than the last fixing.
     past
         The prices already fixed, separated by spaces or commas.
+    greeks
+        Add delta, gamma and vega.
     method
         Conditioning with Sobol points, paths with the geometric control, or plain paths.
     n
         Stop after this many paths.
     atol
-        Stop when the interval is within this distance of the price.
+        Stop when the interval is within this distance of each value.
     rtol
-        The same, as a fraction of the price. Without any other goal it is 0.001.
+        The same, as a fraction of each value. Without any other goal it is 0.001.
     seconds
         Stop after this much time.
     max_n
@@ -81,9 +84,10 @@ def run(
 
     if checkpoint is not None and output.writes_to(checkpoint):
         raise InputError(f"--report would replace the checkpoint {checkpoint}. Give another name.")
+    strikes = _numbers("--strike", strike)
     result = asian(
         spot=spot,
-        strike=strike,
+        strike=strikes[0] if len(strikes) == 1 else strikes,
         rate=rate,
         volatility=volatility,
         fixing_times=_times(maturity, fixings, fixing_times, is_seasoned=past is not None),
@@ -91,6 +95,7 @@ def run(
         dividend=dividend,
         payment_time=payment_time,
         past=_numbers("--past", past),
+        greeks=greeks,
         method=method,
         n=n,
         atol=atol,

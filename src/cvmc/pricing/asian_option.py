@@ -5,27 +5,28 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Literal, NamedTuple, TypedDict, get_args
 
 import numpy as np
 
 from cvmc.core.accumulator import Accumulator
 from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.devices import to_host
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
-from cvmc.core.findings import Finding, warn_of
+from cvmc.core.findings import Finding, listing, warn_of
 from cvmc.core.inputs.options import Options, require_choice
 from cvmc.core.result import Estimate, finish
 from cvmc.core.rng import Seed
-from cvmc.core.uncertainty import from_factor
+from cvmc.core.uncertainty import from_errors
 from cvmc.distributions import standard_normal
 from cvmc.integration import Settings, integrate
-from cvmc.pricing.conditional import Conditional
-from cvmc.pricing.contract import PRICE, Contract, black_formula
+from cvmc.pricing.conditional import Bound, Conditional
+from cvmc.pricing.contract import QUANTITIES, Contract, black_formula
 from cvmc.pricing.paths import Paths, log_average
 from cvmc.simulation.entry import run_simulator
 from cvmc.simulation.progress import ProgressOption
-from cvmc.simulation.stopping import Stopping
+from cvmc.simulation.stopping import Look, Stopping, positive
 
 Kind = Literal["call", "put"]
 Method = Literal["auto", "geometric", "plain"]
@@ -39,12 +40,29 @@ MOST_FIXINGS = 20_000
 _NO_TIME_VALUE = 20
 # So many prices take milliseconds, and so many paths show the skew of a payoff.
 _CHEAP_PRICES, _LEAST_PATHS = 1 << 20, 2048
+# The closed-form part of a Greek is no bound on it, so a relative tolerance counts on this share.
+_GREEK_SHARE = 0.5
+
+
+class _RunOptions(TypedDict):
+    rng: Seed
+    executor: Executor | None
+    checkpoint: str | os.PathLike[str] | None
+    progress: ProgressOption
+
+
+class _Known(NamedTuple):
+    """A price, delta, gamma and vega, their rounding errors, and why they need no paths."""
+
+    values: Array
+    rounding: Array
+    reason: str = ""
 
 
 def asian(
     *,
     spot: float,
-    strike: float,
+    strike: float | Sequence[float] | Array,
     rate: float,
     volatility: float,
     fixing_times: Sequence[float] | Array,
@@ -52,6 +70,7 @@ def asian(
     dividend: float = 0.0,
     payment_time: float | None = None,
     past: Sequence[float] | Array = (),
+    greeks: bool = False,
     method: Method = "auto",
     n: int | None = None,
     atol: float | None = None,
@@ -68,7 +87,9 @@ def asian(
 
     Parameters
     ----------
-    spot, strike : float
+    spot : float
+    strike : float or sequence of float
+        A ladder of strikes is priced on shared paths.
     rate, volatility, dividend : float
         Constant, a year, as fractions; the rate and the dividend yield compound continuously.
     fixing_times : sequence of float
@@ -78,24 +99,30 @@ def asian(
         In years from today; by default, at the last fixing.
     past : sequence of float
         The prices already fixed. Every fixing has the same weight in the average.
+    greeks : bool
+        Whether to add delta and gamma, by the spot, and vega, for a rise of 1 in the volatility. A
+        fixing at time 0 moves with the spot. They need ``method="auto"``.
     method : {"auto", "geometric", "plain"}
         ``"auto"`` integrates the average's main direction in closed form, and the rest on Sobol
         points with a control. ``"geometric"`` simulates paths with the option on their geometric
         average as the control, and ``"plain"`` without it.
     n, atol, rtol, seconds, max_n, confidence_level
-        When to stop, as in `cvmc.simulate`. By default, at ``rtol=0.001``.
+        When to stop, as in `cvmc.simulate`. By default, at ``rtol=0.001``. Every entry must meet
+        the tolerance.
     rng, executor, checkpoint, progress
         As in `cvmc.simulate`.
 
     Returns
     -------
     Estimate
-        Where the price has a closed form, it is returned with ``n == 0``.
+        Its entries are ``"price"``, ``"delta"``, ``"gamma"`` and ``"vega"``; in a ladder, each in
+        turn for every strike, as ``"price[strike=95]"``. Where all have a closed form, ``n == 0``.
 
     Notes
     -----
     ``"auto"`` conditions on the normal variable that moves the average most. That gives a lower
-    bound in closed form [1]_ [2]_, and only the price's small excess over it is simulated.
+    bound in closed form [1]_ [2]_, and only the price's small excess over it is simulated. The
+    Greeks are the exact derivatives of the conditional price, so they have no step and no bias.
     ``"geometric"`` uses the control variate of Kemna and Vorst [3]_, with importance sampling when
     the option is far out of the money.
 
@@ -119,36 +146,49 @@ def asian(
     6.15604
     """
     require_choice("method", method, get_args(Method))
-    contract = Contract.of(
-        spot, strike, rate, volatility, fixing_times, kind, dividend, payment_time, past
+    is_ladder = isinstance(strike, list | tuple | range) or to_host(strike).ndim > 0
+    first = Contract.of(
+        spot,
+        0 if is_ladder else strike,
+        rate,
+        volatility,
+        fixing_times,
+        kind,
+        dividend,
+        payment_time,
+        past,
     )
-    _require_affordable(len(contract.times), method)
+    contracts = first.ladder(strike) if is_ladder else [first]
+    _require_affordable(len(first.times), method)
+    _require_greeks(greeks, first, method)
     if all(goal is None for goal in (n, atol, rtol, seconds)):
         rtol = DEFAULT_RTOL
     stopping = Stopping(n, atol, rtol, seconds, max_n, confidence_level)
-    how: dict[str, Any] = {
-        "rng": rng, "executor": executor, "checkpoint": checkpoint, "progress": progress
-    }  # fmt: skip
-    result = _closed_form(contract, method)
-    if result is None and method == "auto":
-        result = _conditioned(Conditional.of(contract), stopping, how)
-    elif result is None:
-        paths = Paths(contract, has_control=method == "geometric")
-        blank, cheap = (
-            Accumulator(paths.means, check_means=False),
-            _CHEAP_PRICES // len(contract.times),
-        )
-        result = finish(
-            run_simulator(
-                paths, blank, replace(stopping, min_n=_LEAST_PATHS), cheap_draws=cheap, **how
-            )
-        )
-        result = _against_plain_paths(result, contract) if paths.shift else result
-    if stopping.has_tolerance and result.converged is not False:
-        is_met = stopping.half_width(result) <= stopping.tolerance(result.draft.values)
-        result = stopping.concluded(result, bool(is_met[0]), "the precision of float64")
+    for name, given in (("atol", stopping.atol), ("rtol", stopping.rtol)):
+        if given is not None:
+            positive(name, given, is_scalar=True)
+    quantities = QUANTITIES if greeks else QUANTITIES[:1]
+    entries = [(quantity, each.strike) for quantity in quantities for each in contracts]
+    names = tuple(
+        f"{quantity}[strike={repr(own).removesuffix('.0')}]" if is_ladder else quantity
+        for quantity, own in entries
+    )
+    options = _RunOptions(rng=rng, executor=executor, checkpoint=checkpoint, progress=progress)
+    draft = _valued(contracts, names, method, stopping, options)
+    keys = dict(zip(("quantity", "strike"), zip(*entries))) if is_ladder else {}
+    is_scalar = not (is_ladder or greeks)
+    plain = draft.plain and replace(draft.plain, is_scalar=is_scalar)
+    draft = replace(draft, keys=keys, is_scalar=is_scalar, plain=plain).noting(method=method)
+    if stopping.has_tolerance and draft.converged is not False:
+        # The closed-form part brings a rounding error that the run has not seen.
+        widths = np.maximum(*draft.margins(confidence_level))
+        draft = replace(draft, converged=True)
+        if (widths > stopping.tolerance(draft.values)).any():
+            look = Look(finish(draft), draft.n, draft.standard_error)
+            draft = stopping.ended(look, False, "the precision of float64")
+    result = finish(draft)
     warn_of(result.findings)
-    return finish(result.draft.noting(method=method))
+    return result
 
 
 def geometric_asian(
@@ -203,56 +243,116 @@ def _require_affordable(fixings: int, method: str) -> None:
         )
 
 
-def _closed_form(contract: Contract, method: str) -> Estimate | None:
-    """The price where no paths are needed, and otherwise None."""
-    forward, times, deviation = float(contract.discounted_forwards.sum()), contract.times, 0.0
-    if not (times.size and contract.volatility**2 > 0 and contract.adjusted_strike > 0):
+def _require_greeks(greeks: object, contract: Contract, method: str) -> None:
+    """Refuse Greeks where the price that is simulated has no second derivative."""
+    if not isinstance(greeks, bool | np.bool_):
+        raise InputError(f"greeks is {greeks!r:.60}. Give True or False.")
+    if greeks and method != "auto":
+        raise InputError(
+            f"The Greeks need method='auto', and it is {method!r}: the payoff of a single path has "
+            "a kink, and so no gamma."
+        )
+    if greeks and contract.times.size and not (contract.volatility**2):
+        raise InputError("The Greeks need a positive volatility. At 0 the price has a kink.")
+
+
+def _valued(
+    contracts: list[Contract],
+    names: tuple[str, ...],
+    method: str,
+    stopping: Stopping,
+    options: _RunOptions,
+) -> Draft:
+    """Each entry as a part in closed form, plus a simulated part for the strikes that need one."""
+    count, exact = len(contracts), [_closed_form(each, method) for each in contracts]
+    known = [each or _Known(np.zeros(4), np.zeros(4)) for each in exact]
+    live = [place for place, each in enumerate(exact) if each is None]
+    chosen = [start + place for start in range(0, len(names), count) for place in live]
+    simulated, own_names = [contracts[j] for j in live], tuple(names[j] for j in chosen)
+    draft = None
+    if live and method == "auto":
+        excess = Conditional.of(simulated, own_names)
+        reason = "the average's main direction holds all its variance" * excess.is_tight
+        for place, bound in zip(live, excess.bounds):
+            known[place] = _Known(bound.values, bound.rounding, reason)
+        draft = None if reason else _conditioned(excess, stopping, options)
+    elif live:
+        draft = _on_paths(Paths(simulated, own_names, method == "geometric"), stopping, options)
+    values, rounding = (np.array([k[j] for k in known]).T.ravel()[: len(names)] for j in (0, 1))
+    findings = []
+    for reason in dict.fromkeys(each.reason for each in known if each.reason):
+        targets = tuple(name for j, name in enumerate(names) if known[j % count].reason == reason)
+        some = f" for {listing(targets)}" if len(targets) < len(names) else ""
+        message = f"No paths were drawn{some}, because {reason}."
+        findings.append(Finding("closed-form", message, targets=targets if some else ()))
+    if draft is None:
+        return Draft(values, from_errors(rounding, np.inf), names, 0, findings=tuple(findings))
+    if len(live) < count:
+        placing = np.eye(len(names))[:, chosen]
+        # The same entries keep their intervals and findings, and the others get zeros.
+        wider = draft.mapped(lambda own: placing @ own, names)
+        draft = replace(wider, converged=draft.converged, findings=draft.findings)
+    draft = draft.shifted(values).noting(*findings)
+    plain = draft.plain and replace(draft.plain, error=draft.plain.error.plus_unshared(rounding))
+    return replace(draft, error=draft.error.plus_unshared(rounding), plain=plain)
+
+
+def _closed_form(contract: Contract, method: str) -> _Known | None:
+    """The price and its Greeks where no paths are needed, and otherwise None."""
+    forwards, times, strike = contract.discounted_forwards, contract.times, contract.adjusted_strike
+    if not (times.size and contract.volatility**2 > 0 and strike > 0):
         reason = "the payoff is certain, or linear in the prices still to be fixed"
-    elif times[0] == times[-1] and method != "plain":
-        reason, deviation = "only one price is still to be fixed", contract.step_variances[0] ** 0.5
-    elif (
-        abs(contract.boundary(contract.loadings(contract.discounted_forwards))[0]) > _NO_TIME_VALUE
-    ):
+    elif abs((bound := Bound.of(contract, contract.loadings(forwards))).boundary) > _NO_TIME_VALUE:
         reason = "the option is so far from the money that it has no time value"
+    elif times[0] == times[-1] and method != "plain":
+        return _Known(bound.values, bound.rounding, "only one price is still to be fixed")
     else:
         return None
-    price = black_formula(forward, contract.adjusted_strike, deviation, contract.sign)
-    rounding = 4 * EPS * (forward + abs(contract.adjusted_strike))
-    return _exact(price, min(rounding, price * EPS**0.5), reason)
+    forward = float(forwards.sum())
+    price = black_formula(forward, strike, 0, contract.sign)
+    delta = (forward / contract.spot + contract.today_delta) * contract.sign if price else 0.0
+    rounding = min(4 * EPS * (forward + abs(strike)), price * EPS**0.5), 4 * EPS * abs(delta)
+    return _Known(np.array([price, delta, 0, 0]), np.array([*rounding, 0, 0]), reason)
 
 
-def _exact(price: float, rounding: float, reason: str) -> Estimate:
-    """A price whose only error is rounding, with the reason as a finding."""
-    finding = Finding("closed-form", f"No paths were drawn, because {reason}.")
-    error = from_factor(np.array([[rounding]]), np.inf)
-    return finish(Draft(np.array([price]), error, (PRICE,), 0, is_scalar=True, findings=(finding,)))
-
-
-def _conditioned(excess: Conditional, stopping: Stopping, how: dict[str, Any]) -> Estimate:
-    """The closed-form lower bound, plus the price's excess over it on Sobol points."""
-    bound = excess.lower_bound
-    if excess.is_tight:
-        return _exact(bound, excess.rounding, "the average's main direction holds all its variance")
+def _conditioned(excess: Conditional, stopping: Stopping, options: _RunOptions) -> Draft:
+    """The entries' excess over their closed-form parts, on Sobol points."""
     if stopping.rtol is not None:
+        shares = np.array([0.999, *[_GREEK_SHARE] * 3])
+        sizes = np.array([np.abs(bound.values) * shares for bound in excess.bounds])
         # Few digits, so that a checkpoint's settings are the same on any machine.
-        relative = float(f"{0.999 * float(np.min(stopping.rtol)) * bound:.4g}")
-        stopping = replace(stopping, atol=max(stopping.atol or TINY, relative))
+        relative = [float(f"{stopping.rtol * size:.4g}") for size in sizes.T.ravel()]
+        atol = np.maximum(stopping.atol or TINY, relative[: len(excess.names)])
+        stopping = replace(stopping, atol=atol if len(atol) > 1 else atol[0])
     settings = Settings(
         controls="auto" if excess.means else None,
         means=excess.means,
         points="sobol",
         options=Options(check_means=False),
-        **how,
+        **options,
     )
-    draft = integrate(excess, standard_normal(len(excess.loadings) - 1), stopping, settings)
-    price = draft.shifted(bound)
-    price = replace(price, error=price.error.plus_unshared(np.array([excess.rounding])))
-    return _against_plain_paths(finish(price), excess.contract)
+    law = standard_normal(len(excess.central.loadings) - 1)
+    draft = integrate(excess, law, stopping, settings)
+    return _against_plain_paths(draft, [bound.contract for bound in excess.bounds])
 
 
-def _against_plain_paths(result: Estimate, contract: Contract) -> Estimate:
-    """Measure the gain from as many plain paths, not from draws that were already improved."""
-    error = from_factor(np.array([[contract.plain_deviation() / result.n**0.5]]), result.n - 1)
-    plain = replace(result.plain.draft, error=error)
-    context = result.draft.context._replace(skipped=("no-gain",), knows_tails=True)
-    return finish(replace(result.draft, plain=plain, context=context))
+def _on_paths(paths: Paths, stopping: Stopping, options: _RunOptions) -> Draft:
+    """The prices from simulated paths."""
+    blank = Accumulator(paths.means, check_means=False)
+    cheap = _CHEAP_PRICES // (len(paths.contracts[0].times) + len(paths.contracts) - 1)
+    stopping = replace(stopping, min_n=_LEAST_PATHS)
+    draft = run_simulator(paths, blank, stopping, cheap_draws=cheap, **options)
+    return _against_plain_paths(draft, paths.contracts) if paths.is_improved else draft
+
+
+def _against_plain_paths(draft: Draft, contracts: Sequence[Contract]) -> Draft:
+    """Measure the prices' gain from as many plain paths, not from draws already improved.
+
+    The Greeks keep the error of as many independent draws of their conditional values.
+    """
+    errors = (draft.plain or draft).error.standard_error.copy()
+    errors[: len(contracts)] = [each.plain_deviation() / draft.n**0.5 for each in contracts]
+    values = (draft.plain or draft).values
+    plain = Draft(values, from_errors(errors, draft.n - 1), draft.names, draft.n)
+    context = draft.context._replace(skipped=(*draft.context.skipped, "no-gain"), knows_tails=True)
+    return replace(draft, plain=plain, context=context)

@@ -1,19 +1,21 @@
 """An Asian option's terms, checked, and reduced to an option on the fixings still to come."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
+from cvmc.core.devices import to_host
 from cvmc.core.errors import InputError
-from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.options import require_choice
 from cvmc.simulation.stopping import positive
 
-PRICE = "price"
+QUANTITIES = ("price", "delta", "gamma", "vega")
+# Each strike has its own exercise boundary on every path, and the result has their covariance.
+MOST_STRIKES = 250
 # Past this standard deviation of the log price, no feasible number of paths finds the mean.
 _MOST_LOG_DEVIATION = 5.0
 # Past this rate times years, a rate or a time must have been given in the wrong unit.
@@ -28,7 +30,8 @@ _NODES, _REACH = 128, 8.0
 class Contract:
     """Pays ``max(sign·(average − strike), 0)``, where the average is of `known` and later prices.
 
-    The prices at `times`, which are positive and ascending, have the means `forwards`.
+    The prices at `times`, which are positive and ascending, have the means `forwards`. Of the
+    known prices, `fixed_today` are the `spot`, and move with it.
     """
 
     sign: int
@@ -38,12 +41,14 @@ class Contract:
     forwards: Array
     volatility: float
     discount: float
+    spot: float
+    fixed_today: int
 
     @classmethod
     def of(
         cls,
         spot: float,
-        strike: float,
+        strike: ArrayLike,
         rate: float,
         volatility: float,
         fixing_times: ArrayLike,
@@ -54,9 +59,9 @@ class Contract:
     ) -> "Contract":
         """Check the terms as `asian` takes them. A fixing at time 0 is known: it is the spot."""
         require_choice("kind", kind, ("call", "put"))
-        spot = positive("spot", spot, is_scalar=True)
+        spot = positive("spot", to_host(spot)[()].tolist(), is_scalar=True)
         rate, dividend = _number("rate", rate), _number("dividend", dividend)
-        strike, volatility = _number("strike", strike, 0), _number("volatility", volatility, 0)
+        struck, volatility = _number("strike", strike, 0), _number("volatility", volatility, 0)
         times = np.sort(
             _vector("fixing_times", fixing_times, "times in years; for m fixings up to time T, "
             "[T * i / m for i in range(1, m + 1)]")
@@ -89,26 +94,47 @@ class Contract:
                 f"rate·time ≤ {_MOST_GROWTH:g}). Give fractions, as 0.2 for 20%, and times in "
                 "years."
             )
-        known = np.concatenate([past, np.full(np.count_nonzero(times == 0), spot)])
+        today = int(np.count_nonzero(times == 0))
+        known = np.concatenate([past, np.full(today, spot)])
         times = times[times > 0]
         forwards = spot * np.exp((rate - dividend) * times)
         sign = 1 if kind == "call" else -1
-        return cls(sign, strike, known, times, forwards, volatility, math.exp(-rate * paid))
+        return cls(
+            sign, struck, known, times, forwards, volatility, math.exp(-rate * paid), spot, today
+        )
+
+    def ladder(self, strikes: ArrayLike) -> list["Contract"]:
+        """This contract at each of the `strikes`, which are checked."""
+        numbers = _vector("strike", strikes, "one strike, or a ladder of them")
+        if not 0 < len(numbers) <= MOST_STRIKES:
+            raise InputError(
+                f"strike has {len(numbers):,} entries, and the limit is from 1 to {MOST_STRIKES}. "
+                "Price a longer ladder in parts."
+            )
+        distinct, counts = np.unique(numbers, return_counts=True)
+        if counts.max() > 1:
+            raise InputError(f"strike holds {distinct[counts.argmax()]:g} twice. List it once.")
+        return [replace(self, strike=_number("strike", each, 0)) for each in numbers.tolist()]
 
     @property
     def fixings(self) -> int:
         """The number of prices in the average, past and future."""
         return len(self.known) + len(self.times)
 
-    @property
+    @cached_property
     def discounted_forwards(self) -> Array:
         """Each later fixing's forward price, discounted and divided by the number of fixings."""
         return self.forwards * (self.discount / self.fixings)
 
-    @property
+    @cached_property
     def adjusted_strike(self) -> float:
         """The discounted strike, less what the known fixings add to the average."""
         return self.discount * (self.strike - float(self.known.sum()) / self.fixings)
+
+    @property
+    def today_delta(self) -> float:
+        """How fast the adjusted strike falls as the spot rises."""
+        return self.discount * self.fixed_today / self.fixings
 
     @cached_property
     def step_variances(self) -> Array:
@@ -123,25 +149,28 @@ class Contract:
         loadings: Array = covariances / (weights @ covariances) ** 0.5
         return loadings
 
-    def boundary(self, loadings: Array, factors: Array | None = None, start: float = 0.0) -> Array:
-        """The exercise boundary: for each column of `factors`, the z that is at the money.
+    def boundary(self, loadings: Array, amounts: Array | None = None, start: float = 0.0) -> Array:
+        """The exercise boundary: for each column of `amounts`, the z that is at the money.
 
-        That is, Σ forward·factor·exp(loading·z − loading²/2) = adjusted strike. The logarithm of
-        the sum is convex and nearly straight, so Newton's method takes two or three steps.
+        That is, Σ amount·exp(loading·z − loading²/2) = adjusted strike; by default the amounts are
+        the discounted forwards. The logarithm of the sum is convex and nearly straight, so Newton's
+        method takes two or three steps.
         """
-        log_terms = np.log(self.discounted_forwards / self.adjusted_strike) - loadings**2 / 2
-        factors = np.ones((len(loadings), 1)) if factors is None else factors
-        powers, z = np.array([np.ones(len(loadings)), loadings]), np.array([start])
+        amounts = self.discounted_forwards[:, None] if amounts is None else amounts
+        powers = np.exp(loadings * (start - loadings / 2)) / self.adjusted_strike
+        powers = np.array([powers, powers * loadings])
+        total, slope = powers @ amounts
+        z: Array = np.zeros(len(total))
         for _ in range(_MOST_NEWTON_STEPS):
-            terms = np.multiply.outer(loadings, z)
-            terms += log_terms[:, None]
-            total, slope = powers @ (np.exp(terms, out=terms) * factors)
             step = np.log(total) * total / slope
             z = z - step
             # The error of z is then about step², and a price is stationary in it.
             if np.abs(step).max() < 1e-4:
                 break
-        return z
+            terms = np.multiply.outer(loadings, z)
+            np.exp(terms, out=terms)
+            total, slope = powers @ np.multiply(terms, amounts, out=terms)
+        return z + start
 
     def plain_deviation(self) -> float:
         """About the standard deviation of a path's payoff, by quadrature in its main direction."""
@@ -154,15 +183,15 @@ class Contract:
             @ (self.discounted_forwards / self.adjusted_strike)
             - 1
         )
-        chances = np.exp(-z * z / 2) * (high - low) / _NODES / math.tau**0.5
+        chances = normal_density(z) * (high - low) / _NODES
         mean = chances @ gaps
         unpaid = math.erfc(-low / 2**0.5) / 2
         return self.adjusted_strike * math.sqrt(chances @ (gaps - mean) ** 2 + unpaid * mean**2)
 
 
-def as_price(values: Array) -> Columns:
-    """`values` as the one target, named for results and messages."""
-    return Columns("values", values[:, None], (PRICE,), is_vector=True)
+def normal_density(z: Array) -> Array:
+    """The standard normal density."""
+    return np.asarray(np.exp(-z * z / 2) / math.tau**0.5)
 
 
 def black_formula(forward: float, strike: float, deviation: float, sign: int) -> float:
@@ -174,9 +203,9 @@ def black_formula(forward: float, strike: float, deviation: float, sign: int) ->
     return sign * (forward * above - strike * below)
 
 
-def _number(name: str, given: float, least: float = -math.inf) -> float:
+def _number(name: str, given: ArrayLike, least: float = -math.inf) -> float:
     """`given` as one finite float of at least `least`."""
-    number = np.asarray(given)
+    number = to_host(given)
     if number.ndim or number.dtype.kind not in "fiu" or not np.isfinite(number) or number < least:
         raise InputError(f"{name} is {given!r}. Give a finite number{', 0 or more' * (not least)}.")
     return float(number)
@@ -184,7 +213,7 @@ def _number(name: str, given: float, least: float = -math.inf) -> float:
 
 def _vector(name: str, given: ArrayLike, meaning: str) -> Array:
     """`given` as a vector of finite floats; `meaning` describes them in the message."""
-    numbers = np.asarray(given)
+    numbers = to_host(given)
     if numbers.ndim != 1 or numbers.dtype.kind not in "fiu" or not np.isfinite(numbers).all():
         raise InputError(f"{name} is {given!r:.60}. Give a sequence of finite numbers: {meaning}.")
     return numbers.astype(float)

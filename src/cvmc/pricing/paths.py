@@ -1,15 +1,17 @@
 """Simulated price paths, with the option on their geometric average as the control."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from cvmc.core.arrays import Array
+from cvmc.core.arrays import TINY, Array
 from cvmc.core.inputs.columns import Columns
-from cvmc.pricing.contract import Contract, as_price, black_formula
+from cvmc.core.rng import stream
+from cvmc.pricing.contract import Contract, black_formula
 
 # Paths are built in tiles of about this many prices, which stay in the processor's cache.
 _TILE = 1 << 15
@@ -17,48 +19,55 @@ _TILE = 1 << 15
 _LEAST_TILE_PATHS = 256
 # An option that is this many standard deviations from the money has its paths moved there.
 _IMPORTANCE_SAMPLING_FROM = 2.0
+# A ladder's coefficients are fitted on this many paths, from a stream that no run uses.
+_FITTED_PATHS, _FITTED_STREAM = 2048, (0, 2)
 
 
 @dataclass(frozen=True)
 class Paths:
-    """A simulator of (payoff, geometric payoff), or without `has_control` of the payoff alone.
+    """A simulator of the payoffs of a ladder of `contracts`, whose columns are `names`.
 
-    Under the geometric control, far from the money, the paths are drawn around the strike and both
-    payoffs are multiplied by the likelihood ratio, which leaves their means as they are.
+    If it `has_control`, one strike comes with its geometric payoff. In a ladder, each strike's own
+    is subtracted here: a regression on them all would rest on the few paths between two strikes.
+    Far from the money, a strike's paths are then also moved to it, and both payoffs are multiplied
+    by the likelihood ratio, which leaves their means as they are.
     """
 
-    contract: Contract
+    contracts: Sequence[Contract]
+    names: tuple[str, ...]
     has_control: bool
 
     @property
     def means(self) -> dict[str, float] | None:
-        """The control's exact price. It averages the later fixings alone, which tracks best."""
-        if not self.has_control:
-            return None
-        contract, count = self.contract, len(self.contract.times)
-        log_mean, deviation = log_average(contract, count)
-        forward = math.exp(log_mean + deviation**2 / 2) * contract.discount * count
-        price = black_formula(
-            forward / contract.fixings, contract.adjusted_strike, deviation, contract.sign
-        )
-        return {"geometric": price}
+        """The exact price of the control that the simulator returns, if it returns one."""
+        is_returned = self.has_control and len(self.contracts) == 1
+        return {"geometric": float(self._geometric_prices[0, 0])} if is_returned else None
 
-    @cached_property
-    def shift(self) -> float:
-        """The importance sampler's shift of the geometric average, in standard deviations."""
-        if not self.has_control:
-            return 0.0
-        distance = float(self.contract.boundary(self._loadings)[0])
-        return distance if self.contract.sign * distance > _IMPORTANCE_SAMPLING_FROM else 0.0
+    @property
+    def is_improved(self) -> bool:
+        """Whether the values that it returns vary less than plain payoffs."""
+        return self.has_control and (len(self.contracts) > 1 or bool(self._shifts.any()))
 
     def __call__(
         self, rng: np.random.Generator, size: int
     ) -> tuple[Columns, dict[str, Array] | None]:
-        """The discounted payoffs of `size` paths, and their controls."""
-        contract, count = self.contract, len(self.contract.times)
+        """The discounted payoffs of `size` paths, and their control."""
+        payoffs, controls = self._payoffs(rng, size)
+        if controls is not None and len(controls) > 1:
+            controls -= self._geometric_prices
+            payoffs -= np.multiply(controls, self._coefficients, out=controls)
+            controls = None
+        values = Columns("values", payoffs.T, self.names, is_vector=len(payoffs) == 1)
+        return values, None if controls is None else {"geometric": controls[0]}
+
+    def _payoffs(self, rng: np.random.Generator, size: int) -> tuple[Array, Array | None]:
+        """The (strikes, size) payoffs on the arithmetic average, and on the geometric."""
+        contract, count = self.contracts[0], len(self.contracts[0].times)
         steps, variances = np.sqrt(contract.step_variances), contract.volatility**2 * contract.times
-        weights = contract.discounted_forwards * np.exp(self.shift * self._loadings - variances / 2)
-        sums, tile = np.empty((2, size)), max(_TILE // count, _LEAST_TILE_PATHS)
+        shifts, own = np.unique(self._shifts, return_inverse=True)
+        moves = np.multiply.outer(shifts, self._loadings) - variances / 2
+        weights = contract.discounted_forwards * np.exp(moves)
+        sums, tile = np.empty((1 + len(shifts), size)), max(_TILE // count, _LEAST_TILE_PATHS)
         # Normals are most of the cost, and this generator makes them a fifth quicker.
         rng = np.random.Generator(np.random.SFC64(rng.integers(1 << 63, size=3)))
         for start in range(0, size, tile):
@@ -66,29 +75,60 @@ class Paths:
             walks *= steps[:, None]
             for before, after in pairwise(walks):  # several times quicker than cumsum
                 after += before
-            walks.sum(axis=0, out=sums[1, start : start + tile])
-            np.matmul(weights, np.exp(walks, out=walks), out=sums[0, start : start + tile])
+            walks.sum(axis=0, out=sums[0, start : start + tile])
+            np.matmul(weights, np.exp(walks, out=walks), out=sums[1:, start : start + tile])
+        payoffs = self._paid(sums[1:][own])
         if not self.has_control:
-            return as_price(self._payoff(sums[0])), None
-        noise = sums[1] / count
-        payoff = self._payoff(sums[0])
-        control = self._payoff(count * np.exp(noise + np.log(weights).mean()))
-        if self.shift:
-            ratio = np.exp(-self.shift * (noise / self._loadings.mean() + self.shift / 2))
-            payoff, control = payoff * ratio, control * ratio
-        return as_price(payoff), {"geometric": control}
+            return payoffs, None
+        noise, shifts = sums[0] / count, shifts[:, None]
+        levels = count * np.exp(np.log(weights).mean(axis=1))
+        controls = self._paid(np.multiply.outer(levels[own], np.exp(noise)))
+        if shifts.any():
+            ratios = np.exp(-shifts * (noise / self._loadings.mean() + shifts / 2))[own]
+            payoffs *= ratios
+            controls *= ratios
+        return payoffs, controls
+
+    def _paid(self, averages: Array) -> Array:
+        """The payoffs, written over the later fixings' discounted part of the average."""
+        averages -= np.array([[each.adjusted_strike] for each in self.contracts])
+        if self.contracts[0].sign < 0:
+            np.negative(averages, out=averages)
+        return np.asarray(np.maximum(averages, 0, out=averages))
+
+    @cached_property
+    def _geometric_prices(self) -> Array:
+        """The controls' exact prices. They average the later fixings alone, which tracks best."""
+        contract, count = self.contracts[0], len(self.contracts[0].times)
+        log_mean, deviation = log_average(contract, count)
+        forward = math.exp(log_mean + deviation**2 / 2) * contract.discount * count
+        forward /= contract.fixings
+        return np.array(
+            [[black_formula(forward, c.adjusted_strike, deviation, c.sign)] for c in self.contracts]
+        )
+
+    @cached_property
+    def _coefficients(self) -> Array:
+        """The slope of each strike's payoff on its own control."""
+        payoffs, controls = self._payoffs(stream(*_FITTED_STREAM), _FITTED_PATHS)
+        assert controls is not None
+        controls -= controls.mean(axis=1, keepdims=True)
+        squares = np.maximum(np.vecdot(controls, controls), TINY)
+        return np.asarray(np.vecdot(payoffs, controls) / squares)[:, None]
+
+    @cached_property
+    def _shifts(self) -> Array:
+        """The importance sampler's shifts of the geometric average, in standard deviations."""
+        if not self.has_control:
+            return np.zeros(len(self.contracts))
+        distances = np.concatenate([each.boundary(self._loadings) for each in self.contracts])
+        is_far = self.contracts[0].sign * distances > _IMPORTANCE_SAMPLING_FROM
+        return np.where(is_far, distances, 0.0)
 
     @cached_property
     def _loadings(self) -> Array:
         """Each log price's covariance with the standardised log of the geometric average."""
-        return self.contract.loadings(np.ones(len(self.contract.times)))
-
-    def _payoff(self, average: Array) -> Array:
-        """The discounted payoff, given the later fixings' discounted part of the average."""
-        payoff: Array = np.maximum(
-            self.contract.sign * (average - self.contract.adjusted_strike), 0
-        )
-        return payoff
+        return self.contracts[0].loadings(np.ones(len(self.contracts[0].times)))
 
 
 def log_average(contract: Contract, fixings: int) -> tuple[float, float]:

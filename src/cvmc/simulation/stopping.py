@@ -17,7 +17,7 @@ from cvmc.core.errors import InputError
 from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.counts import whole_number as whole_number
 from cvmc.core.inputs.options import require_confidence_level, tolerance_for
-from cvmc.core.result import Estimate, finish
+from cvmc.core.result import Estimate
 
 #: One tolerance for all the targets, one for each in turn, or a dict by their names.
 Tolerance: TypeAlias = ArrayLike | Mapping[str, float] | None
@@ -253,13 +253,6 @@ class Stopping:
             return draft
         message = f"The run stopped at {limit}. {self._shortfall(look)}"
         return draft.noting(Finding("not-converged", message, doubt=True))
-
-    def concluded(self, result: Estimate, converged: bool, limit: str) -> Estimate:
-        """`ended`, for a result that the driver did not make."""
-        if not self.has_tolerance:
-            return result
-        look = Look(result, result.n, result.draft.standard_error)
-        return finish(self.ended(look, converged, limit))
 
     def forecast(self, result: Estimate) -> Array:
         """For each target, the factor on the draws that should meet its tolerance."""
