@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
@@ -10,7 +10,7 @@ from cvmc.core.accumulator import Coefficients, estimate_rows
 from cvmc.core.arrays import Table
 from cvmc.core.by_level import estimate_by_level, means_by_level, overall_means, split
 from cvmc.core.draft import Draft
-from cvmc.core.errors import InputError
+from cvmc.core.errors import ControlMeanError, InputError
 from cvmc.core.findings import warn_of
 from cvmc.core.inputs.alignment import require_aligned
 from cvmc.core.inputs.declared import declare_means
@@ -68,8 +68,8 @@ def estimate(
         With `distribution`, cross-fit copies of this in place of cvmc's own polynomials and kernel.
     by : (n,) labels, optional
         Estimate within each level of this column. A control's overall mean does not hold within a
-        level, so controls are used only if `means` is a mapping from each level to its own means,
-        or with `means_within`.
+        level, so controls are used only if `means` or `distribution` is a mapping from each level
+        to its own, or with `means_within`.
     means_within : bool
         Declares that `means` or `distribution` holds within every level of `by`, as it does when
         the levels are scenarios that draw the controls alike.
@@ -137,21 +137,23 @@ def estimate(
         statistic, columns = statistic.bound_to(rows.values, values)
         rows = rows if columns is rows.values else replace(rows, values=columns)
 
-    def draft_of(rows: Rows, means: Means | None) -> Draft:
+    argument, known = ("means", means) if distribution is None else ("distribution", distribution)
+
+    def draft_of(rows: Rows, known: Any) -> Draft:
         if distribution is None:
-            return estimate_rows(rows, means, options, statistic)
-        return _with_distribution(rows.on_host(), distribution, options, statistic, model)
+            return estimate_rows(rows, known, options, statistic)
+        return _with_distribution(rows.on_host(), known, options, statistic, model)
 
     if by is None:
         if means_within:
             raise InputError("means_within describes the levels of by. Give by, or leave it out.")
-        draft = draft_of(rows, means)
+        draft = draft_of(rows, known)
     else:
         require_aligned({"values": values, "controls": controls, "groups": groups, "by": by})
         places = split(by, rows.n)
-        own = means_by_level(means, list(places))
-        if own or means_within or (means is None and distribution is None):
-            draft = estimate_by_level(rows, places, own or dict.fromkeys(places, means), draft_of)
+        own = means_by_level(known, list(places), argument)
+        if own or means_within or known is None:
+            draft = estimate_by_level(rows, places, own or dict.fromkeys(places, known), draft_of)
         else:
             if distribution is None:
                 declare_means(means, rows.controls)
@@ -160,7 +162,7 @@ def estimate(
             )
             rows = replace(rows, controls=no_controls(rows.n))
             draft = estimate_by_level(rows, places, dict.fromkeys(places), plain).noting(
-                overall_means("means_within=True", "give means as a mapping by level")
+                overall_means("means_within=True", f"give {argument} as a mapping by level")
             )
     result = finish(draft)
     warn_of(result.findings)
@@ -180,5 +182,17 @@ def _with_distribution(
     from cvmc.statistics import Quantile, Shortfall
 
     if isinstance(statistic, Quantile | Shortfall) and rows.controls.width == 1 and model is None:
-        return estimate_tail(rows, distribution, options, statistic)
+        cause = (
+            f"The draws of {rows.controls.names[0]!r} do not seem to follow distribution, from "
+            "which the means of some functions of them were found. "
+        )
+        try:
+            draft = estimate_tail(rows, distribution, options, statistic)
+        except ControlMeanError as error:
+            raise ControlMeanError(f"{cause}{error}") from None
+        findings = (
+            replace(f, message=cause + f.message) if f.code == "doubtful-mean" else f
+            for f in draft.findings
+        )
+        return replace(draft, findings=tuple(findings))
     return estimate_study(rows, distribution, options, model=model, statistic=statistic)

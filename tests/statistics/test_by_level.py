@@ -7,6 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import cvmc
 from cvmc.statistics import Quantile
@@ -101,3 +102,26 @@ def test_dates_are_levels_that_json_can_hold(frame):
     days = pd.to_datetime(frame.region.map({"north": "2020-01-01", "south": "2021-01-01"}))
     record = json.loads(json.dumps(cvmc.estimate(frame.y, by=days).to_dict()))
     assert record["estimates"][1]["group"].startswith("2021-01-01")
+
+
+def test_each_level_may_have_its_own_distribution(frame):
+    laws = {level: stats.norm(mean) for level, mean in MEANS.items()}
+    result = cvmc.estimate(
+        frame.y, frame.x, distribution=laws, by=frame.region, statistic=Quantile(0.9)
+    )
+    assert_near(result, stats.norm([0, 1], 1.01**0.5).ppf(0.9))
+    assert (result.variance_reduction_factor > 3).all()
+
+
+def test_levels_may_get_different_numbers_of_controls_from_one_distribution(rng):
+    z, by = rng.standard_normal(3200), np.repeat(["few", "many"], [200, 3000])
+    options = {"distribution": stats.norm(), "statistic": Quantile(0.95)}
+    result = cvmc.estimate(np.exp(z), z, by=by, means_within=True, **options)
+    alone = [cvmc.estimate(np.exp(own), own, **options) for own in (z[:200], z[200:])]
+    assert len(alone[0].controls) < len(alone[1].controls) == len(result.controls)
+    assert_allclose(result.value, [own.value for own in alone])
+
+
+def test_the_tail_plot_names_the_level(frame):
+    result = cvmc.estimate(frame.y, by=frame.region, statistic=Quantile(0.9))
+    assert cvmc.plot.tail(result, target="south").get_xlabel() == "y, south"

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import cvmc
 from cvmc.statistics import Regression
@@ -78,3 +79,11 @@ def test_an_unrepresentative_anchor_is_reported(rng):
 def test_a_regression_without_an_answer_is_refused(change, statistic, cause, rng):
     with pytest.raises(cvmc.InputError, match=cause):
         cvmc.estimate(survey(rng, 200).assign(**change), statistic=statistic)
+
+
+def test_an_expectation_has_a_plain_error_although_the_intercept_is_constant():
+    result = cvmc.expect(
+        lambda x: {"y": x**3, "x": x}, stats.norm(), statistic=Regression("x"), n=4096, rng=1
+    )
+    # The residual is x³ − 3x, whose variance is 6.
+    assert_allclose(result.plain.standard_error[0], (6 / result.n) ** 0.5, rtol=0.2)

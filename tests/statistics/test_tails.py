@@ -14,7 +14,7 @@ from cvmc.core.inputs.columns import as_columns
 from cvmc.core.statistic import anchor
 from cvmc.core.uncertainty import from_errors
 from cvmc.statistics import Quantile, Shortfall
-from tests.assertions import assert_near, codes, covers
+from tests.assertions import assert_near, assert_rate_at_least, codes, covers
 
 LEVELS = [0.01, 0.25, 0.5, 0.9, 0.999]
 
@@ -212,3 +212,66 @@ def test_a_delta_gamma_law_of_unlike_terms_matches_its_draws(rng):
 def test_bad_greeks_are_refused(arguments, cause):
     with pytest.raises(cvmc.InputError, match=cause):
         cvmc.delta_gamma(*arguments)
+
+
+@pytest.mark.parametrize("statistic", [Quantile([0.5, 0.9]), Shortfall(0.9), Shortfall(0.1, True)])
+@pytest.mark.parametrize("extra", ["weights", "groups", "ties", None])
+def test_a_large_plain_table_gives_what_all_the_knots_do(statistic, extra, rng):
+    n = 24_000
+    x = rng.gamma(9, size=(n, 2))
+    x = x.round() if extra == "ties" else x
+    given = {"weights": rng.random(n), "groups": np.arange(n) // 300}
+    extras = {extra: given[extra]} if extra in given else {}
+    quick = cvmc.estimate(x, statistic=statistic, **extras)
+    whole = cvmc.Accumulator(statistic=statistic).update(x, **extras).estimate()
+    assert_allclose(quick.value, whole.value, rtol=1e-12)
+    gaps = np.subtract(quick.confidence_interval(), whole.confidence_interval())
+    assert (np.abs(gaps) <= whole.standard_error / 2).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_shortfall_covers_when_a_limit_nearly_fills_its_tail(sign, rng):
+    # 9% of the losses reach the limit, so 10% do in about one sample of six.
+    statistic, truth = Shortfall(0.5 + 0.4 * sign, lower=sign < 0), np.log(10) + 0.1
+    losses = (np.minimum(rng.exponential(size=600), -np.log(0.09)) for _ in range(60))
+    filled = [x for x in losses if np.mean(x == x.max()) > 0.1]
+    results = [cvmc.estimate(sign * x, statistic=statistic) for x in filled]
+    assert {result.value for result in results} == {-sign * np.log(0.09)}
+    # These samples hold nearly all the misses on one side, which are 2.5% of the whole.
+    assert_rate_at_least([covers(result, sign * truth) for result in results], 0.85)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_shortfall_well_inside_a_limit_is_that_limit(sign, rng):
+    z = rng.standard_normal(2000)
+    statistic = Shortfall(0.5 + 0.45 * sign, lower=sign < 0)
+    result = cvmc.estimate(sign * np.minimum(z, 0.3), z, 0, statistic=statistic)
+    assert (result.value, result.standard_error) == (sign * 0.3, 0)
+    assert [f.doubt for f in result.findings if f.code == "constant-values"] == [False]
+
+
+def test_a_shortfall_is_unbounded_where_its_quantile_is(rng):
+    result = cvmc.estimate(rng.exponential(size=100), statistic=Shortfall([0.5, 0.99]))
+    assert np.isfinite(result.confidence_interval()).tolist() == [[True, True], [True, False]]
+    assert result["value es99"].confidence_interval()[1] == np.inf
+
+
+def test_a_quantile_that_is_unbounded_on_both_sides_has_an_error():
+    result = cvmc.estimate([1.0, 2.0, 5.0], statistic=Quantile(0.5))
+    assert result.confidence_interval() == (-np.inf, np.inf)
+    assert result.standard_error > 0
+
+
+def test_few_rows_is_rare_for_a_light_tail_and_usual_for_a_heavy_one(rng):
+    def quiet(draw):
+        results = (cvmc.estimate(draw(1000), statistic=Shortfall(0.95)) for _ in range(60))
+        return np.array(["few-rows" not in codes(result) for result in results])
+
+    assert_rate_at_least(quiet(lambda n: rng.exponential(size=n)), 0.95)
+    assert_rate_at_least(~quiet(lambda n: rng.pareto(1.5, n)), 0.7)
+
+
+def test_a_wrong_distribution_is_named_as_the_cause(rng):
+    z = rng.standard_normal(5000)
+    with pytest.raises(cvmc.ControlMeanError, match="do not seem to follow distribution"):
+        cvmc.estimate(np.exp(z), z, distribution=stats.norm(1), statistic=Quantile(0.9))

@@ -35,6 +35,8 @@ Coefficients: TypeAlias = ArrayLike | Mapping[str, float | Sequence[float]] | Es
 _THREADED_SOLVES = 256
 # A statistic's columns are computed in pieces of this many numbers, which bounds their memory.
 _PIECE_SIZE = 8 * TILE_SIZE
+# Below this many rows, summing fewer of a statistic's columns saves next to nothing.
+_MANY_ROWS = 20_000
 _TABLES = Context(can_reorder=True)
 
 
@@ -48,7 +50,8 @@ def estimate_rows(
     """The draft of `estimate`, for rows that are already read."""
     _require_rows(rows.n)
     require_affordable(rows.n, rows.controls.width)
-    schema = Schema.of(rows, means, options, statistic)
+    is_plain = not rows.controls.width and options.coefficients is None
+    schema = Schema.of(rows, means, options, statistic, is_plain and rows.n >= _MANY_ROWS)
     if schema.equation is not MEAN:
         if rows.n > schema.piece_length:
             summary = Summary.of_sums(schema.extended(schema.stream_for(rows), rows).total())
@@ -79,12 +82,20 @@ class Schema:
 
     @classmethod
     def of(
-        cls, rows: Rows, means: Means | None, options: Options, statistic: Statistic | None
+        cls,
+        rows: Rows,
+        means: Means | None,
+        options: Options,
+        statistic: Statistic | None,
+        unadjusted: bool = False,
     ) -> "Schema":
-        """The schema of these rows, on which it anchors the statistic."""
+        """The schema of these rows, on which it anchors the statistic.
+
+        With `unadjusted`, no other rows may follow and there may be no controls.
+        """
         declared, has_groups = declare_means(means, rows.controls), rows.labels is not None
         names, equation = rows.values.names, anchor(statistic, rows.values, rows.weights)
-        columns = rows.values
+        columns, equation = rows.values, equation.unadjusted() if unadjusted else equation
         if equation is not MEAN:
             columns = equation.columns(columns.sliced(slice(1)).on_host())
         summed, is_scalar = columns.names, columns.is_vector

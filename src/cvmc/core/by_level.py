@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,14 @@ from cvmc.core.inputs.levels import read_levels
 from cvmc.core.inputs.rows import Rows, concatenated
 from cvmc.core.jackknife import Replicates
 from cvmc.core.joining import joined, renamed
-from cvmc.core.means import Means
 from cvmc.core.records import Control
 from cvmc.core.sums.layout import BLOCKS
 
 # The covariance of this many entries takes 200 MB.
 MOST_ENTRIES = 5_000
 
-Estimator = Callable[[Rows, Means | None], Draft]
+# Its second argument is what is known of the controls: their means, or their distribution.
+Estimator = Callable[[Rows, Any], Draft]
 
 
 def split(by: Any, n: int) -> dict[Hashable, Array]:
@@ -53,13 +54,15 @@ def require_few_entries(count: int) -> None:
         )
 
 
-def means_by_level(means: Any, levels: Sequence[Hashable]) -> dict[Hashable, Means] | None:
-    """Each level's means, if `means` is a mapping or a series that is keyed by the levels."""
+def means_by_level(
+    means: Any, levels: Sequence[Hashable], argument: str = "means"
+) -> dict[Hashable, Any] | None:
+    """Each level's means or law, if `means` is a mapping or a series that is keyed by level."""
     given = dict(means.items()) if hasattr(means, "items") else {}
     if not any(level in given for level in levels):
         return None
     if missing := [level for level in levels if level not in given]:
-        raise InputError(f"means is keyed by level, but has no entry for {listing(missing)}.")
+        raise InputError(f"{argument} is keyed by level, but has no entry for {listing(missing)}.")
     return {level: given[level] for level in levels}
 
 
@@ -85,7 +88,7 @@ def within(level: Hashable) -> Iterator[None]:
 def estimate_by_level(
     rows: Rows,
     places: Mapping[Hashable, Array],
-    means: Mapping[Hashable, Means | None],
+    means: Mapping[Hashable, object],
     estimator: Estimator,
 ) -> Draft:
     """Run the estimator on each level's rows, with that level's means."""
@@ -113,8 +116,11 @@ def side_by_side(drafts: Mapping[Hashable, Draft]) -> Draft:
 
     A single number is named by its level alone.
     """
-    parts = []
+    parts, most = [], max(len(draft.coefficients) for draft in drafts.values())
     for level, draft in drafts.items():
+        if lacking := most - len(draft.coefficients):  # a law's controls depend on the level's rows
+            padded = np.pad(draft.coefficients, ((0, lacking), (0, 0)))
+            draft = replace(draft, adjustment=draft.adjustment._replace(coefficients=padded))
         names = [str(level) if draft.is_scalar else f"{name}[{level}]" for name in draft.names]
         keys = {"target": draft.names, **draft.keys, "group": [level] * len(names)}
         findings = tuple(
@@ -143,7 +149,8 @@ def _least_likely_controls(drafts: Mapping[Hashable, Draft]) -> list[Control]:
         for level, draft in drafts.items()
     ]
     return [
-        max(same, key=lambda own: abs(np.nan_to_num(own.t_statistic))) for same in zip(*records)
+        max(filter(None, same), key=lambda own: abs(np.nan_to_num(own.t_statistic)))
+        for same in zip_longest(*records)
     ]
 
 

@@ -54,6 +54,9 @@ class Context(NamedTuple):
         Whether an adjusted proportion gets the binomial interval at its own effective size.
     shown_keys : tuple of str
         The numeric `keys` that the printed table shows after the interval.
+    has_products : bool
+        Whether the summed columns are squares, products or excesses, whose tails are long even if
+        the values are normal. `few-rows` then asks for half the degrees of freedom.
     """
 
     unit: str = "row"
@@ -65,6 +68,7 @@ class Context(NamedTuple):
     skipped: tuple[str, ...] = ()
     has_effective_size: bool = False
     shown_keys: tuple[str, ...] = ()
+    has_products: bool = False
 
 
 class Intervals(Protocol):

@@ -24,6 +24,10 @@ class Equation(ABC):
     def solve(self, means: Draft) -> Draft:
         """The statistic and its error, from the estimated means of those columns."""
 
+    def unadjusted(self) -> "Equation":
+        """This equation in fewer columns, if it will see only the anchor's own plain means."""
+        return self
+
 
 class Statistic(ABC):
     """Something to estimate in place of the mean. Pass an instance as `statistic`.

@@ -96,8 +96,8 @@ class Grid:
         The first knot at which the anchor's share reaches the level.
     anchor_quantile : float
         The anchor's quantile, as ``numpy.quantile`` gives it.
-    worth : float
-        The unweighted draws that one row is worth at this level.
+    worth, size : float
+        The unweighted draws that one row, and the whole anchor, is worth at this level.
     points, shares : arrays
         An outline of the anchor's distribution function.
     """
@@ -112,6 +112,7 @@ class Grid:
     centre: int
     anchor_quantile: float
     worth: float
+    size: float
     points: Array
     shares: Array
 
@@ -120,9 +121,19 @@ class Grid:
         """Whether any knot but the lowest is a repeated value."""
         return bool(self._is_jump[1:].any())
 
-    def indicators(self, values: Columns) -> Array:
-        """A (K, n) table of whether each value is at or below each knot."""
-        return np.asarray(np.asarray(values.vector(self.column), float) <= self.knots[:, None])
+    @property
+    def ends_in_atom(self) -> bool:
+        """Whether the highest knot is a repeated value."""
+        return bool(self._is_jump[-1])
+
+    @property
+    def middle(self) -> slice:
+        """The two knots between which the anchor's share reaches the level."""
+        return slice(self.centre - 1, self.centre + 1)
+
+    def indicators(self, values: Columns, chosen: slice = slice(None)) -> Array:
+        """A (K, n) table of whether each value is at or below each knot, or each chosen one."""
+        return np.asarray(np.asarray(values.vector(self.column), float) <= self.knots[chosen, None])
 
     def is_anchor(self, shares: Array) -> bool:
         """Whether these estimated shares are the anchor's own, with nothing adjusted."""
@@ -243,7 +254,9 @@ class Anchor:
     @classmethod
     def of(cls, values: Array, weights: Array | None) -> "Anchor":
         if weights is None:
-            return cls(np.sort(values), np.arange(1, len(values) + 1) / len(values), None)
+            running = np.arange(1.0, len(values) + 1)
+            running /= len(values)
+            return cls(np.sort(values), running, None)
         order = np.argsort(values)
         order = order[weights[order] != 0]
         running = np.cumsum(weights[order])
@@ -278,11 +291,12 @@ class Anchor:
             level,
             knots,
             np.where(counts > 0, self.running[counts - 1], 0.0),
-            np.array([_atom_spacing(ordered[a:b]) for a, b in pairwise(counts)]),
+            np.array([self._grain and _atom_spacing(ordered[a:b]) for a, b in pairwise(counts)]),
             self._grain,
             int(knots.searchsorted(ordered[middle])),
             float(quantile),
             size / n,
+            size,
             points,
             self.running[ordered.searchsorted(points, "right") - 1],
         )
@@ -297,9 +311,11 @@ class Anchor:
 
     @lazy
     def _grain(self) -> float:
-        gaps = np.diff(self.ordered)
-        if gaps.all() and (self.ordered != self.ordered.round()).any():
+        ordered = self.ordered
+        has_fractions = any((part != part.round()).any() for part in (ordered[:64], ordered))
+        if has_fractions and (ordered[1:] != ordered[:-1]).all():
             return 0.0
+        gaps = np.diff(ordered)
         return float(gaps[gaps > 0].min()) if gaps.any() else 0.0
 
     @lazy

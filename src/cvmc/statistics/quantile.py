@@ -27,6 +27,8 @@ from cvmc.statistics.knots import (
 LEAST_BEYOND = 10
 # The level at which the band gives the slope of the quantile function (Woodruff, 1952).
 SLOPE_LEVEL = 0.95
+# With this many draws beyond the quantile, a share's error changes by under 5% across the interval.
+_STEADY_BEYOND = 400
 
 
 @dataclass(frozen=True)
@@ -214,6 +216,10 @@ class _Indicators(Equation):
         )
         return Columns("values", table.T, tuple(names))
 
+    def unadjusted(self) -> Equation:
+        beyond = min(grid.size * min(grid.level, 1 - grid.level) for grid in self.grids)
+        return _MiddleIndicators(self) if beyond >= _STEADY_BEYOND else self
+
     def solve(self, means: Draft) -> Draft:
         band, names = Band.of(self.grids, means), self.names
         roots = tuple(
@@ -239,7 +245,9 @@ class _Indicators(Equation):
                 findings += grid.check_draws(name, means.n, tail, LEAST_BEYOND)
         # Beside an unbounded end the shares hardly vary, so the other end gives the error.
         sides = band.measured_margins(SLOPE_LEVEL)
-        one_sided = np.where(np.isinf(sides).sum(axis=0) == 1, sides.min(axis=0), 0.0)
+        # If both are unbounded, the draws' own range does.
+        ranges = [np.ptp(grid.knots[1:]) / 2 for grid in self.grids]
+        one_sided = np.choose(np.isinf(sides).sum(axis=0), [0.0, sides.min(axis=0), ranges])
         return replace(
             draft.shifted(np.array([root.value for root in roots])),
             error=draft.error.plus_unshared((band.allowances + one_sided) / 2),
@@ -257,6 +265,32 @@ class _Indicators(Equation):
                 knows_tails=True, skipped=(*means.context.skipped, "few-rows")
             ),
         ).noting(*findings)
+
+
+@dataclass(frozen=True, eq=False)
+class _MiddleIndicators(Equation):
+    """The indicators at the two knots beside each quantile, whose errors stand for the others'.
+
+    That is Woodruff's interval. The shares at all the knots are known from the anchor.
+    """
+
+    whole: _Indicators
+
+    def columns(self, values: Columns) -> Columns:
+        table = [row for grid in self.whole.grids for row in grid.indicators(values, grid.middle)]
+        return Columns("values", tuple(table), side_names(self.whole.names))
+
+    def solve(self, means: Draft) -> Draft:
+        grids = self.whole.grids
+        nearest = [2 * j + (np.arange(len(x.knots)) >= x.centre) for j, x in enumerate(grids)]
+        spread = means.select(np.concatenate(nearest))
+        shares = np.concatenate([grid.anchor_shares for grid in grids])
+        return self.whole.solve(replace(spread, values=shares))
+
+
+def side_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Names for the columns at the two knots beside each entry's quantile."""
+    return tuple(f"{name}, {side}" for name in names for side in ("left", "right"))
 
 
 def _slopes(band: Band) -> Array:

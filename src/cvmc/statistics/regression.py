@@ -297,7 +297,9 @@ class _Scores(Equation):
         # so that is no reason to withhold an error, or to take the rows for dependent.
         is_hessian = np.arange(len(means.values)) >= steps.size
         error = means.floored_error._replace(
-            standard_error=np.where(is_hessian, means.error.standard_error, means.standard_error),
+            standard_error=np.where(
+                is_hessian, np.nan_to_num(means.error.standard_error), means.standard_error
+            ),
             is_independent=is_hessian | means.error.is_independent,
         )
         draft = replace(means, error=error, scatter=None, plain=None).mapped(change, self.names)
@@ -305,6 +307,7 @@ class _Scores(Equation):
             draft.shifted(self._in_own_units(self.start + steps).ravel()),
             error=draft.error.plus_unshared(allowances.ravel()),
             plain=means.plain and self.solve(means.plain),
+            context=means.context._replace(has_products=True),
             keys={
                 "target": [response for response in self.responses for _ in self.terms],
                 "term": self.terms * len(self.responses),

@@ -1,6 +1,6 @@
 """The standard deviation, from the first two moments about a fixed centre."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -68,4 +68,5 @@ class _TwoMoments(Equation):
             first = (mean - self.centre) / self.scale
             return np.asarray(np.sqrt(np.maximum(second - first**2, 0)) * self.scale)
 
-        return means.mapped(deviations, self.names, is_scalar=self.is_scalar)
+        draft = means.mapped(deviations, self.names, is_scalar=self.is_scalar)
+        return replace(draft, context=draft.context._replace(has_products=True))

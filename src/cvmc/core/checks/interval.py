@@ -77,7 +77,8 @@ def _check_vanishing(draft: Draft, is_withheld: Array, is_floored: Array) -> Ite
 
 def _check_tails(draft: Draft, blocks: int, is_measured: Array | bool) -> Iterator[Finding]:
     error, context = draft.floored_error, draft.context
-    is_thin = error.tail_degrees < least_tail_degrees(blocks, len(draft.names))
+    least = least_tail_degrees(blocks, len(draft.names))
+    is_thin = error.tail_degrees < (least / 2 if context.has_products else least)
     if not np.count_nonzero(is_thin):
         return
     is_thin &= is_measured

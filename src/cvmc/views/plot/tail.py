@@ -71,7 +71,7 @@ def tail(
     edges = np.append(own.quantile, points[is_beyond])
     shade: dict[str, Any] = {"step": steps, "alpha": 0.15, "linewidth": 0}
     ax.fill_between(edges, floor, heights, color=ADJUSTED["color"], **shade)
-    line = ax.axvline(own.quantile, color=ADJUSTED["color"], linewidth=1)
+    (line,) = ax.plot([own.quantile] * 2, [floor, chance], color=ADJUSTED["color"], linewidth=1)
     ax.axhline(chance, color=GREY, linewidth=0.8, linestyle=":")
     bar = canvas.intervals(ax, np.append(value, ends)[:, None], np.array([chance]), ADJUSTED)
     name = "shortfall" if own.is_shortfall else "estimate"
@@ -86,5 +86,6 @@ def tail(
     ax.locator_params(axis="x", nbins=5)
     canvas.legend(ax, entries, loc="upper left" if own.is_lower else "upper right")
     side = "smaller" if own.is_lower else "larger"
-    canvas.label_axes(ax, short(str(draft.keys["target"][index])), f"chance of a {side} value")
+    keys = (str(draft.keys[key][index]) for key in ("target", "group") if key in draft.keys)
+    canvas.label_axes(ax, ", ".join(map(short, keys)), f"chance of a {side} value")
     return ax
