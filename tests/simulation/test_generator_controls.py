@@ -313,3 +313,50 @@ def test_processes_give_the_serial_answer():
         there = cvmc.simulate(longest, executor=pool, **options)
     assert answer(there) == answer(cvmc.simulate(longest, **options))
     assert there.variance_reduction_factor > 2
+
+
+def moment_matched(rng, size):
+    shocks = rng.standard_normal((size, 4))
+    return np.maximum((shocks - shocks.mean(axis=0)).sum(axis=1), 0)
+
+
+def ranked(rng, size):
+    strata = rng.random(size).argsort().argsort()
+    return np.exp((strata + rng.random(size)) / size)
+
+
+@pytest.mark.parametrize("simulator", [moment_matched, ranked])
+def test_controls_do_not_undo_a_simulators_own_balancing(simulator):
+    for seed in range(3):
+        result = cvmc.simulate(simulator, n=5000, rng=seed)
+        assert result.value == cvmc.simulate(simulator, n=5000, rng=seed, controls=None).value
+
+
+def test_a_rare_jump_is_not_taken_for_rows_that_interact():
+    def simulator(rng, size):
+        return rng.normal(size=size) + 3 * (rng.random(size) < 0.002)
+
+    for seed in range(20):
+        assert "call_sites" in cvmc.simulate(simulator, n=2000, rng=seed).details
+
+
+@pytest.mark.parametrize("unused", [np.nan, np.inf])
+def test_draws_that_are_not_finite_and_go_unused_cost_nothing(unused):
+    def simulator(rng, size):
+        is_dead = rng.random(size) < 0.001
+        shocks = rng.normal(np.where(is_dead, unused, 0), 0.3)
+        return np.exp(np.where(is_dead, 0.045, shocks))
+
+    result = cvmc.simulate(simulator, n=20_000, rng=1)
+    assert_near(result, np.exp(0.045))
+    assert result.variance_reduction_factor > 10
+
+
+def test_draws_that_overflow_or_overwrite_their_parameters_keep_mean_zero():
+    def simulator(rng, size):
+        rng.pareto(0.003, size)
+        shapes = np.full(size, 2.0)
+        rng.standard_gamma(shapes, out=shapes)
+        return rng.normal(size=size)
+
+    assert_mean_zero(features_of(simulator, 20_000))

@@ -82,3 +82,8 @@ def test_an_interrupted_run_resumes(tmp_path):
     resumed = cvmc.simulate(replication, checkpoint=tmp_path / "run", **options)
     assert len(made) < 1300
     assert answer(resumed) == answer(cvmc.simulate(replication, **options))
+
+
+def test_two_outputs_in_a_tuple_are_pointed_to_a_dict():
+    with pytest.raises(cvmc.InputError, match="several outputs as a dict"):
+        cvmc.simulate(lambda rng: (rng.random(), rng.random()), vectorized=False, n=100)

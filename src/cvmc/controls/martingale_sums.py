@@ -54,12 +54,17 @@ def martingale(shocks: ArrayLike, states: ArrayLike) -> Array:
     moves, weights = _numbers(shocks, "shocks"), _numbers(states, "states")
     weights = weights[..., None] if weights.ndim == 2 else weights
     if moves.ndim != 2:
-        raise InputError(f"shocks has shape {moves.shape}. Give (paths, steps).")
+        raise InputError(
+            f"shocks has shape {moves.shape}. Give (paths, steps). With several shocks a step, "
+            "call martingale for each, and join the results with np.hstack."
+        )
     paths, steps = moves.shape
     if weights.ndim != 3 or weights.shape[:2] not in ((paths, steps), (1, steps)):
         raise InputError(
             f"states has shape {np.shape(states)}, and shocks has {moves.shape}. Give ({paths}, "
-            f"{steps}, k): the state before each shock, without the one after the last."
+            f"{steps}, k): the state before each shock, without the one after the last. Join "
+            "several states with np.stack(states, axis=2). Those that all paths share may have "
+            f"the shape (1, {steps}, k)."
         )
     sums = np.einsum("nt,ntk->nk", moves, weights)
     if not np.isfinite(sums).all():

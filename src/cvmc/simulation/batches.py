@@ -111,7 +111,7 @@ class Drawer:
                 rows = self._rows_of(output, size, start)
                 piece = self._piece(rows, features)
                 if tally is None:
-                    pieces.append(piece._replace(rows=_own_copy(piece.rows, start)))
+                    pieces.append(Piece(_own_copy(piece.rows, start), piece.features))
                 else:
                     tally.add(piece.rows)
                     sums = tally.sums() if start + size == batch.start + batch.size else None
@@ -257,6 +257,11 @@ def _read(output: Any, size: int, start: int, has_means: bool) -> Rows:
             'It returned "log_weights" among the values, where they would be averaged. Return '
             '{"values": ..., "controls": ..., "log_weights": ...}.'
         )
+    if isinstance(output, tuple) and rows.controls.width and not has_means:
+        raise InputError(
+            "It returned a tuple, which is read as (values, controls), but means is missing. Give "
+            "each control's true mean, or return several outputs as a dict."
+        )
     units = rows.n
     if rows.labels is not None:
         # Labels mean something only within one call, so each call gets a range of its own.
@@ -265,7 +270,8 @@ def _read(output: Any, size: int, start: int, has_means: bool) -> Rows:
     if size not in (rows.n, units):
         raise InputError(
             f"It returned {rows.n:,} rows for size={size:,}. Return one row a draw, along the "
-            "first axis, or label `size` independent groups of rows."
+            "first axis, or label `size` independent groups of rows. If some draws are rejected, "
+            "draw again until there are enough."
         )
     return rows
 
@@ -277,11 +283,14 @@ def _ordered(columns: Columns, form: Columns) -> Columns:
 
 def _own_copy(rows: Rows, first_row: int) -> Rows:
     """Finite rows as matrices of their own, since a simulator may write into its arrays again."""
-    values, controls = (
-        replace(part, data=np.array(part.take(slice(None))), source_spacing=part.precision)
-        for part in (rows.values, rows.controls)
-    )
+
+    def copied(part: Columns) -> Columns:
+        if not part.width:
+            return part
+        table = np.array(part.take(slice(None)))
+        own = Columns(part.role, table, part.given_names, part.is_vector, part.precision)
+        own.require_finite(first_row)
+        return own
+
     weights = None if rows.weights is None else rows.weights.copy()
-    own = replace(rows, values=values, controls=controls, weights=weights)
-    own.require_finite(first_row)
-    return own
+    return Rows(copied(rows.values), copied(rows.controls), weights, rows.labels, rows.log_scale)

@@ -88,7 +88,8 @@ def fitted(blank: Accumulator, plan: Plan, pieces: Sequence[Piece], form: Rows) 
         middles = (np.arange(_PREDICTED_COLUMNS) + 0.5) * targets.shape[1] / _PREDICTED_COLUMNS
         targets = targets[:, middles.astype(int)]
     features = np.concatenate([piece.features for piece in pieces], axis=1)
-    return cross_fit(plan, features, targets, rows.controls.take(everything))
+    calls = [piece.rows.n for piece in pieces]
+    return cross_fit(plan, features, targets, rows.controls.take(everything), calls)
 
 
 @dataclass(frozen=True)

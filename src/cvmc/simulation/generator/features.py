@@ -12,6 +12,7 @@ a series, which is summed in bins by position. The features are linear and quadr
 Weights and counts are capped, so every feature has a finite variance whatever the simulator does.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -211,13 +212,15 @@ class Bins:
         centred, variance, bend = law.innovation(np.asarray(drawn, float), *given)
         is_within = (variance > 0) & (variance <= most)
         is_usual = is_within.all() if isinstance(is_within, np.ndarray) else is_within
+        is_usual = is_usual and math.isfinite(centred.sum())
         if not is_usual:
             share = np.minimum(np.divide(most, variance), 1)
             centred, variance = centred * np.sqrt(share), variance * share
         terms = [centred]
         if len(self.sums[place]) > 1:
             terms.append((centred * centred - variance) / most if bend is None else bend())
-        # A degenerate law, such as one of scale zero or infinity, gives terms that are not finite.
+        # A degenerate law, such as one of scale zero or location NaN, gives terms that are not
+        # finite. Its parameters were known beforehand, so the rest still have mean zero.
         return terms if is_usual else [np.where(np.isfinite(x), x, 0.0) for x in terms]
 
 

@@ -18,6 +18,8 @@ from cvmc.core.arrays import Array
 
 # Past these shapes a few draws hold most of the variance, so the draw itself is a poor control.
 _WILD_LOGNORMAL, _WILD_PARETO, _WILD_WEIBULL = 1.5, 2.5, 0.4
+# Below this shape a Pareto draw may overflow, and then no function of it has a known mean.
+_FINITE_PARETO = 0.05
 _gamma_function = np.vectorize(math.gamma, otypes=[float])
 
 
@@ -78,6 +80,7 @@ def _lognormal(x: Array, mean: Array, sigma: Array) -> Innovation:
 
 
 def _pareto(x: Array, a: Array) -> Innovation:
+    a = np.where(a >= _FINITE_PARETO, a, np.nan)
     variance = a / ((a - 1) ** 2 * (a - 2))
     return _either(a >= _WILD_PARETO, x - 1 / (a - 1), variance, lambda: _gamma(a * np.log1p(x)))
 
@@ -139,6 +142,13 @@ def _unit_range(size: object = None, dtype: object = None, out: object = None) -
     return 0.0, 1 - is_single * 2.0**-24
 
 
+def _gamma_shape(
+    shape: Array, size: object = None, dtype: object = None, out: Array | None = None
+) -> tuple[object, ...]:
+    """A shape that the draws have overwritten is unknown."""
+    return (np.nan if out is not None and np.may_share_memory(shape, out) else shape,)
+
+
 def _none(size: object = None, *_: object, **__: object) -> tuple[object, ...]:
     return ()
 
@@ -189,7 +199,7 @@ LAWS = {
     ),
     "standard_cauchy": Law(_none, _symmetric),
     "standard_exponential": Law(_none, _gamma),
-    "standard_gamma": Law(lambda shape, size=None, dtype=None, out=None: (shape,), _gamma),
+    "standard_gamma": Law(_gamma_shape, _gamma),
     "standard_normal": Law(_none, _normal),
     "standard_t": Law(lambda df, size=None: (df,), lambda x, df: _symmetric(x)),
     "triangular": Law(lambda left, mode, right, size=None: (left, mode, right), _triangular),

@@ -9,6 +9,7 @@ References
 Tipping and Faul (2003), Fast marginal likelihood maximisation for sparse Bayesian models.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -27,6 +28,8 @@ _SPENT = 1e-10
 # A simulator that foresees its draws, from the state of the generator, can move their mean. The
 # controls are given up if theirs is this many standard errors from zero.
 _FORESEEN = 5.0
+# They are also given up if the residuals follow them from call to call, by this many.
+_INTERACTING = 3.5
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,13 @@ class CrossFit(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def cross_fit(plan: Plan, features: Array, targets: Array, given: Array) -> CrossFit:
-    """Fit the (rows, m) `targets` on (features, rows) `features`, beside the `given` controls."""
+def cross_fit(
+    plan: Plan, features: Array, targets: Array, given: Array, calls: Sequence[int]
+) -> CrossFit:
+    """Fit the (rows, m) `targets` on (features, rows) `features`, beside the `given` controls.
+
+    `calls` has the number of rows from each call of the simulator.
+    """
     width, rows = features.shape
     table = np.concatenate([features, targets.T, given.T])
     table -= table.mean(axis=1, keepdims=True)
@@ -83,11 +91,31 @@ def cross_fit(plan: Plan, features: Array, targets: Array, given: Array) -> Cros
     kept = eliminate(held_out @ held_out.T, np.where(gains > 1, 1e-6 * squares, np.inf))[0]
     raw = slopes[:, kept] / scales[:width]
     controls = np.concatenate([features[:, fold].T @ own.T for own, fold in zip(raw, folds)])
-    if (np.abs(controls.mean(axis=0)) > _FORESEEN * controls.std(axis=0) / rows**0.5).any():
+    is_foreseen = np.abs(controls.mean(axis=0)) > _FORESEEN * controls.std(axis=0) / rows**0.5
+    if is_foreseen.any() or (len(kept) and _rows_interact(y[kept], held_out[kept], calls)):
         gains[:] = 1
     gain = float(np.exp(np.log(gains).sum() / max(np.count_nonzero(is_open), 1)))
     shares = _shares(plan, slopes[-1] * (y @ x.T)) * (1 - 1 / gains)[:, None]
     return CrossFit(controls, Predictor(plan, raw[-1].T, shares), gain)
+
+
+def _rows_interact(targets: Array, predicted: Array, calls: Sequence[int]) -> bool:
+    """Whether the sums of whole calls deny the slope that their (targets, rows) tables show.
+
+    Moment matching and ranking take the luck out of a call's sum, but leave each row following its
+    draws. A control would put that luck back. If the rows are independent, a call's sum of
+    residuals is uncorrelated with its sum of controls, and this is the score test of that.
+    """
+    sizes = np.array(calls)
+    starts, residuals = sizes.cumsum() - sizes, targets - predicted
+    luck = np.add.reduceat(predicted, starts, axis=1) / sizes**0.5
+    squares = np.add.reduceat(residuals**2, starts, axis=1)
+    # An outlier raises its own call's variance, so one in a small call is no evidence.
+    variances = np.maximum(squares, sizes * squares.sum(axis=1, keepdims=True) / sizes.sum())
+    # Nor is the rounding of an exact fit.
+    variances += _SPENT * sizes * targets.var(axis=1, keepdims=True)
+    scores = np.vecdot(luck, np.add.reduceat(residuals, starts, axis=1) / variances**0.5)
+    return bool((scores**2 > _INTERACTING**2 * np.vecdot(luck, luck)).any())
 
 
 def _training_products(table: Array, folds: list[slice]) -> tuple[Array, Array]:
