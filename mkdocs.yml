@@ -66,4 +66,5 @@ nav:
       - benchmarks/expect.md
       - benchmarks/gradients.md
       - benchmarks/latent.md
+      - benchmarks/multifidelity.md
       - benchmarks/experiments.md

@@ -63,8 +63,6 @@ DESIGN_TAILS = [
     of_a_normal("a kink at z = 2", [kinked, np.positive], [1, 0.001], 100),
     of_a_normal("a lognormal loss capped at 10", [capped, np.exp], [1, 0.001], 100),
     of_a_normal("softplus", [partial(np.logaddexp, 0), np.positive], [1, 0.001], 100),
-]
-HELD_OUT_TAILS = [
     of_a_normal(
         "a sensor that saturates at ±2.2",
         [lambda z: np.clip(z, -2.2, 2.2) + 0.005 * np.cos(7 * z), np.positive],
@@ -86,6 +84,20 @@ HELD_OUT_TAILS = [
         ],
         [1, 0.02, 0.001],
         100,
+    ),
+]
+HELD_OUT_TAILS = [
+    of_a_normal(
+        "a fine of 3 past |z| = 2.5",
+        [lambda z: z + 0.02 * np.sin(6 * z) + 3 * (np.abs(z) > 2.5), np.positive],
+        [1, 0.001],
+        80,
+    ),
+    of_a_normal(
+        "a runaway below z = −1.9",
+        [lambda z: z + 0.01 * np.cos(8 * z) - np.expm1(2 * np.maximum(-1.9 - z, 0)), np.positive],
+        [1, 0.0005],
+        120,
     ),
     of_a_normal(
         "a layer of 1 to 15 on a lognormal loss",

@@ -102,7 +102,7 @@ def multilevel(atol):
 
 
 def rows():
-    yield from map(multilevel, (0.05, 0.02, 0.007))
+    yield from map(multilevel, (0.05, 0.012, 0.007))
     five = ENSEMBLES["polynomial"]
     yield allocation("five polynomials", five["covariance"], five["costs"], five["budget"])
     for models in (3, 6):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import cvmc
-from benchmarks.harness import Row, best_times, peak_megabytes
+from benchmarks.harness import Row, best_times, peak_megabytes, race
 
 CASES = json.loads((Path(__file__).parents[2] / "tests/pricing/asian.json").read_text())
 TRUTHS = {case["fixings"]: case["arithmetic_call"] for case in CASES[:2]}
@@ -105,7 +105,21 @@ def auto(fixings, atol):
     return Row(work, costs[0], peer, [*costs, None][1], 100, UNIT, peak_megabytes(calls[0]))
 
 
+def ladder(fixings, greeks):
+    """Fifty strikes in one call against fifty calls, all to the default tolerance."""
+    times, strikes = np.arange(1, fixings + 1) / fixings, np.arange(75.0, 125.0)
+
+    def price(strike):
+        market = {"spot": 100, "rate": 0.05, "volatility": 0.2, "fixing_times": times}
+        return cvmc.pricing.asian(**market, strike=strike, greeks=greeks, rng=1)
+
+    work = f"asian, 50 strikes{' with Greeks' * greeks}: {fixings} fixings"
+    return race(work, lambda: price(strikes), "50 calls", lambda: [*map(price, strikes)], target=3)
+
+
 def rows():
+    for fixings, greeks in ((12, False), (252, False), (52, True)):
+        yield ladder(fixings, greeks)
     for fixings, paths in ((12, 10_000), (12, 500_000), (52, 200_000), (520, 20_000)):
         yield geometric(fixings, paths)
     for fixings in (12, 52):

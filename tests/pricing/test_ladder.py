@@ -82,6 +82,17 @@ def test_a_ladder_with_a_strike_that_is_certain(method, kind, rng):
     assert "closed-form" in codes(result) - codes(result["price[strike=97.5]"])
 
 
+def test_a_wide_ladder_is_as_good_far_from_the_money_as_single_calls(rng):
+    strikes = [400, 20, 100, 250, 45]
+    result = asian(**MONTHLY | {"strike": strikes}, greeks=True, max_n=20_000, rng=rng)
+    assert result.converged
+    for strike in strikes:
+        alone = asian(**MONTHLY | {"strike": strike}, greeks=True, n=1 << 14, rng=rng)
+        assert result[f"gamma[strike={strike}]"].value == pytest.approx(
+            alone["gamma"].value, 3e-3, 0
+        )
+
+
 def test_strikes_share_their_paths(rng):
     result = asian(**MONTHLY | {"strike": [100, 101]}, method="plain", n=10_000, rng=rng)
     assert result.apply(np.diff).standard_error < result.standard_error[0] / 10

@@ -24,8 +24,9 @@ _MOST_PROBES_A_SIDE = 8
 _TAIL_DRAWS = 2.5
 # Their edges are at powers of even steps, so they are narrowest where the values move fastest.
 _SPACING = 2.5
-# One probe measures a stratum roughly, and the allowance joins the margin in quadrature.
-_SAFETY = 1.5
+# One probe may show only half of a jump or a bend in its stratum, and the allowance joins the
+# margin in quadrature.
+_SAFETY = 2.5
 
 
 def probes_a_side(budget: float, cost: float) -> int:

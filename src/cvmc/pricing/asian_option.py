@@ -331,7 +331,7 @@ def _conditioned(excess: Conditional, stopping: Stopping, options: _RunOptions) 
         options=Options(check_means=False),
         **options,
     )
-    law = standard_normal(len(excess.central.loadings) - 1)
+    law = standard_normal(len(excess.bounds[0].loadings) - 1)
     draft = integrate(excess, law, stopping, settings)
     return _against_plain_paths(draft, [bound.contract for bound in excess.bounds])
 

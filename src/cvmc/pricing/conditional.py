@@ -6,7 +6,7 @@ a fixed Z instead, that sum is linear in exp(Y), and its mean is a lower bound i
 the difference is simulated, and that is nearly the square of the average's gap from the strike.
 
 The price given Y is smooth, so its derivatives give delta, gamma and vega in the same two parts.
-A ladder of strikes shares one Z, and so one set of draws of Y.
+Neighbouring strikes of a ladder share one Z, and all of them share the normals behind Y.
 """
 
 import math
@@ -27,6 +27,9 @@ _STRETCH = 2.0
 _MOST_CONTROL_VARIANCE = 1.0
 # Where Y is small enough for that control, it moves a boundary by less than this.
 _BOUNDARY_REACH = 6.0
+# Strikes share a Z while their boundaries span no more than this. Further from the strike that it
+# was chosen for, Y moves a boundary so much that a small price rests on a few draws.
+_BAND_WIDTH = 5.0
 # More nodes than this are needed only where the terms differ so much in size that digits are lost.
 _MOST_NODES = 24
 
@@ -117,16 +120,66 @@ class Conditional:
     """A function of standard normals, most important first, whose mean the `bounds` lack.
 
     Its columns are `names`: each strike's price, and if there are more, each one's delta, and so
-    on. The `central` bound has the strike that Z was chosen for.
+    on. The strikes are split into `bands`, and `places` has each band's places in the ladder.
     """
 
-    bounds: Sequence[Bound]
-    central: Bound
+    bands: Sequence["Band"]
+    places: Sequence[Array]
     names: tuple[str, ...]
 
     @classmethod
     def of(cls, contracts: Sequence[Contract], names: tuple[str, ...]) -> "Conditional":
-        """Choose the conditioning variable Z for the middle one of a ladder of contracts."""
+        """Split a ladder into the fewest equal bands. The one nearest the money comes first."""
+        places = [np.arange(len(contracts))]
+        if len(contracts) > 1:
+            loadings = contracts[0].loadings(contracts[0].discounted_forwards)
+            z = np.concatenate([each.boundary(loadings) for each in contracts])
+            # Far from the money a price is more sensitive to its boundary, so bands are narrower.
+            spread = z * np.maximum(np.abs(z) / _BAND_WIDTH, 1)
+            count = np.ptp(spread) // _BAND_WIDTH + 1
+            bands = np.minimum((spread - spread.min()) * count // (np.ptp(spread) + EPS), count - 1)
+            places = [np.flatnonzero(bands == band) for band in np.unique(bands)]
+            places.sort(key=lambda own: np.abs(z[own]).min())
+        return cls([Band.of([contracts[j] for j in own.tolist()]) for own in places], places, names)
+
+    @cached_property
+    def bounds(self) -> list[Bound]:
+        """Each strike's closed-form part, in the ladder's order."""
+        banded = [bound for band in self.bands for bound in band.bounds]
+        return [banded[j] for j in np.concatenate(self.places).argsort()]
+
+    @property
+    def means(self) -> dict[str, float] | None:
+        """The exact mean of the first band's control, or None if it has none."""
+        return self.bands[0].means
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether the excess is lost in rounding."""
+        return all(band.is_tight for band in self.bands)
+
+    def __call__(self, normals: Array) -> Columns | tuple[Columns, dict[str, Array]]:
+        """The excess over the bounds for each row of `normals`, and the control if any."""
+        count = len(self.bounds)
+        table, controls = np.empty((len(self.names) // count, count, len(normals))), []
+        for band, own in zip(self.bands, self.places):
+            table[:, own], control = band.excess(normals.T, len(table), is_alone=count == 1)
+            controls.append(control)
+        rows = table.reshape(len(self.names), -1).T
+        values = Columns("values", rows, self.names, is_vector=len(self.names) == 1)
+        return values if self.means is None else (values, {"squared gap": controls[0]})
+
+
+@dataclass(frozen=True)
+class Band:
+    """Strikes that share a conditioning variable Z, which was chosen for the `central` one."""
+
+    bounds: Sequence[Bound]
+    central: Bound
+
+    @classmethod
+    def of(cls, contracts: Sequence[Contract]) -> "Band":
+        """Choose Z for the middle one of `contracts`."""
         middle = sorted(contracts, key=lambda each: each.strike)[len(contracts) // 2]
         weights = np.ones(len(middle.times))
         # Starting from the geometric average, turn Z to the direction in which the arithmetic one
@@ -134,7 +187,7 @@ class Conditional:
         for _ in range(3):
             central = Bound.of(middle, middle.loadings(weights))
             weights = central.weights
-        return cls([Bound.of(each, central.loadings) for each in contracts], central, names)
+        return cls([Bound.of(each, central.loadings) for each in contracts], central)
 
     @cached_property
     def means(self) -> dict[str, float] | None:
@@ -149,35 +202,34 @@ class Conditional:
         spread = self._covariance.diagonal().max()
         return bool(spread**2 < EPS * self.central.loadings[-1] ** 2 / 1e4)
 
-    def __call__(self, normals: Array) -> Columns | tuple[Columns, dict[str, Array]]:
-        """The excess over the bounds for each row of `normals`, and the control if any."""
-        z, (components, widening), gather = normals.T, self._components, self._nodes[1]
+    def excess(self, z: Array, quantities: int, is_alone: bool) -> tuple[Array, Array]:
+        """The (quantities, strikes, draws) excess for the columns of `z`, and the control.
+
+        A strike that `is_alone` in its ladder is left to a regression on that control.
+        """
+        (components, widening), gather = self._components, self._nodes[1]
         ratio = np.exp((np.log1p(widening).sum() - widening @ (z * z)) / 2)
         half_variances, count = self._covariance.diagonal()[:, None] / 2, len(self.bounds)
         logs = components @ z
         logs -= half_variances
-        has_greeks = len(self.names) > count
+        has_greeks = quantities > 1
         factors = np.exp(logs, out=None if has_greeks else logs)
         amounts = gather(factors)
         # The derivative of exp(Y) with respect to the logarithm of the volatility.
         slopes = gather(factors * (logs - half_variances)) if has_greeks else None
-        table = np.empty((len(self.names) // count, count, len(ratio)))
+        table = np.empty((quantities, count, len(ratio)))
         for place, bound in enumerate(self.bounds):
-            table[:, place] = self._excess(bound, amounts, slopes)
+            table[:, place] = self._strike_excess(bound, amounts, slopes)
         if has_greeks and self.means is not None:
             table[1:] -= self._linear_terms @ (factors - 1)
         table *= ratio
-        if self.means is not None and count > 1:
+        if self.means is not None and not is_alone:
             # One fitted control cannot suit every strike, so each first loses its own leading term.
             weights, variances, coefficients = self._leading_terms
             table[0] -= coefficients * (ratio * (weights @ factors - 1) ** 2 - variances)
-        rows = table.reshape(len(self.names), -1).T
-        values = Columns("values", rows, self.names, is_vector=len(self.names) == 1)
-        if self.means is None:
-            return values
-        return values, {"squared gap": ratio * (self.central.weights @ factors - 1) ** 2}
+        return table, ratio * (self.central.weights @ factors - 1) ** 2
 
-    def _excess(self, bound: Bound, amounts: Array, slopes: Array | None) -> list[Array]:
+    def _strike_excess(self, bound: Bound, amounts: Array, slopes: Array | None) -> list[Array]:
         """One strike's price given Y, less its value at the fixed boundary; then its Greeks'."""
         from scipy.special import ndtr
 
