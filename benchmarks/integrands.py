@@ -16,7 +16,7 @@ from scipy.stats import qmc
 NORMAL, UNIFORM = stats.norm(), stats.uniform()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Integrand:
     """`f` maps (n, d) draws from `inputs` to (n,). `factor` is a specialist's rotation of them."""
 

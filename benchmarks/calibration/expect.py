@@ -152,6 +152,13 @@ CASES = [
     learned(
         "exp of a sum, d=6", lambda z: np.exp(z.sum(axis=1) / 3), [NORMAL] * 6, np.exp(1 / 3), 256
     ),
+    learned(
+        "largest of 4 Pareto(3)",
+        lambda x: x.max(axis=1),
+        [stats.pareto(3)] * 4,
+        4 * special.beta(4, 2 / 3),
+        256,
+    ),
     study("a capped lognormal loss", capped, *CAPPED, 100),
     study("exp of a sum, d=6", lambda z: np.exp(z.sum(axis=1) / 3), [NORMAL] * 6, np.exp(1 / 3)),
     study("Sobol's g", integrands.g_function, [UNIFORM] * 6, 1),

@@ -17,6 +17,8 @@ from scipy import integrate, stats
 import cvmc
 from benchmarks import genz
 from benchmarks.harness import Row, peak_megabytes
+from benchmarks.integrands import PAYOFFS, held_out
+from benchmarks.studies.expect_peers import payoff_costs
 
 # The tolerances, as shares of the integrand's standard deviation.
 SHARES = {2: (1e-3, 1e-4, 1e-5), 10: (1e-2, 1e-3, 1e-4), 50: (1e-2, 2e-3, 4e-4)}
@@ -104,7 +106,17 @@ def median_times(problem, atol):
     return own, min([searching, *others]), min([told, *others])
 
 
+def payoff_rows():
+    """Variance times seconds on the payoffs that were set aside, as a geometric mean."""
+    for n, repeats in (1 << 15, 12), (1 << 18, 4):
+        costs = [payoff_costs(each, n, repeats)[:2] for each in held_out(PAYOFFS)]
+        own, theirs = stats.gmean(costs)
+        peer = "SciPy's Sobol on the principal components"
+        yield Row(f"four payoffs, {n:,} points", own, peer, theirs, unit="variance x s")
+
+
 def rows():
+    yield from payoff_rows()
     everything = []
     for dimension, shares in SHARES.items():
         problems = [genz.problem(family, dimension) for family in genz.DIFFICULTY]

@@ -36,7 +36,7 @@ def squared_error(estimates, truth):
 
 
 def coverage(results, truth):
-    """The share of intervals that cover, and their median width over that which the errors warrant."""
+    """The share of intervals that cover, and their median width over what the errors warrant."""
     low, high = np.transpose([result.confidence_interval() for result in results])
     width = np.median(high - low) / (2 * 1.96 * squared_error(results, truth) ** 0.5)
     return f"{np.mean((low <= truth) & (truth <= high)):.0%}", f"{width:.2g}"
@@ -88,22 +88,22 @@ def few_evaluations():
     )  # fmt: skip
     for problem in half(integrands.SMOOTH) + half(integrands.ROUGH):
         for n, repeats in (128, 16), (256, 12), (1024, 4):
-            line(problem.name, n, *_few(problem, n, repeats))
-    ratios = [_few(problem, 256, 6)[:3] for problem in genz_members(6)]
-    line("Genz's six families, d=6", 256, *map(float, stats.gmean(ratios)), "", "")
+            # OpenTURNS takes many seconds a fit at the largest size.
+            has_chaos = n < 1024 and problem in integrands.SMOOTH
+            line(problem.name, n, *_few(problem, n, repeats, has_chaos))
+    ratios = [_few(problem, 256, 6, False)[0] for problem in genz_members(6)]
+    line("Genz's six families, d=6", 256, float(stats.gmean(ratios)), "", "", "", "")
 
 
-def _few(problem, n, repeats):
+def _few(problem, n, repeats, has_chaos):
     ours, seconds = repeated(lambda s: cvmc.expect(problem.f, problem.inputs, n=n, rng=s), repeats)
     error, plain = (
         squared_error(ours, problem.truth),
         repeated(lambda s: sobol_set(problem, n, s)[1].mean(), 64)[0],
     )
-    chaos = np.nan, np.nan
-    if find_spec("openturns"):
-        theirs, their_seconds = repeated(
-            lambda s: polynomial_chaos(problem, n, s), repeats // 2 if n < 1024 else 2
-        )
+    chaos = "", ""
+    if has_chaos and find_spec("openturns"):
+        theirs, their_seconds = repeated(lambda s: polynomial_chaos(problem, n, s), repeats // 2)
         chaos = squared_error(theirs, problem.truth) / error, their_seconds / seconds
     return squared_error(plain, problem.truth) / error, *chaos, *coverage(ours, problem.truth)
 

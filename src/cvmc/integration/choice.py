@@ -250,14 +250,16 @@ class Pilot:
         is_long = costs[best] > _FOR_MIXTURE
         if self._is_concentrated(first, is_long) and (is_long or self.tolerance is None):
             with np.errstate(all="ignore"):
-                gain = np.fmin.reduce((trials[best].spread / trials[best].error) ** 2, initial=np.inf)
+                gain = np.fmin.reduce(
+                    (trials[best].spread / trials[best].error) ** 2, initial=np.inf
+                )
             gain = gain * self._ahead(trials[0]) if 1 < gain < np.inf else 1.0
             if found := self._mixture(gain * base.cost / trials[best].design.cost):
                 return found, LEAST_DRAWS
         return (self._renewed(trials[best].design) if best else trials[0].design), draws[best]
 
     def choose_blind(self) -> tuple[Design, float]:
-        """`choose`, for a run whose error rests on so few draws that trials would mostly miss them."""
+        """`choose`, for a run whose error rests on so few draws that trials would miss them."""
         if self._promising(np.array(_NEARLY_EXACT)):
             return self.choose()
         found, self.budget, self.may_mix = self._mixture(1.0), 0, False

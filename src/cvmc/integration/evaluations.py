@@ -34,10 +34,12 @@ PROBES = 2
 _CALLS = 16
 # The error is cautious on a Sobol set in any case, so few folds will do.
 _FOLDS = 4
+# Up to this many unbounded inputs are stretched, so that the fits see their tails.
+_MOST_STRETCHED = 2
 # The last atom of a series that was cut off must add less than this share of the sum.
 _NEGLIGIBLE_TERM = 1e-20
 # A margin below this share of the values' standard deviation is no cause for doubt.
-_EVALUATIONS = Context("evaluation", negligible_share=0.01, skipped=("no-gain",))
+_EVALUATIONS = Context("evaluation", negligible_share=0.01, knows_tails=True, skipped=("no-gain",))
 
 
 class _CostlyLook(Look):
@@ -257,14 +259,21 @@ def one_sobol_set(
     """Up to `most` points of one scrambled Sobol sequence, with `controls` or with learned ones."""
     law, size = function.law, 1 << max(most - 1, 1).bit_length()
     start = np.zeros(1, np.intp)
-    z = Sobol().sampler(law, key, Extent(1, size, size))(start, start).z[:, :most]
+    unbounded = tuple(j for j, f in enumerate(law.marginals) if not (f.is_bounded or f.is_discrete))
+    rule = Sobol(
+        False, unbounded if len(unbounded) <= _MOST_STRETCHED and settings.points == "auto" else ()
+    )
+    points = rule.sampler(law, key, Extent(1, size, size))(start, start)
+    z = points.z[:, :most]
 
     def estimate(values: Columns) -> Draft:
-        equation, own = anchor(settings.statistic, values, None), z[:, : values.n]
+        own, _, weights, _ = points.take(slice(values.n))
+        equation = anchor(settings.statistic, values, weights)
         learner = (
             surrogates(law, own, _FOLDS) if controls is None else requested(controls, Points(own))
         )
-        means = learned_means(equation.columns(values), learner, is_even=True, context=_EVALUATIONS)
+        columns = equation.columns(values)
+        means = learned_means(columns, learner, _EVALUATIONS, is_even=True, row_weights=weights)
         return equation.solve(means).noting(**means.details)
 
     is_open = stopping.n is None or stopping.seconds is not None
@@ -272,5 +281,5 @@ def one_sobol_set(
     return (
         Evaluations(function, z, settings, estimate, first)
         .run(run, stopping)
-        .noting(points="sobol")
+        .noting(points=rule.name)
     )

@@ -17,6 +17,7 @@ from cvmc.controls.folds import Folds
 from cvmc.core.accumulator import estimate_rows
 from cvmc.core.arrays import TINY, Array, column_norms
 from cvmc.core.draft import Context, Draft
+from cvmc.core.floors import beyond_the_range
 from cvmc.core.inputs.columns import Columns
 from cvmc.core.inputs.options import Options
 from cvmc.core.inputs.rows import Rows
@@ -40,17 +41,21 @@ _COUPLING = 0.5
 # On even points an adjustment is halved when its square is this many times the fit's own variance.
 _NOISE_LEVEL = 2
 
+# The allowance for the range not seen is about 2 standard deviations over n for normal values, and
+# 8 for lognormal ones. A tail counts as long as it passes between these.
+_LONG_TAIL = 2.5, 4.0
+
 
 class Candidate(NamedTuple):
     """One fit's predictions of standardised values, as (rows, outputs), less their true mean.
 
-    `held_out` is from fits without each row. `offset` is the average over the rows of a fit to all
-    of them. `noise` is the standard error of the true mean, if that is not exact.
+    `held_out` is from fits without each row, and `pooled` from a fit to all of them.
+    `noise` is the standard error of the true mean, if that is not exact.
     """
 
     kind: str
     held_out: Array
-    offset: Array
+    pooled: Array
     noise: Array | float = 0.0
 
 
@@ -71,7 +76,7 @@ def surrogates(law: Law, z: Array, folds: int) -> Learner:
             Candidate(
                 own[0].kind,
                 np.hstack([f.held_out for f in own]),
-                np.hstack([f.offset for f in own]),
+                np.hstack([f.pooled for f in own]),
             )
             for own in fits
         ]
@@ -85,35 +90,44 @@ def requested(controls: ControlSet, points: Points) -> Learner:
     def learn(values: Array) -> list[Candidate]:
         n = len(values)
         fit = cross_fit(controls, points, values.T, Folds.of(np.full(n, 1 / n)))
-        offset = fit.coefficients.mean(axis=0) @ controls.columns(points).mean(axis=1)
-        return [Candidate(controls.kind, np.nan_to_num(fit.held_out.T), np.nan_to_num(offset))]
+        pooled = fit.coefficients.mean(axis=0) @ controls.columns(points)
+        return [Candidate(controls.kind, np.nan_to_num(fit.held_out.T), np.nan_to_num(pooled.T))]
 
     return learn
 
 
-def learned_means(values: Columns, learner: Learner, *, is_even: bool, context: Context) -> Draft:
+def learned_means(
+    values: Columns,
+    learner: Learner,
+    context: Context,
+    *,
+    is_even: bool = False,
+    row_weights: Array | None = None,
+) -> Draft:
     """The means of `values`, adjusted by the learner's fits.
 
     On independent rows the adjustment is the mean of the held-out predictions. Even points, such
-    as a Sobol set, balance only as a whole, so there it is the offset of a fit to all of them. Both
+    as a Sobol set, balance only as a whole, so there it is the mean of a fit to all of them. Both
     get the error of independent residuals, which is cautious for even points.
     """
     table, n = values.take(slice(None)), values.n
+    shares = np.full(n, 1 / n) if row_weights is None else row_weights / row_weights.sum()
+
+    def variance_of_mean(columns: Array) -> Array:
+        return np.asarray(shares**2 @ (columns - (shares @ columns)[..., None, :]) ** 2)
+
     centred = table - table[0]
-    centred -= centred.mean(axis=0)
-    scale = column_norms(centred) / n**0.5
+    centred -= shares @ centred
+    scale = column_norms(centred * np.sqrt(shares)[:, None])
     standard = centred / np.maximum(scale, TINY)
     with serial_blas():
-        fits = [
-            Candidate("none", 0 * standard, 0 * scale),
-            *(learner(standard) if scale.any() else ()),
-        ]
-    kinds, held_out, offsets, noises = zip(*fits)
-    weights = weight_of(np.var(standard - np.array(held_out), axis=1))
+        fits = learner(standard) if scale.any() else ()
+    kinds, held_out, pooled, noises = zip(Candidate("none", 0 * standard, 0 * standard), *fits)
+    weights = weight_of(n * variance_of_mean(standard - np.array(held_out)))
     weights /= weights.sum(axis=0)
     predicted = np.einsum("km,knm->nm", weights, held_out)
-    variance = np.var(standard - predicted, axis=0) / n
-    estimates = np.array(offsets) if is_even else np.mean(held_out, axis=1)
+    variance = variance_of_mean(standard - predicted)
+    estimates = shares @ np.array(pooled if is_even else held_out)
     shift = (weights * estimates).sum(axis=0)
     # The fits extrapolate in different ways, so their disagreement measures the range not seen.
     further = weighted_variance(estimates, weights) + sum(
@@ -123,25 +137,44 @@ def learned_means(values: Columns, learner: Learner, *, is_even: bool, context: 
         # The points alone may be far better than the fit's noise, as they are for a sum of kinks.
         ratio = (shift**2 / np.maximum(_NOISE_LEVEL * variance, TINY**0.25)) ** 2
         further += (shift / (1 + ratio)) ** 2
-        predicted += shift * ratio / (1 + ratio) - predicted.mean(axis=0)
+        predicted += shift * ratio / (1 + ratio) - shares @ predicted
     else:
         further += _COUPLING * variance * (1 - np.minimum(n * variance, 1))
     names = tuple(f"fit of {name}" for name in values.names)
     draft = estimate_rows(
-        Rows(values, Columns("controls", predicted * scale, names)),
+        Rows(values, Columns("controls", predicted * scale, names), row_weights),
         Mean(0.0, reason="a fitted function, less its mean under the distribution"),
         Options(coefficients=np.eye(len(names)), row_order="arbitrary", check_means=False),
-        context=context._replace(expects_exact_fit=True, knows_tails=True),
+        context=context._replace(expects_exact_fit=True),
     )
     assert draft.scatter is not None
+    error = draft.error.plus_unshared(np.sqrt(further) * scale)
     return replace(
         draft,
-        error=draft.error.plus_unshared(np.sqrt(further) * scale),
+        error=error,
+        beyond=None if context.knows_tails else _beyond(draft, error.standard_error, scale),
         scatter=replace(draft.scatter, near_identity=_NEAR_IDENTITY),
         adjustment=draft.adjustment._replace(fit="cross-fitted", fitted_on=""),
         findings=(),
         details={"controls": kinds[int(weights.sum(axis=1).argmax())]},
     )
+
+
+def _beyond(draft: Draft, standard_error: Array, deviation: Array) -> Array | None:
+    """The shared allowance for the range not seen, on both sides, since a fit may miss either way.
+
+    It counts in full if the values have a long tail. Otherwise it is at most the measured margin.
+    """
+    assert draft.sample is not None
+    sample, unlimited = (
+        draft.sample._replace(controls=draft.sample.values),
+        np.full(len(deviation), np.inf),
+    )
+    if (sides := beyond_the_range(sample, draft.coefficients, unlimited, draft.n)) is None:
+        return None
+    full = sides.max(axis=0)
+    share = np.interp(full * draft.n / np.maximum(deviation, TINY), _LONG_TAIL, (0, 1))
+    return np.tile(np.maximum(np.minimum(full, 2 * standard_error), share * full), (2, 1))
 
 
 def _fits(axes: Sequence[Axis], variables: Array, values: Array, folds: int) -> Iterator[Candidate]:
@@ -159,16 +192,17 @@ def _fits(axes: Sequence[Axis], variables: Array, values: Array, folds: int) -> 
         rows = slice(start, start + _PREDICTED_AT_ONCE)
         pooled[rows] = expansions[number % folds].at(powers_at(axes, variables[:, rows]))
     held_out[n:] = pooled[n:]
-    yield Candidate("sparse polynomial", held_out, pooled.mean(axis=0))
+    yield Candidate("sparse polynomial", held_out, pooled)
     if len(axes) > _MOST_KERNEL_DIMENSIONS:
         return
     process, held_out = Process.of(axes, variables[:, :n], values[:n]), np.zeros(values.shape)
     if process is None:
-        yield Candidate("kernel", held_out, held_out[0])
+        yield Candidate("kernel", held_out, held_out)
         return
     held_out[:n] = values[:n] - process.left_out(values[:n])
     for start in rest:
         rows = slice(start, start + _PREDICTED_AT_ONCE)
         held_out[rows] = process.predicted(values[:n], variables[:, rows])
-    offset = values[:n].sum(axis=0) - n * process.weights @ values[:n] + held_out[n:].sum(axis=0)
-    yield Candidate("kernel", held_out, offset / len(values))
+    # On its own rows the fit is taken for the values, since its residuals there sum to zero.
+    pooled = np.concatenate([values[:n] - process.weights @ values[:n], held_out[n:]])
+    yield Candidate("kernel", held_out, pooled)

@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from cvmc.core.arrays import TINY, Array
+from cvmc.core.arrays import Array
 from cvmc.core.draft import Draft
 from cvmc.core.errors import InputError
 from cvmc.core.result import finish

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from cvmc.controls.learned import Model, require_model, trained
 from cvmc.controls.orthogonal import legendre
-from cvmc.core.arrays import EPS, TINY, Array
+from cvmc.core.arrays import TINY, Array
 from cvmc.core.checks.means import REFUSE_BELOW, WARN_BELOW
 from cvmc.core.draft import Context, Draft
 from cvmc.core.errors import ControlMeanError, InputError
@@ -78,7 +78,8 @@ def estimate_study(
     shuffled = Columns(
         "values", values.take(order), values.names, values.is_vector, values.precision
     )
-    means = learned_means(shuffled, learner, is_even=False, context=_RUNS)
+    is_bounded = all(marginal.is_bounded for marginal in law.rows_of)
+    means = learned_means(shuffled, learner, _RUNS._replace(knows_tails=is_bounded))
     return equation.solve(means).noting(*findings, **means.details)
 
 
@@ -226,6 +227,6 @@ def _by_model(model: Model, law: Law, x: Array) -> Learner:
                         break
                 held_out[own, j] = fitted - means.mean()
                 noise[j] = np.hypot(noise[j], error * len(own) / len(x))
-        return [Candidate("model", held_out, held_out.mean(axis=0), noise)]
+        return [Candidate("model", held_out, held_out, noise)]
 
     return learn
