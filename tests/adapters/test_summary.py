@@ -63,7 +63,7 @@ def test_random_constant_and_undefined_quantities_leave_the_others_alone(draws, 
         "replicate": x + rng.normal(size=x.shape),
         "positive": x > 0,
     }
-    with pytest.warns(cvmc.EstimateWarning, match="'gap', 'huge' is NaN or infinite"):
+    with pytest.warns(cvmc.EstimateWarning, match="'gap', 'huge' are NaN or infinite"):
         table = summary(draws, model=score, derived=derived)
     truth = {"x[0]": (0, SD), "replicate": (0, np.hypot(SD, 1))}
     assert_moments(table, truth)
@@ -227,12 +227,40 @@ def test_quantiles_and_diagnostics_are_columns(draws):
         *("mean", "sd", "q2.5", "q97.5", "mcse_mean", "mcse_sd", "mcse_q2.5", "mcse_q97.5"),
         *("r_hat", "ess_bulk", "ess_tail"),
     ]
-    assert all(np.array_equal(frame[name], getattr(table, name)) for name in frame.columns[1:-2])
+    assert all(np.array_equal(frame[name], getattr(table, name)) for name in frame.columns[1:])
+    assert table["x[1]"] == frame.drop("name").row(1, named=True)
+    with pytest.raises(KeyError, match=r"no row 'x'; there are 'x\[0\]'"):
+        table["x"]
     assert "q2.5 to q97.5 is a 95% credible interval" in str(table)
     assert not hasattr(table, "q5")
     assert summary(draws, model=score, quantiles=()).quantiles.shape == (2, 0)
-    with pytest.raises(cvmc.InputError, match="between 0 and 1"):
+    with pytest.raises(cvmc.InputError, match=r"quantiles is .* between 0 and 1"):
         summary(draws, model=score, quantiles=(5, 95))
+    assert "is an 89% credible" in str(summary(draws, model=score, quantiles=(0.055, 0.945)))
+
+
+@pytest.mark.parametrize("width", [8, 24])
+def test_more_levels_take_nothing_from_the_means(rng, width):
+    x = rng.logistic(size=(2, 300, 5))
+    derived = {"mu": x.sum(axis=2), "y": np.tanh(x @ rng.normal(size=(5, width)) / 4)}
+    none, many = (
+        summary({"x": x}, model=score, derived=derived, quantiles=levels)
+        for levels in ((), np.arange(1, 100) / 100 if width > 20 else np.arange(1, 10) / 10)
+    )
+    np.testing.assert_allclose(many.mcse_mean, none.mcse_mean, rtol=1e-3, atol=1e-9)
+    np.testing.assert_allclose(many.mcse_sd, none.mcse_sd, rtol=1e-3, atol=1e-9)
+    assert list(many.estimate.details["chosen"]) == list(none.estimate.details["chosen"])
+
+
+def test_a_dataframe_of_draws_is_told_a_way_in_that_works(rng):
+    pandas = pytest.importorskip("pandas")
+    pytest.importorskip("xarray")
+    x = rng.logistic(size=(2, 200))
+    index = pandas.MultiIndex.from_product([range(2), range(200)], names=["chain", "draw"])
+    frame = pandas.DataFrame({"x": x.ravel()}, index)
+    with pytest.raises(cvmc.InputError, match="to_xarray"):
+        summary(frame, model=score)
+    assert summary(frame.to_xarray(), model=score)["x"] == summary({"x": x}, model=score)["x"]
 
 
 def test_a_long_vector_does_not_hide_the_scalars(draws, rng):

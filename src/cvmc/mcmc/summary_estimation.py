@@ -111,7 +111,7 @@ def summary(
     True
     """
     require_method(method)
-    levels = np.atleast_1d(read_levels(quantiles)).tolist() if np.size(quantiles) else []
+    levels = _levels(quantiles)
     output = read_posterior(posterior, model, diagnostics, data, discard)
     if output.needs_support:
         output = _with_support(output, support)
@@ -126,6 +126,16 @@ def summary(
     )
     warn_of(result.findings)
     return result
+
+
+def _levels(quantiles: ArrayLike) -> list[float]:
+    try:
+        return list(np.atleast_1d(read_levels(quantiles)).tolist()) if np.size(quantiles) else []
+    except ValueError as error:
+        raise InputError(
+            f"quantiles is {quantiles!r:.60}. Give distinct levels strictly between 0 and 1, such "
+            "as 0.025 and 0.975 for a 95% credible interval."
+        ) from error
 
 
 def _with_support(output: Posterior, support: Any) -> Posterior:

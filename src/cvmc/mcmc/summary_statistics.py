@@ -1,6 +1,6 @@
 """Means, standard deviations and quantiles, from one test of the scores and one fit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,8 @@ from cvmc.statistics import StandardDeviation
 # A quantile costs the method as much as a mean does, and has most of its gain already. So the
 # method adjusts all the quantiles of a table this short, and otherwise those of this many scalars.
 _SHORT_TABLE, _MOST_SCALARS = 20, 6
+# Only this many quantiles come before the means of longer variables, however many levels there are.
+_EARLY_QUANTILES = 3 * _MOST_SCALARS
 # The time to map an error through a function grows with the square of its entries.
 _SOLVED_AT_ONCE = 64
 
@@ -144,8 +146,10 @@ class _Estimator:
         count, values = len(labels), chains.values.take(slice(None)).T
         names = [*labels, *(f"sd of {x}" for x in labels), *(x for c in further for x in c.names)]
         # "auto" does most for the first columns, so those of the shortest variables go first.
-        sizes = variable_sizes(labels)
-        order = np.argsort(np.r_[sizes, sizes, np.zeros(len(names) - 2 * count)], kind="stable")
+        # A quantile, which has most of its gain already, follows its own quantity's moments.
+        sizes, ranks = variable_sizes(labels), np.full(len(names) - 2 * count, np.inf)
+        ranks[:_EARLY_QUANTILES] = sizes[self.refined].max(initial=0)
+        order = np.argsort(np.r_[sizes, sizes, ranks], kind="stable")
         places, table = order.argsort(), np.empty((len(names), chains.n))
         table[places[:count]] = values
         for equation, part in zip(self.equations, self.parts):
@@ -156,10 +160,10 @@ class _Estimator:
         columns = Columns("values", table.T, tuple(names[j] for j in order.tolist()))
         joint = estimate_columns(columns, chains, usable, self.method)
         shares = joint.select(places[2 * count :]) if further else None
-        return [
-            joint.select(places[: 2 * count]),
-            *(each.solve(shares if each.columns.n else None) for each in quantiles),
-        ]
+        moments = joint.select(places[: 2 * count])
+        if isinstance(chosen := moments.details.get("chosen"), Mapping):
+            moments = moments.noting(chosen={name: chosen[name] for name in moments.names})
+        return [moments, *(each.solve(shares if each.columns.n else None) for each in quantiles)]
 
     def deviations(self, moments: Draft) -> Array:
         """The `_numbers` of the standard deviations."""
@@ -203,14 +207,15 @@ def _set_aside(
     findings = []
     if is_not_finite.any():
         message = (
-            f"{listing(names, is_not_finite.nonzero()[0])} is NaN or infinite in some draws, so it "
-            "has no mean. Correct its definition, or leave it out with var_names."
+            f"Some draws of {listing(names, is_not_finite.nonzero()[0])} are NaN or infinite, so "
+            "there is no mean. Correct the definition, or leave it out with var_names."
         )
         findings.append(Finding("non-finite-quantities", message, doubt=True))
     if is_constant.any():
         message = (
-            f"{listing(names, is_constant.nonzero()[0])} is the same in every draw, so it has no "
-            "Monte Carlo error to show. If it marks a rare event, the chains have yet to meet one."
+            f"The draws of {listing(names, is_constant.nonzero()[0])} never vary, so there is no "
+            "Monte Carlo error to show. A probability of 0 or 1 means only that the chains have "
+            "yet to meet an exception."
         )
         findings.append(Finding("constant-quantities", message))
     if negative.size:

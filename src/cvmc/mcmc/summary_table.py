@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cvmc.core.arrays import Array
-from cvmc.core.findings import Finding
+from cvmc.core.findings import Finding, listing
 from cvmc.core.inputs.options import require_confidence_level
 from cvmc.core.result import Estimate
 from cvmc.core.tabular import Tabular, strict_json
@@ -35,6 +35,7 @@ class Summary(Tabular):
 
     Each array has one entry for each of `names`. An error that the draws cannot measure is NaN.
     Each column of the dataframe is also an attribute, such as ``q5``, ``mcse_q5`` or ``gain_q5``.
+    ``table["mu"]`` is one row, as a dictionary with the same keys.
 
     Attributes
     ----------
@@ -91,6 +92,22 @@ class Summary(Tabular):
         if mark and f"{prefix}quantiles" in vars(self) and name in (own := self._by_level(prefix)):
             return own[name]
         raise AttributeError(f"A Summary has no attribute {name!r}.")
+
+    def __getitem__(self, name: str) -> dict[str, float]:
+        if name not in self.names:
+            raise KeyError(f"There is no row {name!r}; there are {listing(self.names, most=8)}.")
+        row, columns = self.names.index(name), self._columns(0.95)
+        return {key: float(column[row]) for key, column in columns.items() if key != "name"}
+
+    @property
+    def low(self) -> Array:
+        """The lower ends of `confidence_interval`. They are not credible limits."""
+        return self.confidence_interval()[0]
+
+    @property
+    def high(self) -> Array:
+        """The upper ends of `confidence_interval`. They are not credible limits."""
+        return self.confidence_interval()[1]
 
     @property
     def n(self) -> int:
@@ -186,9 +203,9 @@ class Summary(Tabular):
         if len(self.levels) > 1:
             ends = min(self.levels), max(self.levels)
             low, high = map(_label, ends)
-            reading = (
-                f"{low} to {high} is a {100 * (ends[1] - ends[0]):g}% credible interval. {reading}"
-            )
+            mass = f"{100 * (ends[1] - ends[0]):g}"
+            article = "an" if mass[0] == "8" or mass.partition(".")[0] in {"11", "18"} else "a"
+            reading = f"{low} to {high} is {article} {mass}% credible interval. {reading}"
         return [
             f"{text} from {self.sampler}; method: {self.estimate.details.get('method')}.",
             reading,

@@ -60,8 +60,10 @@ def read_posterior(
         return from_blackjax(*found, model)
     raise InputError(
         f"posterior is a {kind}. Give CmdStan's files, the result of cmdstanpy's sample, "
-        "NumPyro's MCMC, BlackJAX's states, emcee's sampler, or a DataTree or InferenceData as "
-        "from PyMC. For arrays of draws and scores, use cvmc.mcmc.estimate."
+        "NumPyro's MCMC, BlackJAX's states, emcee's sampler, a DataTree or InferenceData as from "
+        "PyMC, or a dictionary of arrays with axes (chain, draw, ...). A dataframe indexed by "
+        "chain and draw becomes such data with to_xarray(). "
+        "For arrays of draws and scores, use cvmc.mcmc.estimate."
     )
 
 
