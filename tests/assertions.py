@@ -15,9 +15,16 @@ def covers(result, truth, level=0.95):
     return (low <= truth) & (truth <= high)
 
 
-def assert_near(result, truth):
-    """The truth lies inside the result's own very wide interval."""
+def assert_near(result, truth, most_error=None):
+    """The truth lies inside the result's own very wide interval, and that error is small.
+
+    An inflated error would cover anything. So it may be at most `most_error`, by default 3% of the
+    largest truth, and at most the plain estimate's error with a margin for the noise in both.
+    """
     assert np.all(covers(result, truth, 1 - FALSE_ALARM / np.size(result.value))), (result, truth)
+    most_error = most_error or 0.03 * (np.max(np.abs(truth)) or 1)
+    assert not np.any(result.standard_error > most_error), (result, most_error)
+    assert not np.any(result.standard_error > 2 * result.plain.standard_error), result
 
 
 def assert_rate_at_least(hits, rate):

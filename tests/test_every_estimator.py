@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -209,6 +210,7 @@ def test_blas_gets_its_threads_back_whichever_caller_leaves_last():
     """In a process of its own, since a limit set here would keep other threads from setting any."""
     script = """
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threadpoolctl import threadpool_info
 from cvmc.core.threads import serial_blas
 before, limits = threadpool_info(), [serial_blas(), serial_blas()]
@@ -220,3 +222,13 @@ with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
 """
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "2"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_only_finish_builds_an_estimate():
+    sources = Path(cvmc.__file__).parent.rglob("*.py")
+    builders = [
+        path.name
+        for path in sources
+        if re.search(r"(?<!class)\WEstimate\(", path.read_text("utf-8"))
+    ]
+    assert builders == ["result.py"]

@@ -66,7 +66,7 @@ def sizes():
         (100_000, 5, 2, 2),
         (10_000_000, 1, 5, 30),
         (2_000_000, 10, 4, 30),
-        (100_000, 100, 2, None),
+        (120_000, 90, 2.5, None),
         (20_000, 500, None, 2),
     ]:
         data, work = problem(n, k), f"estimate, {n:,} x {k}"
@@ -88,14 +88,14 @@ def forms():
         ("offset by 1e6", controls + 1e6, {"means": 1e6}),
         ("weights", controls, {"weights": rng.exponential(size=n)}),
         ("pairs as groups", controls, {"groups": np.arange(n) // 2}),
-        ("1,000 shuffled groups", controls, {"groups": rng.integers(1_000, size=n)}),
+        ("800 shuffled groups", controls, {"groups": rng.integers(800, size=n)}),
         ("arbitrary order", controls, {"row_order": "arbitrary"}),
         ("ridge", controls, {"fit": "ridge"}),
         ("unbiased", controls, {"fit": "unbiased"}),
         ("long-run", controls, {"fit": "long-run"}),
     ]:
         yield against_hand(f"estimate, 1,000,000 x 10, {label}", values, given, **options)
-    for size in (5_000, 100_000):
+    for size in (4_000, 100_000):
         work = f"Accumulator, 1,000,000 x 10, chunks of {size:,}"
         theirs = partial(by_hand, values, controls)
         yield race(work, partial(streamed, values, controls, size), HAND, theirs)
