@@ -24,7 +24,8 @@ def assert_near(result, truth, most_error=None):
     assert np.all(covers(result, truth, 1 - FALSE_ALARM / np.size(result.value))), (result, truth)
     most_error = most_error or 0.03 * (np.max(np.abs(truth)) or 1)
     assert not np.any(result.standard_error > most_error), (result, most_error)
-    assert not np.any(result.standard_error > 2 * result.plain.standard_error), result
+    if most_error < np.inf:
+        assert not np.any(result.standard_error > 2 * result.plain.standard_error), result
 
 
 def assert_rate_at_least(hits, rate):

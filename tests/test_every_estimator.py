@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,7 +131,7 @@ def same(values):
 )
 def test_the_values_units_carry_through(run, seed, scale, offset):
     before, after = run(same, seed), run(lambda y: (y + offset) * scale, seed)
-    assert_near(before, TRUTH)
+    assert_near(before, TRUTH, most_error=0.035)  # the plain error of 100 draws is 0.031
     # The offset rounds each value by 1e-10, which is far below any of these errors.
     assert abs(after.value / scale - offset - before.value) < 1e-3 * before.standard_error
     limits = np.sort(np.array(after.confidence_interval()) / scale - offset)
@@ -210,7 +211,6 @@ def test_blas_gets_its_threads_back_whichever_caller_leaves_last():
     """In a process of its own, since a limit set here would keep other threads from setting any."""
     script = """
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threadpoolctl import threadpool_info
 from cvmc.core.threads import serial_blas
 before, limits = threadpool_info(), [serial_blas(), serial_blas()]

@@ -197,8 +197,10 @@ def test_bad_input_is_refused_with_its_cause(change, options, message):
         run(users() | change, **options)
 
 
-def test_an_arm_called_control_is_the_baseline_wherever_it_sorts():
+def test_the_baseline_is_the_first_arm_in_sorted_order_unless_it_is_named():
     arm = np.tile(["Blue button", "Control"], 200)
     spend = (arm == "Blue button") + np.random.default_rng(1).normal(size=400)
     result = cvmc.experiment({"arm": arm, "spend": spend}, "spend", arm="arm")
-    assert result.value == pytest.approx(spend[::2].mean() - spend[1::2].mean())
+    named = cvmc.experiment({"arm": arm, "spend": spend}, "spend", arm="arm", baseline="Control")
+    assert named.value == pytest.approx(spend[::2].mean() - spend[1::2].mean())
+    assert result.value == pytest.approx(-named.value)

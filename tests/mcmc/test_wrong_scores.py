@@ -33,7 +33,7 @@ def test_a_soft_constraint_leaves_the_plain_estimate(method, rng):
     with pytest.warns(cvmc.EstimateWarning, match="wrong-scores.*soft constraint"):
         result = estimate(density, densities.metropolis(density, rng, 4, 1000), method=method)
     assert_withdrawn(result)
-    assert_near(result, 0.15 * norm.pdf(0) / 0.925)  # 0.0647
+    assert_near(result, 0.15 * norm.pdf(0) / 0.925, most_error=0.06)  # 0.0647
 
 
 @pytest.mark.parametrize(

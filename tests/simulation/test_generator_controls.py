@@ -220,7 +220,8 @@ def test_a_simulator_that_foresees_its_draws_gets_no_controls(rng):
         twin.bit_generator.state = own.bit_generator.state
         return own.normal(0, 1 + 2 * (twin.normal() > 0))
 
-    assert_near(cvmc.simulate(replication, vectorized=False, n=500, rng=rng), (2 / np.pi) ** 0.5)
+    result = cvmc.simulate(replication, vectorized=False, n=500, rng=rng)
+    assert_near(result, (2 / np.pi) ** 0.5, most_error=1.5 * (5 / 500) ** 0.5)
 
 
 def test_recording_stops_when_it_gains_nothing(rng):

@@ -127,7 +127,7 @@ def tilted(rng, size):
 def test_log_weights_share_one_scale_and_resume(n, rng, tmp_path):
     options = {"n": n, "rng": int(rng.integers(1000))}
     whole = cvmc.simulate(tilted, **options)
-    assert_near(whole, 1)
+    assert_near(whole, 1, most_error=3 * (2 * np.e / n) ** 0.5)
     with pytest.raises(RuntimeError):
         cvmc.simulate(Counted(tilted, n / 2), checkpoint=tmp_path / "run", **options)
     assert answer(cvmc.simulate(tilted, checkpoint=tmp_path / "run", **options)) == answer(whole)

@@ -36,7 +36,7 @@ def test_each_level_is_the_estimate_from_its_own_rows(frame, statistic):
 
 def test_an_overall_mean_is_not_taken_to_hold_within_levels(frame):
     result = cvmc.estimate(frame.y, frame.x, 0.5, by=frame.region)
-    assert_near(result, [0, 1])
+    assert_near(result, [0, 1], most_error=1.5 * frame.groupby("region").y.sem().max())
     assert "overall-means" in codes(result)
     with pytest.raises(cvmc.ControlMeanError, match="level 'north'"):
         cvmc.estimate(frame.y, frame.x, 0.5, by=frame.region, means_within=True)

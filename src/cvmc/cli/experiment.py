@@ -61,8 +61,7 @@ def run(
     simultaneous
         Make the intervals and p-values hold for all the effects at once.
     baseline
-        The arm that the others are compared with; by default "control", or else the first in
-        sorted order.
+        The arm that the others are compared with; by default, the first in sorted order.
     groups
         The column of clusters, if those were randomised whole.
     split

@@ -68,8 +68,7 @@ def experiment(
         Columns of numbers or categories that the experiment cannot have changed. Every metric uses
         them all. They may be missing for users with no history.
     baseline : label, optional
-        The arm that the others are compared with; by default, the one called "control" in any
-        case, or else the first in sorted order.
+        The arm that the others are compared with; by default, the first in sorted order.
     groups : str, optional
         The column of clusters, such as shops or schools, if those were randomised whole.
     relative : bool
@@ -148,10 +147,7 @@ def draft_effects(
     require_separate({"arm": [arm], "metrics": measured, "controls": history})
     labels = [str(label) for label in arms.labels]
     _require_comparable(labels, len(asked), arm)
-    if baseline is None:
-        first = next((j for j, label in enumerate(labels) if label.casefold() == "control"), 0)
-    else:
-        first = _position(baseline, arms, "baseline")
+    first = 0 if baseline is None else _position(baseline, arms, "baseline")
     order = [first, *(j for j in range(len(labels)) if j != first)]
     clusters = None if groups is None else _clusters(frame.levels(groups, "groups"), arms)
     codes = arms.rows.codes if clusters is None else arms.rows.codes[clusters.examples]
