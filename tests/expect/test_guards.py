@@ -135,3 +135,12 @@ def test_an_own_density_without_unit_mass_is_refused(density):
 def test_a_function_of_one_number_is_given_the_remedy():
     with pytest.raises(cvmc.InputError, match="vectorized=False"):
         cvmc.expect(math.exp, NORMAL)
+
+
+def test_a_family_whose_means_are_not_zero_is_refused():
+    class Cosine(cvmc.controls.Family):
+        def controls(self, inputs, training):
+            return cvmc.controls.ControlSet("cos", ["cos"], "", lambda p: np.cos(p.z) - 0.4, 1)
+
+    with pytest.raises(cvmc.InputError, match="its mean must be zero"):
+        cvmc.expect(np.cos, NORMAL, controls=Cosine())

@@ -19,6 +19,8 @@ from cvmc.core.inputs.options import MOST_CONTROLS
 from cvmc.core.means import Mean
 
 STEIN = "Stein's identity"
+# Where the inputs' distribution is known, a family's means are checked on this many draws.
+CHECKED_POINTS = 4096
 
 
 class Points(NamedTuple):
@@ -185,6 +187,24 @@ def build(family: Family, inputs: Inputs, training: Training | None, probe: Poin
     if not np.isfinite(table).all():
         raise InputError(f"The columns of {subject} are not finite. Look for an overflow.")
     return replace(controls, names=tuple(controls.names))
+
+
+def require_zero_means(family: Family, controls: ControlSet, table: Array) -> None:
+    """Refuse a column whose mean is plainly not zero, since it would bias the estimate unseen.
+
+    `table` has one row for each of many independent draws of the inputs. The margin has the form of
+    Maurer and Pontil's (2009) empirical Bernstein bound, whose range allows for a long tail.
+    """
+    means, ranges = table.mean(axis=0), np.ptp(table, axis=0)
+    margins = 6 * table.std(axis=0) / len(table) ** 0.5 + 40 * ranges / len(table)
+    # A column that never moved may be the indicator of a rare event.
+    if (is_biased := (np.abs(means) > margins) & (ranges > 0)).any():
+        j = int(is_biased.argmax())
+        raise InputError(
+            f"The column {controls.names[j]!r} of {type(family).__name__}.controls averages "
+            f"{means[j]:.3g} over {len(table):,} draws of the inputs, where its mean must be "
+            "zero. That would bias every estimate. Check its formula, or subtract its mean."
+        )
 
 
 def stein_set(kind: str, columns: Callable[[Points], Array], widths: Sequence[int]) -> ControlSet:

@@ -336,7 +336,7 @@ class Pilot:
         drawn, found = list(self._drawn), []
         is_random = base.rule == Independent()
         least = _FOR_SPARSE if self._has_direction else _FOR_CONTROLS
-        least *= 1 if self.tolerance is None else 2 * 4**self.number
+        least *= 1 if self.tolerance is None else 1.25 * 4**self.number
         if is_random or self.settings.pilot or self.forecast * base.cost >= least:
             with np.errstate(all="ignore"):
                 left = np.min([(trial.error / first.spread) ** 2 for trial in trials], axis=0)

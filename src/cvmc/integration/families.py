@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from cvmc.controls.family import ControlSet, Family, Inputs, Points, Training, build
+from cvmc.controls.family import (
+    CHECKED_POINTS,
+    ControlSet,
+    Family,
+    Inputs,
+    Points,
+    Training,
+    build,
+    require_zero_means,
+)
 from cvmc.controls.stein_support import Support
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -24,6 +33,9 @@ def family_set(family: Family, integrand: Integrand, rng: np.random.Generator) -
         require_finite(table, law, points.z)
         training = Training(points, table.T.copy())
     controls = build(family, inputs_of(law), training, integrand.first)
+    if law.has_quick_quantiles:
+        points = independent_points(law, np.random.default_rng(0), CHECKED_POINTS)
+        require_zero_means(family, controls, controls.columns(points).T)
     return replace(controls, draws=controls.draws + size)
 
 

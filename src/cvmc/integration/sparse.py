@@ -93,7 +93,7 @@ def sparse_expansion(powers: Sequence[Array], values: Array) -> Expansion:
 def _columns(powers: Sequence[Array], degrees: Array) -> Array:
     """The terms' values, as (terms, rows)."""
     columns = np.ones((len(degrees), powers[0].shape[1]))
-    for j in degrees.any(axis=0).nonzero()[0]:
+    for j in np.flatnonzero(degrees.any(axis=0)).tolist():
         own = degrees[:, j].nonzero()[0]
         columns[own] *= powers[j][degrees[own, j]]
     return columns
@@ -138,7 +138,7 @@ def _first_terms(orders: Array, most: int) -> Array:
 def _neighbours(terms: Array, orders: Array, chosen: Array) -> Array:
     """Terms a degree up or down in one coordinate, or two up, since symmetry skips a degree."""
     d = len(orders)
-    free = np.arange(d) if d <= _MOST_FREE_DIMENSIONS else chosen.any(axis=0).nonzero()[0]
+    free = np.arange(d) if d <= _MOST_FREE_DIMENSIONS else np.flatnonzero(chosen.any(axis=0))
     unit = (free[: 2 * _MOST_FREE_DIMENSIONS, None] == np.arange(d)).astype(np.int8)
     near = (terms[:, None] + np.concatenate([unit, 2 * unit, -unit])).reshape(-1, d)
     return np.asarray(near[((near >= 0) & (near <= orders)).all(axis=1)])

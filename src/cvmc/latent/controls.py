@@ -13,7 +13,16 @@ import numpy as np
 from cvmc import points
 from cvmc.controls import orthogonal, taylor
 from cvmc.controls.crossfit import coefficient_map
-from cvmc.controls.family import ControlSet, Family, Inputs, Points, Training, build
+from cvmc.controls.family import (
+    CHECKED_POINTS,
+    ControlSet,
+    Family,
+    Inputs,
+    Points,
+    Training,
+    build,
+    require_zero_means,
+)
 from cvmc.controls.requests import Polynomials, Taylor
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
@@ -27,8 +36,6 @@ ControlsOption: TypeAlias = Literal["auto", "none", "polynomial", "taylor"] | Re
 _NAMED = {"none": None, "polynomial": Polynomials(), "taylor": Taylor()}
 # Differences over a whole standard deviation follow a kinked decoder better than its tangent does.
 _STEP = 1.0
-# The points on which the means of a user's own controls are tested.
-_CHECKED_POINTS = 4096
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,8 @@ class RowControls:
         if isinstance(request, Family):
             training = rng.standard_normal((request.training_draws, d))
             built = _family_set(request, model, training)
-            _require_zero_means(request, built, d)
+            noise = np.random.default_rng(0).standard_normal((CHECKED_POINTS, d))
+            require_zero_means(request, built, columns_at(built, noise))
         else:
             built = _hermite_set(request, d)
         if not isinstance(request, Taylor):
@@ -158,26 +166,6 @@ def _family_set(family: Family, model: Model, noise: Array, row: int = 0) -> Con
     if len(noise):
         training = Training(Points(noise.T), model(np.array([row]), noise[None])[0].T.astype(float))
     return build(family, inputs, training, Points(np.linspace(-1, 1, 5 * d).reshape(d, 5)))
-
-
-def _require_zero_means(family: Family, controls: ControlSet, d: int) -> None:
-    """Refuse a column whose mean is plainly not zero, since it would bias every row unseen.
-
-    The noise's distribution is known, so this costs no call of the decoder. The margin has the form
-    of Maurer and Pontil's (2009) empirical Bernstein bound, whose range allows for a long tail.
-    """
-    noise = np.random.default_rng(0).standard_normal((_CHECKED_POINTS, d))
-    table = columns_at(controls, noise)
-    means, ranges = table.mean(axis=0), np.ptp(table, axis=0)
-    margins = 6 * table.std(axis=0) / len(table) ** 0.5 + 40 * ranges / len(table)
-    # A column that never moved may be the indicator of a rare event.
-    if (is_biased := (np.abs(means) > margins) & (ranges > 0)).any():
-        j = int(is_biased.argmax())
-        raise InputError(
-            f"The column {controls.names[j]!r} of {type(family).__name__}.controls averages "
-            f"{means[j]:.3g} over {len(table):,} standard normal points, where its mean must be "
-            "zero. That would bias every prediction. Check its formula, or subtract its mean."
-        )
 
 
 def _request(controls: ControlsOption, model: Model, plan: Plan) -> Request | None:
