@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -59,6 +60,15 @@ class Position:
     def runs(self) -> Array:
         """How often each model has been run."""
         return runs_per_model(self.draws, len(self.costs)) + self.probe_runs
+
+    @property
+    def model_sets(self) -> Draws:
+        """The draws of each set of models, with the probes' runs added as nested sets."""
+        sets, counts = self.draws, np.unique(np.append(self.probe_runs, 0)).tolist()
+        for fewer, count in pairwise(counts):
+            models = tuple(np.flatnonzero(self.probe_runs >= count).tolist())
+            sets = merged(sets, {models: count - fewer})
+        return sets
 
     @property
     def work(self) -> float:

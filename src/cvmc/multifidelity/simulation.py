@@ -131,7 +131,7 @@ def simulate(
         draws=dict(zip(names, state.runs.tolist())),
         model_sets=[
             {"models": [names[model] for model in members], "draws": count}
-            for members, count in sorted(state.draws.items())
+            for members, count in sorted(state.model_sets.items())
         ],
         costs=dict(zip(names, state.costs.tolist())),
         cost=campaign.spent(state),

@@ -354,5 +354,7 @@ def _against_plain_paths(draft: Draft, contracts: Sequence[Contract]) -> Draft:
     errors[: len(contracts)] = [each.plain_deviation() / draft.n**0.5 for each in contracts]
     values = (draft.plain or draft).values
     plain = Draft(values, from_errors(errors, draft.n - 1), draft.names, draft.n)
-    context = draft.context._replace(skipped=(*draft.context.skipped, "no-gain"), knows_tails=True)
+    # The paths are independent, but would seem correlated beside the plain paths' larger error.
+    skipped = (*draft.context.skipped, "no-gain", "correlated-rows")
+    context = draft.context._replace(skipped=skipped, knows_tails=True)
     return replace(draft, plain=plain, context=context)
