@@ -361,3 +361,12 @@ def test_draws_that_overflow_or_overwrite_their_parameters_keep_mean_zero():
         return rng.normal(size=size)
 
     assert_mean_zero(features_of(simulator, 20_000))
+
+
+def test_draws_that_predict_nothing_give_the_plain_result():
+    def simulator(rng, size):
+        return np.sin(99 * rng.normal(size=size))
+
+    result = cvmc.simulate(simulator, n=200, rng=1)
+    assert result.value == cvmc.simulate(simulator, n=200, rng=1, controls=None).value
+    assert "call_sites" not in result.details

@@ -191,6 +191,8 @@ class GeneratorControls:
 
 
 def _stacked(tables: Sequence[Columns], form: Columns) -> Columns:
+    if not tables[0].width:
+        return replace(form, data=np.empty((sum(part.n for part in tables), 0)))
     table = np.concatenate([part.take(slice(None)) for part in tables])
     precision = np.max([part.precision for part in tables], axis=0)
     if table.shape[1] != form.width:  # controls from the generator have been added

@@ -52,7 +52,8 @@ def _own_copy(output: Any) -> Any:
 
 def _stacked(outputs: Sequence[Any]) -> object:
     first = outputs[0]
-    if odd := [output for output in outputs if _form(output) != _form(first)]:
+    form = _form(first)
+    if odd := [output for output in outputs if _form(output) != form]:
         raise InputError(
             f"One replication returned {_describe(first)}, and another {_describe(odd[0])}. Return "
             "the same entries every time."

@@ -78,13 +78,18 @@ def cross_fit(
     least = _SPENT * np.vecdot(table, table)
     if len(others):
         table -= solve_normal(others @ others.T, others @ table.T, tolerance=_SPENT).T @ others
+    x, y = table[:width], table[width:]
+    squares = np.vecdot(y, y)
+    # If no feature would enter the fit on all the rows, there is nothing to cross-fit.
+    if not ((y @ x.T) ** 2 * rows > _LEAST_SQUARED_T * np.outer(squares, np.vecdot(x, x))).any():
+        nothing = Predictor(plan, np.empty((width, 0)), np.zeros((len(y), len(plan.series))))
+        return CrossFit(np.empty((rows, 0)), nothing, 1.0)
     edges = np.linspace(0, rows, _FOLDS + 1).astype(int).tolist()
     folds = [slice(start, end) for start, end in pairwise(edges)]
     slopes = _forward_selection(*_training_products(table, folds), width, least)
 
-    x, y = table[:width], table[width:]
     held_out = np.concatenate([own @ x[:, fold] for own, fold in zip(slopes, folds)], axis=1)
-    left, squares = np.vecdot(y - held_out, y - held_out), np.vecdot(y, y)
+    left = np.vecdot(y - held_out, y - held_out)
     is_open = squares > least[width:]
     gains = np.where(is_open, squares / np.maximum(left, _SPENT * squares), 1.0)
     gains = np.maximum(gains, 1.0)
