@@ -15,7 +15,7 @@ from cvmc.core.text import printable
 # With the summaries here, --help need not import the commands.
 _COMMANDS = {
     "estimate": "Estimate means from a table of draws and controls of known mean.",
-    "mcmc": "Sharpen posterior means from CmdStan's sample and diagnostic files.",
+    "mcmc": "Tabulate a CmdStan posterior, with credible limits and diagnostics.",
     "survey": "Calibrate a survey sample, and estimate with design-based errors.",
     "experiment": "Estimate the effects in an A/B test, sharpened by users' history.",
     "prediction-powered": "Estimate from a few human labels and many predictions.",
