@@ -15,6 +15,8 @@ import math
 import os
 import sys
 import time
+from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
 
 # Threads that wait for work would count as processor time.
@@ -200,20 +202,33 @@ def step_seconds(runs, rounds=3):
     return times.min(axis=0)
 
 
-def row(task, library, ours, theirs, seconds, extra=""):
-    """Print one race, and return how many times sooner we were."""
-    ratio = theirs[0] * seconds[1] / (ours[0] * seconds[0])
-    sides = [
-        f"{'' if rate else 'over '}{steps:,} x {1e6 * took:,.0f} µs" + f" at {rate}" * bool(rate)
-        for (steps, rate), took in zip((ours, theirs), seconds)
-    ]
-    bound = "" if theirs[1] else "over "
-    verdict = f"{bound}{float(f'{ratio:.2g}'):,g}x" if ours[1] else "not reached"
-    print(f"| {task.name} | {library} | {' | '.join(sides)} | {verdict} | {extra} |", flush=True)
-    return ratio
+@dataclass(frozen=True)
+class Race:
+    """Pairs hold ours and then theirs: `counts` of (steps, rate), and seconds a step."""
+
+    task: str
+    peer: str
+    counts: tuple
+    seconds: tuple
+    compiling: tuple = ()
+
+    @property
+    def totals(self):
+        return [steps * took for (steps, _), took in zip(self.counts, self.seconds)]
+
+    def __str__(self):
+        (_, own_rate), (_, rate) = self.counts
+        sides = [
+            f"{'' if at else 'over '}{steps:,} x {1e6 * took:,.0f} µs" + f" at {at}" * bool(at)
+            for (steps, at), took in zip(self.counts, self.seconds)
+        ]
+        ratio = float(f"{self.totals[1] / self.totals[0]:.2g}")
+        verdict = f"{'' if rate else 'over '}{ratio:,g}x" if own_rate else "not reached"
+        compiling = " / ".join(f"{x:.1f}" for x in self.compiling)
+        return f"| {' | '.join([self.task, self.peer, *sides, verdict, compiling])} |"
 
 
-def race(name):
+def races(name):
     """Each library's race on one task."""
     task = TASKS[name]
     ours = numpyro_loop(task, cvmc.gradients.numpyro.SVI, cvmc.gradients.numpyro.Elbo())
@@ -224,30 +239,32 @@ def race(name):
     count = partial(steps_to, is_close=lambda x: loss(x) < goal, most=task.most_steps)
     own, theirs = count(ours), count(quick)
     times = step_seconds([(ours, *own), (stock, 300, theirs[1]), (quick, 300, theirs[1])])
-    compiling = f"{ours.compile_seconds:.1f} / {stock.compile_seconds:.1f}"
-    ratios = {"NumPyro": row(task, "NumPyro", own, theirs, times[:2], compiling)}
+    compiling = ours.compile_seconds, stock.compile_seconds
+    yield Race(task.name, "NumPyro", (own, theirs), times[:2], compiling)
     if task.batch:
-        row(task, "NumPyro, with our sampler", own, theirs, times[::2])
+        yield Race(task.name, "NumPyro, with our sampler", (own, theirs), times[::2])
 
+    torch.set_num_threads(1)
     ours, stock = (PyroLoop(task, x) for x in (cvmc.gradients.pyro.Elbo, pyro.infer.Trace_ELBO))
     own = count(ours, most=min(3 * own[0], task.most_steps), rates=[own[1] or RATES[0]], seeds=3)
     times = step_seconds([(ours, min(own[0], 250), own[1]), (stock, 100, theirs[1])], rounds=1)
-    ratios["Pyro"] = row(task, "Pyro", own, theirs, times)
+    yield Race(task.name, "Pyro", (own, theirs), times)
 
     if name in REGRESSIONS:
         ours, stock = jax_loops(*REGRESSIONS[name])
         own, theirs = count(ours), count(stock)
         times = step_seconds([(ours, *own), (stock, 1000, theirs[1])])
-        compiling = f"{ours.compile_seconds:.1f} / {stock.compile_seconds:.1f}"
-        ratios["BlackJAX"] = row(task, "BlackJAX", own, theirs, times, compiling)
-    return ratios
+        compiling = ours.compile_seconds, stock.compile_seconds
+        yield Race(task.name, "BlackJAX", (own, theirs), times, compiling)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     heading("Task", "Against", "Our steps", "Their steps", "Sooner", "Compile (s), ours / theirs")
-    results = [race(name) for name in sys.argv[1:] or TASKS]
-    for library in results[0]:
-        logs = [math.log(ratios[library]) for ratios in results if library in ratios]
-        print(f"\nGeometric mean against {library}: {math.exp(np.mean(logs)):.2g}x")
+    logs = defaultdict(list)
+    for name in sys.argv[1:] or TASKS:
+        for race in races(name):
+            print(race, flush=True)
+            logs[race.peer].append(math.log(race.totals[1] / race.totals[0]))
+    for peer, values in logs.items():
+        print(f"\nGeometric mean against {peer}: {math.exp(np.mean(values)):.2g}x")
     print(f"\nThe study took {time.process_time():.0f} s.")
