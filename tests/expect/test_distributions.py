@@ -46,7 +46,8 @@ COSINES = {
 @pytest.mark.parametrize("name", COSINES)
 def test_every_kind_of_distribution_is_read(name, points, rng):
     distribution, truth = COSINES[name]
-    assert_near(cvmc.expect(np.cos, distribution, points=points, n=4096, rng=rng), truth)
+    result = cvmc.expect(np.cos, distribution, points=points, n=4096, rng=rng)
+    assert_near(result, truth, most_error=1 / 4096**0.5)
 
 
 def test_a_list_and_vector_parameters_give_independent_coordinates(rng):

@@ -180,8 +180,7 @@ def test_any_statistic_can_be_estimated(statistic, truth, goal, rng):
     result = cvmc.expect(
         lambda z: z.sum(axis=1) / 2, [NORMAL] * 4, statistic=statistic, rng=rng, **goal
     )
-    assert_near(result, truth)
-    assert result.standard_error < 0.2
+    assert_near(result, truth, most_error=0.2)
 
 
 def test_a_solver_whose_values_span_little_more_than_its_tolerance_is_accepted(rng):

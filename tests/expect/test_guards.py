@@ -123,7 +123,7 @@ def with_density(density):
 
 def test_an_own_density_needs_no_declared_support(rng):
     exponential = with_density(lambda x: np.where(x > 0, np.exp(-np.abs(x)), 0))
-    assert_near(cvmc.expect(lambda x: x, exponential, n=64, controls=None, rng=rng), 1)
+    assert_near(cvmc.expect(lambda x: x, exponential, n=64, controls=None, rng=rng), 1, 0.2)
 
 
 @pytest.mark.parametrize("density", [lambda x: np.exp(-x), lambda x: np.exp(-(x**2))])

@@ -36,7 +36,7 @@ def test_the_borehole_gains_a_thousandfold(rng):
 @pytest.mark.parametrize("n", [10, 100, 3000])
 def test_named_inputs_of_any_kind_are_matched_in_any_order(n, rng):
     x = pl.DataFrame(draws(MIXED, n, rng)).select("t", "k", "u").sort("k")
-    assert_near(cvmc.estimate(mixed(x), x, distribution=MIXED), MIXED_MEAN)
+    assert_near(cvmc.estimate(mixed(x), x, distribution=MIXED), MIXED_MEAN, most_error=8 / n**0.5)
 
 
 def test_correlated_normals_are_learned(rng):

@@ -211,7 +211,7 @@ def exact_sum(function: Function, settings: Settings, run: Run, stopping: Stoppi
     """The sum over every outcome. Raises `NotFiniteError` if a series has not converged."""
     law = function.law
     atoms, masses = zip(*(marginal.atoms for marginal in law.marginals))
-    places = np.array(np.unravel_index(np.arange(outcomes_of(law)), [len(a) for a in atoms]))
+    places = np.array(np.unravel_index(np.arange(int(outcomes_of(law))), [len(a) for a in atoms]))
     z = np.array([own[place] for own, place in zip(atoms, places)], float)
     chances = np.prod([own[place] / own.sum() for own, place in zip(masses, places)], axis=0)
     is_last = np.zeros(len(chances), bool)

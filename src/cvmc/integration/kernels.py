@@ -9,6 +9,7 @@ O'Hagan (1991), Bayes-Hermite quadrature. Dubrule (1983), Cross validation of kr
 neighborhood. Oates, Girolami and Chopin (2017), Control functionals for Monte Carlo integration.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -108,7 +109,7 @@ def _tuned(variables: Array, values: Array) -> tuple[Array, float]:
     (d, n), m = variables.shape, values.shape[1]
 
     def deviance(logs: Array) -> tuple[float, Array]:
-        rates, nugget = np.exp(logs[:d]), np.exp(logs[d])
+        rates, nugget = np.exp(logs[:d]), float(np.exp(logs[d]))
         kernel = _kernel(variables, rates)
         if (factor := _factor(kernel, nugget)) is None:
             return np.inf, np.zeros(d + 1)
@@ -121,7 +122,7 @@ def _tuned(variables: Array, values: Array) -> tuple[Array, float]:
         total = np.log(squares).mean() + 2 * np.log(factor.diagonal()).mean()
         return float(total), np.r_[along * rates, along_nugget] / n
 
-    bounds = np.log([_RATES] * d + [_NUGGETS])
+    bounds = [(math.log(low), math.log(high)) for low, high in [_RATES] * d + [_NUGGETS]]
     found = minimize(
         deviance,
         np.log([0.2 / d] * d + [1e-4]),

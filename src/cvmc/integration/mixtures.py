@@ -198,7 +198,7 @@ class _Pool(NamedTuple):
 
 def _covering(mixture: Mixture, y: Array, heights: Array) -> Mixture:
     """The mixture, with a unit normal at each known point that would get a large weight from it."""
-    ratios, added = mixture.shares @ mixture.ratios(y), []
+    ratios, added = mixture.shares @ mixture.ratios(y), list[Array]()
     while len(added) < _MOST_PATCHES and (weights := heights / ratios).max() > _LARGE_WEIGHT:
         added.append(centre := y[:, weights.argmax()])
         ratios = ratios + _PATCH_SHARE * np.exp(

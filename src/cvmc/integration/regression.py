@@ -48,14 +48,10 @@ def _frozen(design: Design, means: PartMeans) -> Draft:
 def _regressed(design: Design, means: PartMeans, n: int, options: Options) -> Draft:
     """Regress between replicates, which finds the coefficients that suit the point set."""
     integrand, declared, built = design.integrand, design.integrand.declared, design.controls
+    names, given, spread = declared.names, integrand.means, means.control_spread
     if built.names:
-        names, given, spread = (
-            built.names,
-            built.means,
-            np.ptp(built.columns(integrand.first), axis=1),
-        )
-    else:
-        names, given, spread = declared.names, integrand.means, means.control_spread
+        names, given = tuple(built.names), built.means
+        spread = np.ptp(built.columns(integrand.first), axis=1)
     known, gaps = design.control_means, means.controls.mean(axis=0)
     # The points may integrate a control exactly, and what is left of it is then rounding.
     rounding, gap = ROUNDING * spread + 4 * EPS * np.abs(known), gaps.mean(axis=0)

@@ -33,6 +33,8 @@ _REPLICATES, _SIZES, _NOISE_SHARE = 8, (1 << 8, 1 << 11, 1 << 14), 0.3
 _ROUNDED = 1e-5
 # The law is tested on at most this many rows, which finds a fault of 2% of a standard deviation.
 _MOST_TESTED_ROWS = 1 << 17
+# Controls that leave a statistic with less than this share of its precision are dropped.
+_HARMFUL = 0.5
 # A margin below this share of the values' standard deviation is no cause for doubt.
 _RUNS = Context(negligible_share=0.01, gain_remedy="The values may be too rough to learn.")
 
@@ -80,7 +82,11 @@ def estimate_study(
     )
     is_bounded = all(marginal.is_bounded for marginal in law.rows_of)
     means = learned_means(shuffled, learner, _RUNS._replace(knows_tails=is_bounded))
-    return equation.solve(means).noting(*findings, **means.details)
+    draft = equation.solve(means)
+    # Each column is fitted for its own mean, which can undo a cancellation between their errors.
+    if statistic is not None and draft.plain is not None and (draft.gains < _HARMFUL).any():
+        return draft.plain.noting(*findings, controls="none")
+    return draft.noting(*findings, **means.details)
 
 
 def _require_plain(rows: Rows, options: Options) -> None:
