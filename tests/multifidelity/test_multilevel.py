@@ -127,3 +127,22 @@ def test_it_resumes_to_the_same_result_on_any_executor(tmp_path):
 def test_refusals(level, options, cause):
     with pytest.raises(cvmc.InputError, match=cause):
         multilevel(level, **{"atol": 0.01, **options})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_checkpoint_refuses_a_cap_that_the_first_draws_miss(seed, tmp_path):
+    def run(cap):
+        def level(rng, number, size):
+            values = np.minimum(rng.normal(size=size), cap)
+            return values * (1 + 0.5**number), values * (1 + 2 * 0.5**number)
+
+        return multilevel(level, atol=0.01, rng=seed, checkpoint=tmp_path / "run")
+
+    assert run(3.8).value == run(3.8).value
+    with pytest.raises(cvmc.InputError, match="another function"):
+        run(5.0)
+
+
+def test_a_difference_in_place_of_a_pair_is_named():
+    with pytest.raises(cvmc.InputError, match=r"one array of shape .* not their difference"):
+        multilevel(lambda rng, number, size: rng.random(size), atol=0.01)

@@ -171,3 +171,25 @@ def test_allocate_takes_tensors_that_require_a_gradient():
     tensors = [torch.tensor(each, requires_grad=True) for each in given]
     assert allocate(*tensors).model_sets == allocate(*given).model_sets
     assert allocate(tensors[0].bfloat16(), list(tensors[1]), 100).cost == allocate(*given).cost
+
+
+@pytest.mark.parametrize(
+    "payoff",
+    [lambda z, k: np.maximum(z - k, 0), np.minimum, np.greater],
+    ids=["strike", "cap", "threshold"],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_checkpoint_refuses_a_change_that_the_first_draws_miss(payoff, seed, tmp_path):
+    def run(level):
+        models = [lambda z: z + payoff(z, level), lambda z: z]
+        options = {"costs": [1, 0.01], "budget": 2000, "checkpoint": tmp_path / "run"}
+        return simulate(models, normal, **options, rng=seed)
+
+    assert run(2.0).value == run(2.0).value
+    with pytest.raises(cvmc.InputError, match="other models"):
+        run(4.5)
+
+
+def test_a_model_with_too_few_outputs_is_named():
+    with pytest.raises(cvmc.InputError, match=r"'model\[1\]' has a width of 1, but .* had 2"):
+        simulate([PAIRS[0], np.exp], uniform, costs=[1, 0.01], budget=99)

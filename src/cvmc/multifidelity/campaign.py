@@ -90,12 +90,20 @@ class Campaign(Policy[Position]):
             places = [piloted.index(model) for model in state.piloted]
         (again,) = map_in_order(self.runner, [first], self.run.executor)
         ours = again.data[:, places].reshape(-1, _FIRST_DRAWS)
-        if again.outputs != state.outputs or not agree(ours.T, saved.T):
+        if again.outputs != state.outputs or not (agree(ours.T, saved.T) and self._replays(state)):
             raise checkpoint.refusal(
                 "comes from other models or another sampler, or from ones that do not take all "
                 "their randomness from `rng`: the same seed now gives other values"
             )
         return state
+
+    def _replays(self, state: Position) -> bool:
+        """Whether the batches that gave the extreme values come out as they did."""
+        drawn = state.extreme_batches(is_replayed=True)
+        batches = [Batch(each.number, each.source, 0, each.size) for each in drawn]
+        runner = replace(self.runner, outputs=state.outputs)
+        with closing(map_in_order(runner, batches, self.run.executor)) as results:
+            return all(agree(new.outline, old.outline) for old, new in zip(drawn, results))
 
     def spent(self, state: Position) -> float:
         """The budget used so far."""

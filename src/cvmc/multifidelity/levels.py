@@ -46,12 +46,16 @@ class LevelBatch(NamedTuple):
 
 
 class LevelResult(NamedTuple):
-    """A batch's sums, as a row of `Hierarchy.sums`, and what the first batch of a run fixes."""
+    """A batch's sums, as a row of `Hierarchy.sums`, and what the first batch of a run fixes.
+
+    The `outline` holds each output's least, mean and greatest fine value.
+    """
 
     sums: Array
     outputs: Outputs
     origin: Array
     fingerprint: Fingerprint
+    outline: Array
 
 
 @dataclass(frozen=True)
@@ -74,13 +78,14 @@ class LevelRunner:
         )
         most = _MOST_CALL_COST / self.cost_growth**batch.level
         calls = math.ceil(batch.size / min(max(most, _LEAST_CALL_DRAWS), MOST_CALL_DRAWS))
-        before, sums = _state_of(rng), list[Array]()
+        before, sums, ends = _state_of(rng), list[Array](), list[Array]()
         for size in split(batch.size, calls):
             fine, coarse, outputs = self._drawn(rng, batch.level, size, outputs)
             if not sums:
                 fingerprint = Fingerprint.of(fine, _state_of(rng) != before)
             origin = np.median(fine, axis=0) if origin is None else origin
-            centred = fine - origin
+            centred, columns = fine - origin, np.ascontiguousarray(fine.T)
+            ends += [columns.min(axis=1), columns.max(axis=1)]
             sums.append(_sums(centred if coarse is None else fine - coarse, centred))
             if not np.isfinite(sums[-1]).all():
                 for name, values in (("fine", fine), ("coarse", coarse)):
@@ -92,7 +97,9 @@ class LevelRunner:
                 )
         assert outputs is not None
         assert origin is not None
-        return LevelResult(np.sum(sums, axis=0), outputs, origin, fingerprint)
+        total, reach = np.sum(sums, axis=0), np.array(ends)
+        outline = np.array([reach.min(axis=0), origin + total[4] / batch.size, reach.max(axis=0)])
+        return LevelResult(total, outputs, origin, fingerprint, outline)
 
     def _drawn(
         self, rng: np.random.Generator, level: int, size: int, outputs: Outputs | None
@@ -100,9 +107,11 @@ class LevelRunner:
         """One call's (draws, outputs) fine and coarse values. Level 0 has no coarse ones."""
         pair = self.sampler(rng, level, size)
         if not (isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2):
+            shape = getattr(pair, "shape", None)
+            given = f"one array of shape {tuple(shape)}" if shape else f"{pair!r:.60}"
             raise InputError(
-                f"level returned {pair!r:.60} for number={level}. Return (fine, coarse), each with "
-                "one row a draw; at number 0, coarse may be None."
+                f"level returned {given} for number={level}. Return (fine, coarse), each with one "
+                "row a draw, and not their difference; at number 0, coarse may be None."
             )
         fine, outputs = read_output(pair[0], f"Level {level}'s fine value", size, outputs)
         if not level:

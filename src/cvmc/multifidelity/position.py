@@ -10,6 +10,7 @@ from cvmc.core.arrays import Array
 from cvmc.multifidelity.blue import Draws, merged
 from cvmc.multifidelity.ensemble import ModelSet, runs_per_model
 from cvmc.multifidelity.probes import Probes, Search
+from cvmc.multifidelity.replay import DrawnBatch, batches_to_replay
 from cvmc.multifidelity.running import Batch, BatchResult, Outputs
 from cvmc.simulation.driver import Record
 
@@ -35,6 +36,8 @@ class Position:
         The least and greatest values on the draws that the target was run on.
     probes, probe_runs
         Each output's latest probes, None if they failed, and the runs that all probes have taken.
+    drawn
+        The batches so far. A checkpoint keeps only those with extreme values.
     is_capped : bool
         Whether `max_n` has cut a plan short.
     """
@@ -54,6 +57,7 @@ class Position:
     products: Mapping[ModelSet, Array] = field(default_factory=dict)
     extremes: Array = field(default_factory=lambda: np.empty((2, 0, 0)))
     probes: Mapping[int, Probes | None] = field(default_factory=dict)
+    drawn: tuple[DrawnBatch, ...] = ()
     is_capped: bool = False
 
     @property
@@ -75,6 +79,17 @@ class Position:
         """What those runs cost."""
         return float(self.runs @ self.costs + self.overhead * sum(self.draws.values()))
 
+    def extreme_batches(self, *, is_replayed: bool) -> list[DrawnBatch]:
+        """The batches with each set's extreme values: all, or as many as are worth replaying."""
+        return [
+            batch
+            for models, count in self.draws.items()
+            for batch in batches_to_replay(
+                (each for each in self.drawn if each.source == models),
+                count if is_replayed else None,
+            )
+        ]
+
     def with_result(self, result: BatchResult) -> "Position":
         """The position after its first pending batch."""
         batch, data, extremes = result.batch, result.data, self.extremes.copy()
@@ -90,6 +105,7 @@ class Position:
             pending=self.pending[1:],
             draws=merged(self.draws, {batch.models: batch.size}),
             extremes=extremes,
+            drawn=(*self.drawn, DrawnBatch(batch.number, batch.models, batch.size, result.outline)),
             probes={**self.probes, batch.search.output: result.probes}
             if batch.search
             else self.probes,
@@ -107,6 +123,7 @@ class Position:
             "piloted": self.piloted,
             "outputs": self.outputs,
             "pending": self.pending,
+            "extreme_batches": self.extreme_batches(is_replayed=False),
             "draws": list(self.draws.items()),
             "products": list(self.products.items()),
             "probes": list(self.probes.items()),
@@ -125,6 +142,7 @@ class Position:
             piloted=tuple(record["piloted"]),
             outputs=Outputs(tuple(names), is_scalar),
             pending=tuple(pending),
+            drawn=tuple(map(DrawnBatch.from_record, record["extreme_batches"])),
             draws={tuple(models): int(count) for models, count in record["draws"]},
             products={tuple(models): sums for models, sums in record["products"]},
             probes={output: own and Probes(*own) for output, own in record["probes"]},

@@ -23,6 +23,7 @@ from cvmc.multifidelity.levels import (
     LevelSampler,
     critical_values,
 )
+from cvmc.multifidelity.replay import DrawnBatch, batches_to_replay
 from cvmc.multifidelity.running import MOST_BATCH_DRAWS, split
 from cvmc.simulation.checkpoint import agree
 from cvmc.simulation.driver import Need, Policy, Record, Run
@@ -164,11 +165,15 @@ def multilevel(
 
 @dataclass(frozen=True)
 class _Position:
-    """The sums so far, the batches that remain of this leg, and the number ever planned."""
+    """The sums so far, the batches that remain of this leg, and the number ever planned.
+
+    `drawn` are the batches after the first ones. A checkpoint keeps those with extreme values.
+    """
 
     hierarchy: Hierarchy
     pending: tuple[LevelBatch, ...]
     batches: int
+    drawn: tuple[DrawnBatch, ...] = ()
 
 
 @dataclass
@@ -198,13 +203,22 @@ class _Refinement(Policy[_Position]):
             is_same = agree(self._identity, record["first_draws"])
             is_same &= list(first.outputs.names) == record["outputs"]
             pending = tuple(LevelBatch(*map(int, batch)) for batch in record["pending"])
-            state = _Position(replace(hierarchy, sums=record["sums"]), pending, record["batches"])
-        if not is_same:
+            drawn = tuple(map(DrawnBatch.from_record, record["extreme_batches"]))
+            hierarchy = replace(hierarchy, sums=record["sums"])
+            state = _Position(hierarchy, pending, record["batches"], drawn)
+        if not (is_same and self._replays(state, run.executor)):
             raise run.checkpoint.refusal(
                 "comes from another function, or from one that does not take all its randomness "
                 "from `rng`: the same seed now gives other values"
             )
         return state
+
+    def _replays(self, state: _Position, executor: Executor | None) -> bool:
+        """Whether the batches that gave the extreme values come out as they did."""
+        drawn = batches_to_replay(state.drawn, int(self.draws(state)))
+        batches = [LevelBatch(each.number, each.source[0], each.size) for each in drawn]
+        with closing(map_in_order(self.runner, batches, executor)) as results:
+            return all(agree(new.outline, old.outline) for old, new in zip(drawn, results))
 
     def steps(
         self, state: _Position, executor: Executor | None
@@ -216,8 +230,12 @@ class _Refinement(Policy[_Position]):
                 if batch.level == len(sums):
                     sums = np.concatenate([sums, np.zeros_like(sums[:1])])
                 sums[batch.level] += result.sums
+                drawn = DrawnBatch(batch.number, (batch.level,), batch.size, result.outline)
                 state = _Position(
-                    replace(state.hierarchy, sums=sums), state.pending[1:], state.batches
+                    replace(state.hierarchy, sums=sums),
+                    state.pending[1:],
+                    state.batches,
+                    (*state.drawn, drawn),
                 )
                 yield state
 
@@ -253,7 +271,8 @@ class _Refinement(Policy[_Position]):
             for size in split(count, self._batches(level, count))
         ]
         pending = tuple(LevelBatch(n, *each) for n, each in enumerate(sizes, state.batches))
-        return _Position(hierarchy, pending, state.batches + len(pending)) if pending else None
+        planned = replace(state, pending=pending, batches=state.batches + len(pending))
+        return planned if pending else None
 
     def record(self, state: _Position) -> Record:
         return {
@@ -262,6 +281,7 @@ class _Refinement(Policy[_Position]):
             "sums": state.hierarchy.sums,
             "pending": state.pending,
             "batches": state.batches,
+            "extreme_batches": batches_to_replay(state.drawn),
         }
 
     def progress(self, state: _Position) -> tuple[float, float | None]:

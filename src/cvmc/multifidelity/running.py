@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from cvmc.core.arrays import Array
 from cvmc.core.errors import InputError
+from cvmc.core.findings import listing
 from cvmc.core.inputs.columns import Columns, as_columns
 from cvmc.core.rng import stream
 from cvmc.multifidelity.ensemble import ModelSet
@@ -58,6 +59,8 @@ class BatchResult(NamedTuple):
         The (outputs, models, draws) values, or each output's block products.
     extremes : (2, outputs, models) array
         The least and the greatest values.
+    outline : (3, outputs · models) array
+        The least, mean and greatest values, by which a replay is recognised.
     probes, probe_runs
         What the batch's search found, and the further runs of each model that it made.
     model_seconds, seconds
@@ -68,6 +71,7 @@ class BatchResult(NamedTuple):
     outputs: Outputs
     data: Array
     extremes: Array
+    outline: Array
     probes: Probes | None
     probe_runs: Array
     model_seconds: Array
@@ -94,6 +98,7 @@ class Runner:
         began, rng = time.perf_counter(), stream(self.seed, 0, batch.number)
         seconds, start, outputs = np.zeros(len(batch.models)), batch.start, self.outputs
         before, parts, extremes = GeneratorState.of(rng), list[Array](), []
+        totals = []
         for size in split(batch.size, math.ceil(batch.size / MOST_CALL_DRAWS)):
             inputs, columns = self.sampler(rng, size), []
             for place, model in enumerate(batch.models):
@@ -110,6 +115,7 @@ class Runner:
                 uses_rng = GeneratorState.of(rng) != before
                 fingerprint = Fingerprint.of(values.reshape(-1, size).T, uses_rng)
             extremes += [values.min(axis=2), values.max(axis=2)]
+            totals.append(values.sum(axis=2))
             if self.units:
                 products = [
                     units.block_products(batch.models, own_values, start)
@@ -126,7 +132,10 @@ class Runner:
             guide = values[search.output, batch.models.index(search.guide)]
             probes = self._probed(search, inputs, guide, rng, runs)
         reach = np.array([np.min(extremes, axis=0), np.max(extremes, axis=0)])
-        return BatchResult(batch, outputs, data, reach, probes, runs, seconds, elapsed, fingerprint)
+        outline = np.array([reach[0], np.sum(totals, axis=0) / batch.size, reach[1]]).reshape(3, -1)
+        return BatchResult(
+            batch, outputs, data, reach, outline, probes, runs, seconds, elapsed, fingerprint
+        )
 
     def _probed(
         self, search: Search, inputs: object, guide: Array, rng: np.random.Generator, runs: Array
@@ -189,6 +198,12 @@ def read_output(
         return columns, Outputs(names, columns.width == 1 and not columns.given_names)
     if columns.width == len(outputs.names) == 1:
         return columns, outputs
+    if columns.width != len(outputs.names):
+        raise InputError(
+            f"{role} has a width of {columns.width}, but the first values had "
+            f"{len(outputs.names)}: {listing(outputs.names)}. Every model or level must give the "
+            "same columns, one an output."
+        )
     return columns.ordered_as(outputs.names), outputs
 
 
