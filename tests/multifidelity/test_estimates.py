@@ -53,7 +53,9 @@ def test_the_calls_that_are_made_stay_within_the_budget(budget, rng):
     if result.n < 10:
         assert "few-rows" in codes(result)
     else:
-        assert_near(result, 1 / 6)
+        # The error is at most that of plain Monte Carlo, and a fifth of it with a whole pilot.
+        plain_error = ((1 / 11 - 1 / 36) / budget) ** 0.5
+        assert_near(result, 1 / 6, plain_error / (5 if budget > 20 else 1))
 
 
 def test_one_seed_gives_one_answer_on_any_executor():

@@ -34,7 +34,10 @@ def kinked(z):
     return z + 0.01 * np.sin(9 * z) + 5 * np.maximum(z - 2, 0)
 
 
-@pytest.mark.parametrize(("goal", "runs"), [({"budget": 100}, 80), ({"atol": 0.02}, 20)])
+@pytest.mark.parametrize(
+    ("goal", "runs"),
+    [({"budget": 30}, 30), ({"budget": 60}, 30), ({"budget": 100}, 80), ({"atol": 0.02}, 20)],
+)
 def test_a_kink_beyond_the_targets_draws_is_covered(goal, runs, rng):
     models = [kinked, np.positive]
     results = [simulate(models, normal, costs=[1, 0.001], **goal, rng=rng) for _ in range(runs)]

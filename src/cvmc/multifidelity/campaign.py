@@ -174,7 +174,8 @@ class Campaign(Policy[Position]):
         if state.stages == len(shares):
             return None
         whole = self.budget * state.speedup * (state.stages == len(shares) - 1) / len(planners)
-        probes = [probes_a_side(whole, self._price(state, each)) for each in planners]
+        spare = left / len(planners)
+        probes = [probes_a_side(whole, self._price(state, each), spare) for each in planners]
         return self._with_stage(state, planners, np.full(len(planners), left), probes, left)
 
     def record(self, state: Position) -> Record:

@@ -17,8 +17,13 @@ import numpy as np
 from cvmc.core.arrays import Array
 from cvmc.multifidelity.ensemble import ModelSet
 
-# Probes take at most this share of the budget, which adds 3% to the standard error.
+# Probes take this share of the budget, which adds 3% to the standard error.
 _BUDGET_SHARE = 0.065
+# A single probe a side lies hardly beyond the target's own draws.
+_LEAST_PROBES_A_SIDE = 2
+# To have that many, a small run gives up to this share of what its pilot has left. That adds at
+# most 15% to the standard error.
+_MOST_SPARE_SHARE = 0.25
 _MOST_PROBES_A_SIDE = 8
 # The strata cover this many times 1/n of each tail. One sample of n in twelve misses more.
 _TAIL_DRAWS = 2.5
@@ -29,9 +34,10 @@ _SPACING = 2.5
 _SAFETY = 2.5
 
 
-def probes_a_side(budget: float, cost: float) -> int:
-    """How many probes of this `cost` to run in each tail."""
-    return int(min(_BUDGET_SHARE * budget / (2 * cost), _MOST_PROBES_A_SIDE))
+def probes_a_side(budget: float, cost: float, spare: float = 0.0) -> int:
+    """How many probes of this `cost` to run in each tail, when `spare` of the budget is left."""
+    least = min(_MOST_SPARE_SHARE * min(spare, budget) / (2 * cost), _LEAST_PROBES_A_SIDE)
+    return int(np.clip(_BUDGET_SHARE * budget / (2 * cost), least, _MOST_PROBES_A_SIDE))
 
 
 class Search(NamedTuple):

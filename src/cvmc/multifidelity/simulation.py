@@ -82,8 +82,9 @@ def simulate(
     multifidelity Monte Carlo as special cases. Its coefficients are fitted on the draws that they
     weigh, which leaves a bias of order one over the target's draws, as in any regression.
 
-    Up to 6.5% of the budget runs the target on inputs where a cheap model is extreme. If it departs
-    from the cheaper models there, the interval is widened on that side.
+    Up to 6.5% of the budget, or a quarter of a small one, runs the target on inputs where a cheap
+    model is extreme. If it departs from the cheaper models there, the interval is widened on that
+    side.
 
     References
     ----------
