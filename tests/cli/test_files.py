@@ -97,7 +97,7 @@ def test_a_survey_takes_numbers_for_its_weights_and_sizes(command):
 def test_na_is_missing_unless_declared_a_name(command):
     pl.DataFrame({"y": range(40), "land": ["NA", "SOM"] * 20}).write_csv("a.csv")
     line = ["survey", "a.csv", "--weights", 1, "--target", "y", "--by", "land"]
-    assert "line 2, column 'land'" in command(*line)
+    assert "column 'land': 20 of the respondents have no answer" in command(*line)
     assert [x["value"] for x in command(*line, "--not-missing", "NA")["estimates"]] == [19, 20]
 
 

@@ -54,7 +54,7 @@ def test_reference_prices(case, rng):
     assert geometric_asian(**terms) == pytest.approx(case["geometric_call"], abs=1e-10)
     runs = [asian(**terms, method=method, n=16_384, rng=rng) for method in METHODS]
     for run in runs:
-        assert_near(run, case["arithmetic_call"])
+        assert_near(run, case["arithmetic_call"], most_error=0.1 * case["arithmetic_call"])
     auto, geometric, plain = (run.standard_error for run in runs)
     assert 100 * auto < geometric < plain / 5
 

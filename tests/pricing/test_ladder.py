@@ -77,7 +77,7 @@ def test_a_ladder_with_a_strike_that_is_certain(method, kind, rng):
     assert result.value[1] == pytest.approx(truth[1], abs=1e-9)
     for name, own in zip(result.names, truth):
         if name != "price[strike=50]":
-            assert_near(result[name], own)
+            assert_near(result[name], own, most_error=0.1 * own)
     assert result.to_pandas()["strike"].tolist() == strikes
     assert "closed-form" in codes(result) - codes(result["price[strike=97.5]"])
 

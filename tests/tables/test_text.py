@@ -226,7 +226,7 @@ def test_files_may_order_and_spell_their_columns_differently(write):
     ("content", "message"),
     [
         ("", "empty"),
-        ("y,x\n", "no draws"),
+        ("y,x\n", "no rows"),
         ("1,2\n3,4\n", "no column 'y'"),
         (b"\x89PNG\0\0\0\xff" * 9, "not text"),
         (gzip.compress(b"y\n" + b"1\n" * 50)[:-9], "cut off"),

@@ -223,7 +223,7 @@ def _recording(method: str) -> Callable[..., Any]:
                 self.log.note(self, frame, method, drawn, given)
         return drawn
 
-    draw.__name__, draw.__doc__ = method, plain.__doc__
+    draw.__name__ = method
     return draw
 
 

@@ -87,7 +87,8 @@ def gains(result: Any, ax: "Axes | None" = None) -> "Axes":
     --------
     >>> import cvmc
     >>> draws = {"x": np.random.default_rng(1).logistic(size=(4, 200))}
-    >>> table = cvmc.mcmc.summary(draws, model=lambda draw: {"x": -np.tanh(draw["x"] / 2)})
+    >>> score = lambda draw: {"x": -np.tanh(draw["x"] / 2)}
+    >>> table = cvmc.mcmc.summary(draws, model=score, support="real")
     >>> cvmc.plot.gains(table).get_xscale()
     'log'
     """
