@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import cvmc
 from benchmarks import integrands
@@ -42,6 +42,15 @@ def test_a_narrow_peak_is_found(problem, rng):
     result = cvmc.expect(problem.f, problem.inputs, n=30_000, rng=rng)
     assert_near(result, 1)
     assert result.standard_error < 0.01
+
+
+def test_the_search_keeps_each_of_several_like_peaks():
+    def peaks(x):
+        return sum(stats.norm.pdf(x, centre, 0.02).prod(axis=1) for centre in (0.2, 0.5, 0.8))
+
+    values = [cvmc.expect(peaks, [stats.uniform()] * 4, rng=seed).value for seed in range(45, 65)]
+    # A peak that is lost takes 1 from the mean.
+    np.testing.assert_allclose(values, 3, atol=0.5)
 
 
 @pytest.mark.parametrize("problem", integrands.FAILURES[:4], ids=lambda p: p.name)

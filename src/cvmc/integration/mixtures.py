@@ -36,6 +36,9 @@ _TOO_LONG, _TWO_HUMPS = 1.3, 0.74
 # Once the tempering's power passes this, the mixture is near enough to look for gaps in it. A point
 # with this many times the mean weight marks a gap, and gets a normal of its own with this share.
 _NEARLY_SETTLED, _LARGE_WEIGHT, _PATCH_SHARE, _MOST_PATCHES = 0.6, 100, 0.02, 8
+_LEAST_POWER = 1e-3
+# The distribution itself, the wide normal, a fitted normal and its twin.
+_NORMALS_FOR_ONE_CLUSTER = 4
 # Ratios are cut here, short of overflow.
 _MOST_LOG = 600
 
@@ -166,7 +169,7 @@ def search(
             left = (((weighted - columns @ slopes) / masses) ** 2).mean()
             plain = (weighted / masses * (table / unit) / masses).mean()
             return Found(mixture, slopes[1:] * unit, unit, plain / (left + TINY**0.5)), spent
-        tempered, power = _tempered(heights / pool.ratios, size)
+        tempered, power = _annealed(pool, heights, size)
         mixture = _fitted(pool.y, tempered)
         if power > _NEARLY_SETTLED:
             fitted, mixture = mixture, _covering(mixture, pool.y, heights)
@@ -222,13 +225,27 @@ def _effective(weights: Array) -> float:
     return float(scaled.sum() ** 2 / max(scaled @ scaled, 1))
 
 
-def _tempered(weights: Array, size: int) -> tuple[Array, float]:
-    """The weights to the highest power, of 1 or less, that leaves enough of them effective."""
+def _annealed(pool: _Pool, heights: Array, size: int) -> tuple[Array, float]:
+    """Weights for a density on the geometric path from the first mixture to the ideal one.
+
+    A power of the plain weights moves faster, but favours the peak that has had most points until
+    it has them all. It serves for one cluster, or if the path has too few effective points.
+    """
+    if len(pool.mixtures[-1].shares) > _NORMALS_FOR_ONE_CLUSTER:
+        first = pool.mixtures[0].shares @ pool.mixtures[0].ratios(pool.y)
+        weights, power = _tempered(heights / first, size, first / pool.ratios)
+        if power > _LEAST_POWER:
+            return weights, power
+    return _tempered(heights / pool.ratios, size)
+
+
+def _tempered(weights: Array, size: int, base: Array | float = 1.0) -> tuple[Array, float]:
+    """`base` times the weights to the highest power, up to 1, that leaves enough effective."""
     scaled, power = weights / weights.max(), 1.0
     wanted = min(size / 12, np.count_nonzero(weights) / 3)
-    while _effective(scaled**power) < wanted and power > 1e-3:
+    while _effective(base * scaled**power) < wanted and power > _LEAST_POWER:
         power *= 0.8
-    return scaled**power, power
+    return base * scaled**power, power
 
 
 def _fitted(y: Array, weights: Array) -> Mixture:
