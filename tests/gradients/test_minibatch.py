@@ -200,6 +200,42 @@ def test_a_models_own_parameters_are_controlled(gradients):
     np.testing.assert_allclose(found[WARM:] / exact(), 1, rtol=1e-3)
 
 
+def test_a_parameter_that_its_plate_subsamples_is_controlled(rng):
+    def build(ppl, xp, loc):
+        def model(y):
+            w = loc()
+            with ppl.plate("rows", SIZE, subsample_size=BATCH) as rows:
+                scale = ppl.param("scale", xp.ones(SIZE), event_dim=0)
+                law = ppl.distributions.Normal(xp.asarray(X)[rows] @ w, scale)
+                ppl.sample("y", law, obs=y[rows])
+
+        return model, lambda y: None
+
+    np.testing.assert_allclose(pyro_gradients(build, [Y] * 40, rng)[WARM:] / exact(), 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("first_size", "is_forward"), [(100, False), (SIZE, True)])
+def test_numpyros_control_works_on_grown_data_and_in_forward_mode(first_size, is_forward):
+    numpyro, jax = pytest.importorskip("numpyro"), pytest.importorskip("jax")
+
+    def model(x, y):
+        w = numpyro.param("loc", START)
+        with numpyro.plate("rows", len(y), subsample_size=BATCH) as rows:
+            numpyro.sample("y", numpyro.distributions.Normal(x[rows] @ w, 1.0), obs=y[rows])
+
+    x, y, loss = jax.numpy.asarray(X), jax.numpy.asarray(Y), cvmc.gradients.numpyro.Elbo()
+    svi = cvmc.gradients.numpyro.SVI(model, lambda x, y: None, numpyro.optim.SGD(1.0), loss)
+    first = svi.init(jax.random.key(0), x[:first_size], y[:first_size])
+
+    def step(state, _):
+        state = state._replace(optim_state=first.optim_state)
+        state, _ = svi.update(state, x, y, forward_mode_differentiation=is_forward)
+        return state, START - svi.get_params(state)["loc"]
+
+    found = jax.lax.scan(step, first, length=40)[1]
+    np.testing.assert_allclose(found[WARM:] / exact(), 1, rtol=1e-3)
+
+
 def test_a_guide_that_reads_the_batch_gets_no_control(gradients):
     # The gradient is −SIZE times the square of the batch's mean, whose variance a control removes.
     products = X * Y[:, None]

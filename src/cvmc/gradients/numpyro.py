@@ -197,7 +197,10 @@ def _watched(params: Values) -> Values:
     leaves, rebuild = backend.flatten({x: params[x] for x in params if x not in _CARRIED})
     traced = [(i, x) for i, x in enumerate(leaves) if not backend.is_known(x)]
     trained = [i for i, x in traced if jnp.issubdtype(x.dtype, jnp.floating)]
-    watched = dict(zip(trained, _watch([leaves[i] for i in trained])))
+    try:
+        watched = dict(zip(trained, _watch([leaves[i] for i in trained])))
+    except TypeError:  # Forward-mode differentiation has no backward pass to watch.
+        return params
     return dict(params) | dict(rebuild([watched.get(i, x) for i, x in enumerate(leaves)]))
 
 
@@ -244,7 +247,7 @@ class _Step:
         controls = self._estimator(learns=True).init(self._family) if self.roots else {}
         counters = {"calls": backend.counter(), "jumps": backend.counter()} if self._stepped else {}
         like = jax.tree.leaves(self._variables(self._latent_values(self.first_model)))
-        anchors = {str(x): first_anchor(backend, like) for x in self.plan.plates if like}
+        anchors = {x.name: first_anchor(backend, like) for x in self.plan.plates if like}
         parts = {_STATE: controls, _SEARCH: counters, _ANCHORS: anchors}
         return {name: part for name, part in parts.items() if part}
 
@@ -256,9 +259,9 @@ class _Step:
         if _ANCHORS in learned:
             anchors = dict(learned[_ANCHORS])
             for plate in self.plan.plates:
-                if str(plate) in anchors:
-                    elbo, anchors[str(plate)] = self._anchored(
-                        elbo, draws, plate, anchors[str(plate)]
+                if plate.name in anchors:
+                    elbo, anchors[plate.name] = self._anchored(
+                        elbo, draws, plate, anchors[plate.name]
                     )
             learned = learned | {_ANCHORS: anchors}
         return -elbo, learned

@@ -2,6 +2,7 @@
 
 # mypy: allow-untyped-calls
 
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -67,6 +68,9 @@ class Substituted(Messenger):
     def _process_message(self, msg: Message) -> None:
         if msg["type"] in ("sample", "param") and msg["name"] in self._values:
             msg["value"], msg["done"] = self._values[msg["name"]], True
+            if msg["type"] == "param":
+                # A plate that subsamples a parameter expects this link, which Pyro's store makes.
+                msg["value"].unconstrained = weakref.ref(msg["value"])
 
 
 class FirstRun(Messenger):
