@@ -115,7 +115,7 @@ class Columns:
         for start in range(0, self.n, _SCAN_ROWS):
             tile = self.take(slice(start, start + _SCAN_ROWS))
             numbers = tile.ravel("K")
-            if math.isfinite(np.vdot(numbers, numbers)):  # far quicker than a test of each
+            if math.isfinite(np.einsum("i->", numbers)):  # quicker than a test of each
                 continue
             finite = np.isfinite(tile)
             if not finite.all():
