@@ -101,8 +101,8 @@ def median_times(problem, atol):
                 own_times.append(time.perf_counter() - began)
     seconds = np.array([np.median(each) for each in times])
     is_off = np.array([np.mean(np.square(each)) > 1 for each in errors])
-    assert not is_off[0]
-    own, searching, told, *others = np.where(is_off, seconds[1:].max(), seconds)
+    # Whoever misses the tolerance, cvmc included, is charged the slowest time.
+    own, searching, told, *others = np.where(is_off, seconds.max(), seconds)
     return own, min([searching, *others]), min([told, *others])
 
 

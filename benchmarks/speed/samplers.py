@@ -54,6 +54,7 @@ def stan_rows() -> Iterator[Row]:
                 partial(read_posterior, paths),
                 "pandas.read_csv, reading only",
                 partial(read_with_pandas, paths) if find_spec("pandas") else None,
+                target=1.5,
             )
 
 
