@@ -1,7 +1,8 @@
-"""Twenty problems on which nothing was tuned.
+"""Twenty problems from practice.
 
-They were written after the error bar was fixed, and come from insurance, queues, reliability and
-experiments. Each truth is a closed form or a one-dimensional quadrature.
+They were written after the error bar was designed, and come from insurance, queues, reliability and
+experiments. Only the Pareto claims with a limit have influenced it since.
+Each truth is a closed form or a one-dimensional quadrature.
 """
 
 import numpy as np
